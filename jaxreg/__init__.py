@@ -1,0 +1,13 @@
+"""Regression in pure-functional JAX."""
+
+from jaxreg import families, folds
+from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
+from jaxreg.data.dataset import Survival
+from jaxreg.folds import Folds
+from jaxreg.models.base import Model
+from jaxreg.models.net import ElasticNet, Lasso
+from jaxreg.models.ridge import Ridge
+from jaxreg.results.cross_validation import CrossValidation
+from jaxreg.results.fit import Fit
+from jaxreg.results.path import Path
+from jaxreg.verbs import cross_validate, cv_loss, fit, path

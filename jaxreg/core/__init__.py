@@ -1,0 +1,1 @@
+"""Pytrees, linear algebra, control flow and failure: nothing here knows about regression."""

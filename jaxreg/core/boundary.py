@@ -1,0 +1,68 @@
+"""The line between the caller's arrays and compiled code: host data in, NumPy out; JAX in, JAX out."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.tree import Array
+
+_ALIGNMENT = 64
+LARGE_BYTES = 1 << 18
+
+
+@jax.jit
+def _probe() -> Array:
+    return jnp.zeros(())
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+class Boundary(NamedTuple):
+    """How one call meets its caller."""
+
+    dtype: np.dtype[Any]
+    on_host: bool  # no JAX array came in, so none goes out
+    traced: bool  # values are unknown, so failure is NaN and not an exception
+
+    @classmethod
+    def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> "Boundary":
+        """The boundary for data of these types, given everything else that may be a JAX array."""
+        arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        traced = any(map(is_traced, arrays)) or is_traced(_probe())
+        on_host = not (traced or arrays)
+        widths = [kind.itemsize for kind in data_types if jax.dtypes.issubdtype(kind, np.floating)]
+        double = max(widths, default=8) > 4 and (on_host or jax.config.jax_enable_x64)
+        return cls(np.dtype(np.float64 if double else np.float32), on_host, traced)
+
+    def cast(self, value: Any) -> Array:
+        """One dtype for `1`, `1.0` and a float32 scalar, so that they share a compiled program."""
+        if isinstance(value, jax.Array):
+            return jnp.asarray(value, self.dtype)
+        return np.asarray(value, self.dtype)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(self.dtype == np.float64) if self.on_host else contextlib.nullcontext()
+
+    def run(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+        with self.precision():
+            result = compiled(*arguments)
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result) if self.on_host else result
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """A host array that JAX's CPU backend uses in place; it copies any other, several times more slowly."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, unless one of the arrays is JAX's."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -1,0 +1,98 @@
+"""How every model fails: an exception in a plain call, NaN and a false flag under a transform."""
+
+import enum
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.roots import tangent_of
+from jaxreg.core.tree import Array, Tree
+
+
+class ConvergenceError(RuntimeError):
+    """A fit did not converge, or has no finite solution."""
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """Some points of a sweep, or some targets, failed and are NaN."""
+
+
+class Status(enum.IntEnum):
+    """Why a point failed. Where there are several causes, the largest is reported."""
+
+    OK = 0
+    UNSCORED = 1
+    OUT_OF_STEPS = 2
+    OVERFLOW = 3
+    UNBOUNDED = 4
+    UNREACHABLE = 5
+    BAD_INPUT = 6
+
+
+REASONS = {
+    Status.UNSCORED: "a held-out loss is not finite; look for wild rows, or at the loss function",
+    Status.OUT_OF_STEPS: "the solver ran out of steps; raise max_steps, tol or lam",
+    Status.OVERFLOW: "the arithmetic overflowed; rescale X, y or offset, or use float64",
+    Status.UNBOUNDED: (
+        "there is no finite solution: the training rows hold one class or no events, or columns without a "
+        "penalty separate them; raise lam, or stratify the folds"
+    ),
+    Status.UNREACHABLE: "the training rows cannot support this setting; ask for a simpler model",
+    Status.BAD_INPUT: "y is NaN throughout",
+}
+
+
+def status_where(condition: Array, status: Status) -> Array:
+    return jnp.where(condition, np.int8(status), np.int8(Status.OK))
+
+
+def reason(status: Array) -> str:
+    return REASONS[Status(int(np.max(status)))]
+
+
+class Fault(NamedTuple):
+    """A rule about values: `bad` marks the entries that break it, and `axes` names their axes."""
+
+    bad: Array
+    message: str
+    axes: tuple[str, ...] = ()
+
+
+def any_fault(faults: Iterable[Fault]) -> Array:
+    return jnp.stack([jnp.any(fault.bad) for fault in faults]).any()
+
+
+def raise_first(faults: Iterable[Fault], column_names: tuple[str, ...] | None = None) -> None:
+    """Raise a ValueError that locates the first broken rule."""
+    for fault in faults:
+        if not np.any(bad := np.asarray(fault.bad)):
+            continue
+        places = [
+            f"{axis} {position}" + (f" ({column_names[position]!r})" if column_names and axis == "column" else "")
+            for axis, position in zip(fault.axes, np.unravel_index(bad.argmax(), bad.shape))
+        ]
+        raise ValueError(fault.message + (f": first at {', '.join(places)}" if places else ""))
+
+
+def is_float(leaf: Array) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def spoil(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
+    """Turn the float leaves, whose leading axes match `failed`, into NaN where it is set.
+
+    Their derivatives in `inputs` become NaN too, even those that would be 0, which looks like an optimum.
+    """
+    witness = sum(tangent_of(leaf.sum()) for leaf in jax.tree.leaves(inputs) if is_float(leaf))
+
+    def spoil_leaf(leaf: Array) -> Array:
+        if not is_float(leaf):
+            return leaf
+        mark = jnp.where(failed, jnp.nan, 0).astype(leaf.dtype)
+        mark = mark.reshape(mark.shape + (1,) * (leaf.ndim - mark.ndim))
+        return leaf * (1 + mark) + mark * witness
+
+    return jax.tree.map(spoil_leaf, tree)

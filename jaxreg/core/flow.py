@@ -1,0 +1,62 @@
+"""Branches and chunked loops that stay cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.tree import Array, Tree, index, join
+
+
+@jax.custom_batching.custom_vmap
+def _batch_max(value: Array) -> Array:
+    return value
+
+
+@_batch_max.def_vmap
+def _reduce_batch(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return _batch_max(value.max(0)), False
+
+
+def most(value: Array) -> Array:
+    """The largest of some integers or flags, over any enclosing `vmap` too.
+
+    A branch on it stays a branch, where `vmap` would run both sides. The larger choice must suit every lane.
+    """
+    return _batch_max(jnp.max(value))
+
+
+def if_any(needed: Array, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+    """Take the thorough route if any lane needs it."""
+    return lax.cond(most(needed), thorough, quick)
+
+
+def even_size(length: int, limit: int) -> int:
+    """The size, at most `limit`, that cuts `length` into the fewest chunks with the least padding."""
+    return -(-length // -(-length // max(limit, 1)))
+
+
+def chunk_indices(length: int, size: int) -> Array:
+    """Positions `(chunks, size)`; the last chunk repeats the last position."""
+    return np.minimum(np.arange(-(-length // size) * size, dtype=np.int32), length - 1).reshape(-1, size)
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """`lax.scan`, without the loop and its copies when there is one turn."""
+    if len(jax.tree.leaves(inputs)[0]) > 1:
+        return lax.scan(step, carry, inputs)
+    carry, output = step(carry, index(inputs, 0))
+    return carry, index(output, None)
+
+
+def each(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Apply `function` along the leading axis, one entry at a time."""
+    return scan(lambda _, entry: (None, function(entry)), None, inputs)[1]
+
+
+def in_chunks(function: Callable[[Array], Any], length: int, limit: int) -> Any:
+    """Call `function` on chunks of the positions `0..length`, and join the results' leading axes."""
+    return join(each(function, jnp.asarray(chunk_indices(length, even_size(length, limit)))), length)

@@ -1,0 +1,50 @@
+"""Matrix products at full precision, and arithmetic whose derivative survives a zero."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.tree import Array
+
+_HALVE_FROM = 256  # below this width, three small products are slower than one
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """The only matrix product: float32 would otherwise run as TF32 on a GPU and bfloat16 on a TPU."""
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def gram(rows: Array) -> Array:
+    """`rows.T @ rows`, skipping the quarter that symmetry gives."""
+    width = rows.shape[1]
+    if width < _HALVE_FROM:
+        columns = lax.optimization_barrier(rows.T)  # the CPU kernel is twice as fast on this layout
+        return contract("in,jn->ij", columns, columns)
+    left, right = lax.optimization_barrier((rows[:, : width // 2].T, rows[:, width // 2 :].T))
+    corner = contract("in,jn->ij", left, right)
+    return jnp.block(
+        [[contract("in,jn->ij", left, left), corner], [corner.T, contract("in,jn->ij", right, right)]]
+    )
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Inner product along the last axis, which is kept."""
+    return (a * b).sum(-1, keepdims=True)
+
+
+def largest(a: Array) -> Array:
+    """Largest magnitude along the last axis, which is kept."""
+    return jnp.abs(a).max(-1, keepdims=True)
+
+
+def divide(a: Array, b: Array) -> Array:
+    """`a / b`, and 0 where `b` is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def root(a: Array) -> Array:
+    """The square root, and 0 with slope 0 where `a` is not positive."""
+    return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+
+
+def epsilon(a: Array) -> float:
+    return float(jnp.finfo(a.dtype).eps)

@@ -1,0 +1,94 @@
+"""Roots of increasing functions, many at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.linalg import divide, epsilon
+from jaxreg.core.tree import Array, Node
+
+_MAX_TURNS = 200
+
+
+class _Search(Node):
+    at: Array
+    low: Array
+    high: Array
+    low_value: Array
+    high_value: Array
+    last_value: Array
+    stride: Array
+    done: Array
+    turn: Array
+    state: Any
+
+
+def find_root(
+    function: Callable[[Array, Any], tuple[Array, Any]],
+    guess: Array,
+    state: Any = None,
+    *,
+    tolerance: Array = 0.0,
+    limits: tuple[Array, Array] = (-jnp.inf, jnp.inf),
+    stride: Array = 1.0,
+    growth: float = 2.0,
+) -> tuple[Array, Any]:
+    """Where each entry of `function(x, state) -> (value, state)` crosses 0, or the limit that it runs into.
+
+    Strides out from `guess` until the root is bracketed, then closes in by the Illinois rule. A NaN counts
+    as negative. Returns the root and the state that was computed there. Not differentiable.
+    """
+
+    def advance(s: _Search) -> _Search:
+        value, state = function(s.at, s.state)
+        above = value > 0
+        low, high = jnp.where(above, s.low, s.at), jnp.where(above, s.at, s.high)
+        stuck_end = jnp.where(above == (s.last_value > 0), 0.5, 1.0)
+        low_value = jnp.where(above, stuck_end * s.low_value, value)
+        high_value = jnp.where(above, value, stuck_end * s.high_value)
+        share = low_value / (low_value - high_value)
+        share = jnp.where(jnp.isfinite(share) & (s.turn % 6 != 5), jnp.clip(share, 1e-6, 1 - 1e-6), 0.5)
+        outward = jnp.clip(s.at + jnp.where(above, -s.stride, s.stride), *limits)
+        following = jnp.where(jnp.isfinite(high - low), low + share * (high - low), outward)
+        narrow = high - low <= 4 * epsilon(guess) * jnp.abs(s.at)
+        done = s.done | (jnp.abs(value) <= tolerance) | narrow | (following == s.at) | jnp.isnan(s.at)
+        done |= s.turn >= _MAX_TURNS
+        at = jnp.where(done, s.at, following)
+        return _Search(at, low, high, low_value, high_value, value, s.stride * growth, done, s.turn + 1, state)
+
+    zero = jnp.zeros_like(guess)
+    start = _Search(guess, zero - jnp.inf, zero + jnp.inf, zero, zero, zero, zero + stride, zero > 0, 0, state)
+    end = lax.while_loop(lambda s: ~s.done.all(), advance, start)
+    return end.at, end.state
+
+
+def follow_root(function: Callable[[Array], Array], at: Array) -> Array:
+    """A root of an elementwise `function`, unchanged, with the derivative that keeps it a root."""
+    at = lax.stop_gradient(at)
+    return at - _shift(function, at)
+
+
+def _shift(function: Callable[[Array], Array], at: Array) -> Array:
+    value, slope = jax.jvp(function, (at,), (jnp.ones_like(at),))
+    return tangent_of(divide(value, lax.stop_gradient(slope)))
+
+
+@jax.custom_jvp
+def tangent_of(value: Array) -> Array:
+    """Zero, with the derivative of `value`. Where nothing is differentiated, `value` is never computed."""
+    return jnp.zeros_like(value)
+
+
+@tangent_of.defjvp
+def _pass_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return tangent_of(primals[0]), tangents[0]
+
+
+def solve_increasing(function: Callable[[Array], Array], guess: Array, **options: Any) -> Array:
+    """The differentiable root of an elementwise increasing function."""
+    frozen = lax.stop_gradient(options)
+    at, _ = find_root(lambda x, _: (lax.stop_gradient(function(x)), None), lax.stop_gradient(guess), **frozen)
+    return follow_root(function, at)

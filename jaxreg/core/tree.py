@@ -1,0 +1,66 @@
+"""The immutable pytree that models, results and solver states are made of."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+Array: TypeAlias = Any  # a JAX array, or a NumPy one on the host side of a call
+Tree = TypeVar("Tree")
+
+
+def static(**options: Any) -> Any:
+    """A hashable field that is compiled in: a new value compiles again."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field, static))
+class Node:
+    """Every subclass is a frozen dataclass and a pytree. Flattening never runs `__post_init__`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+        keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+        def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(node, name) for name in traced], tuple([getattr(node, name) for name in fixed])
+
+        def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            children, constants = flatten(node)
+            return list(zip(keys, children)), constants
+
+        def unflatten(constants: Iterable[Any], children: Iterable[Any]) -> Node:
+            node = object.__new__(cls)
+            vars(node).update(zip(traced, children))
+            vars(node).update(zip(fixed, constants))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _with(self, **changes: Any) -> Self:
+        """A copy with some fields changed, unchecked."""
+        node = object.__new__(type(self))
+        vars(node).update(vars(self), **changes)
+        return node
+
+
+def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """`where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def index(tree: Tree, where: Any) -> Tree:
+    """The same index into every leaf."""
+    return jax.tree.map(lambda leaf: leaf[where], tree)
+
+
+def join(tree: Tree, length: int) -> Tree:
+    """Merge the two leading axes of chunked results, and drop the padding after `length`."""
+    return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])[:length], tree)
+
+

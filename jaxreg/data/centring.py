@@ -1,0 +1,68 @@
+"""Move the data's origin to a typical row, so that a timestamp keeps its digits in every later product."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty, is_traced, namespace
+from jaxreg.core.tree import Array, Node
+
+_SAMPLED_AT = np.array([1 / 6, 1 / 2, 5 / 6], np.float32)
+
+
+def typical_row(values: Array, live: Array) -> Array:
+    """Each column's median over three live rows: exact for a constant column, and blind to one outlier."""
+    xp = namespace(values, live)
+    seen = xp.cumsum(live)
+    rows = (seen <= (seen[-1] * _SAMPLED_AT).astype(seen.dtype)[:, None]).sum(1)
+    sample = values[xp.minimum(rows, len(live) - 1)]
+    a, b, c = xp.where(xp.isfinite(sample), sample, 0)
+    return xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+
+
+def split(values: Array, dtype: Any) -> tuple[Array, Array]:
+    """Host values as a sum of two narrower arrays."""
+    high = values.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        return high, (values - high).astype(dtype)
+
+
+def narrows(values: Array, dtype: Any) -> bool:
+    """Whether casting these host values would round them."""
+    return isinstance(values, np.ndarray) and not np.can_cast(values.dtype, dtype) and dtype == np.float32
+
+
+class Staged(Node):
+    """An array on its way into compiled code, with whatever centring the host has done."""
+
+    values: Array
+    origin: Array | None = None  # (2, ...), two terms that add up to what was subtracted
+    live: Array | None = None  # None once the centring is final
+
+    @classmethod
+    def of(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":
+        """Centre on the host what would be rounded first, or is large and must be copied anyway."""
+        large = isinstance(values, np.ndarray) and values.nbytes > LARGE_BYTES
+        if not (large or narrows(values, boundary.dtype)):
+            return cls(boundary.cast(values), None, live)
+        known = np.ones(len(values), bool) if is_traced(live) else np.asarray(live)
+        wide = np.promote_types(values.dtype, boundary.dtype)
+        origin = typical_row(values, known).astype(wide) if centre else np.zeros(values.shape[1:], wide)
+        centred = aligned_empty(values.shape, boundary.dtype)
+        with np.errstate(over="ignore"):
+            np.subtract(values, origin, out=centred)
+        centred[~known] = 0
+        return cls(centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None)
+
+    def finish(self, centre: bool) -> tuple[Array, Array]:
+        """The values, 0 in deleted rows, and their origin `(2, ...)`."""
+        values = self.values
+        origin = jnp.zeros((2, *values.shape[1:]), values.dtype) if self.origin is None else self.origin
+        if self.live is None:
+            return values, origin
+        if centre:
+            shift = lax.stop_gradient(typical_row(values, self.live))
+            values, origin = values - shift, jnp.stack([origin[0], origin[1] + shift])
+        return jnp.where(self.live.reshape(-1, *[1] * (values.ndim - 1)), values, 0), origin

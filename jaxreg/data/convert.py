@@ -1,0 +1,66 @@
+"""Turn what users pass (lists, arrays, series, frames) into arrays, or say why not."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.tree import Array
+
+
+def is_numeric(array: Array) -> bool:
+    return array.dtype.kind in "biuf" or jax.dtypes.issubdtype(array.dtype, np.floating)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A numeric NumPy or JAX array."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
+        return jnp.asarray(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        array = array.astype(float) if array.dtype == object and value is not None else array
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers ({error})") from None
+    if not is_numeric(array):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}; encode it as numbers first")
+    return array
+
+
+def data_type(value: Any, array: Array) -> list[np.dtype[Any]]:
+    """The precision that `value` asks for. A list asks for none."""
+    return [] if isinstance(value, list | tuple) else [array.dtype]
+
+
+def as_matrix(X: Any) -> Array:
+    """X as `(n, p)`."""
+    array = as_array(X, "X")
+    if array.ndim not in (1, 2):
+        raise ValueError(f"X must have shape (n, p), or (n,) for one predictor; got {array.shape}")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def per_row(value: Any, name: str, n: int, *also: tuple[int, ...]) -> Array:
+    """An array of shape `(n,)`, or of one of the shapes in `also`."""
+    array = as_array(value, name)
+    if array.shape not in [(n,), *also]:
+        raise ValueError(f"{name} must have one entry for each of the {n} rows of X; got shape {array.shape}")
+    return array
+
+
+def as_labels(value: Any, name: str) -> tuple[Array, Array]:
+    """The sorted distinct labels, and each entry's position among them. Labels are static."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit")
+    labels = np.asarray(value)
+    if labels.ndim != 1:
+        raise ValueError(f"{name} must be a sequence of labels; got shape {labels.shape}")
+    try:
+        distinct, codes = np.unique(labels, return_inverse=True)
+    except TypeError:
+        raise ValueError(f"{name} has missing labels, or labels of mixed types; fill them in") from None
+    if np.any(missing := labels != labels):
+        raise ValueError(f"{name} has a missing label: first at position {missing.argmax()}")
+    return distinct, codes

@@ -1,0 +1,83 @@
+"""Each training set's means, variances and covariances, from one pass over X.
+
+Every chunk of rows is centred on its own mean, and sets are sums of chunks, never differences. So a wild
+held-out row cannot cost a training set its digits.
+"""
+
+from typing import Self
+
+import jax.numpy as jnp
+
+from jaxreg.core.flow import scan
+from jaxreg.core.linalg import contract, divide, epsilon, gram, root
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.matrix import Matrix
+from jaxreg.data.training import Chunks, Training, at_rows
+
+
+class Moments(Node):
+    """Weighted moments of the columns in K training sets, with divisor n."""
+
+    mean: Array  # (K, p)
+    variance: Array  # (K, p), exactly 0 for a constant column
+    covariance: Array | None  # (K, p, p)
+    chunks: Chunks
+    chunk_mean: Array  # (M, p)
+
+    @classmethod
+    def of(cls, X: Matrix, training: Training, *, covariance: bool) -> Self:
+        chunks, p = training.chunks(), X.shape[1]
+
+        def add_chunk(sums: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            rows, weights, block = chunk
+            values = X.rows(rows)
+            mean = contract("m,mp->p", divide(weights, weights.sum()), values)
+            if covariance:
+                return sums.at[block].add(gram((values - mean) * root(weights)[:, None])), mean
+            return sums.at[block].add(contract("m,mp->p", weights, (values - mean) ** 2)), mean
+
+        empty = jnp.zeros((chunks.mix.shape[1], *[p] * (1 + covariance)), X.dtype)
+        sums, chunk_mean = scan(add_chunk, empty, (chunks.rows, chunks.weights, chunks.block))
+        mass = _mass(chunks)
+        mean = contract("km,mp->kp", mass, chunk_mean)
+        spread = chunk_mean - mean[:, None]
+        second = contract("kc,c...->k...", chunks.mix, sums)
+        if covariance:
+            second += contract("kmp,kmq->kpq", spread * mass[..., None], spread)
+            variance = jnp.diagonal(second, axis1=1, axis2=2)
+        else:
+            variance = second + (spread**2 * mass[..., None]).sum(1)
+        # Rounding in the mean must not give a constant column a spread to divide by.
+        variance = jnp.where(variance <= (64 * epsilon(mean) * mean) ** 2, 0, variance)
+        return cls(mean, variance, second if covariance else None, chunks, chunk_mean)
+
+    def last(self) -> Self:
+        return self._with(
+            mean=self.mean[-1:],
+            variance=self.variance[-1:],
+            covariance=None if self.covariance is None else self.covariance[-1:],
+            chunks=self.chunks._with(mix=self.chunks.mix[-1:]),
+        )
+
+    def against(self, X: Matrix, y: Array) -> tuple[Array, Array, Array]:
+        """The mean `(K,)` and variance `(K,)` of y, and its covariance with each column `(K, p)`."""
+        chunks, mass = self.chunks, _mass(self.chunks)
+        values = at_rows(y, chunks.rows)
+        chunk_mean = divide((chunks.weights * values).sum(-1), chunks.weights.sum(-1))
+        deviation = values - chunk_mean[:, None]
+
+        def product(_: None, chunk: tuple[Array, Array]) -> tuple[None, Array]:
+            return None, contract("m,mp->p", chunk[1], X.rows(chunk[0]))
+
+        weighted = chunks.weights * deviation
+        within = scan(product, None, (chunks.rows, weighted))[1] - weighted.sum(-1)[:, None] * self.chunk_mean
+        mean = contract("km,m->k", mass, chunk_mean)
+        spread, mix = chunk_mean - mean[:, None], chunks.mix[:, chunks.block]
+        variance = contract("km,m->k", mix, (weighted * deviation).sum(-1)) + (mass * spread**2).sum(-1)
+        between = contract("km,kmp->kp", mass * spread, self.chunk_mean - self.mean[:, None])
+        return mean, variance, contract("km,mp->kp", mix, within) + between
+
+
+def _mass(chunks: Chunks) -> Array:
+    """Each chunk's share of each training set, `(K, M)`."""
+    return chunks.mix[:, chunks.block] * chunks.weights.sum(-1)

@@ -1,0 +1,1 @@
+"""The one fold loop, and everything between a verb and a model."""

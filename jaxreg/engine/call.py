@@ -1,0 +1,46 @@
+"""Run a job, and report its failures as the caller's context demands."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.core import progress
+from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, raise_first, reason
+from jaxreg.core.tree import Array
+from jaxreg.engine.intake import Call
+from jaxreg.results.fit import Fit
+
+
+def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
+    """The result of `compiled(job)`, with each fit in it told what it came from."""
+    job, boundary, plan = call.job, call.boundary, call.job.plan
+    result, origin, flagged = boundary.run(compiled, job, *more)
+    if not boundary.traced and flagged:
+        with boundary.precision():
+            raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
+
+    def describe(node: Any) -> Any:
+        if not isinstance(node, Fit):
+            return node
+        form = call.form._replace(swept=node.status.ndim > call.form.targets)
+        return node._with(given=call.given, origin=origin, form=form)
+
+    return jax.tree.map(describe, result, is_leaf=lambda node: isinstance(node, Fit))
+
+
+def require(call: Call, status: Array, what: str) -> None:
+    """In a plain call: raise if the one thing asked for failed, or warn once if some of several did."""
+    if call.boundary.traced or not np.any(status):
+        return
+    if np.size(status) == 1:
+        raise ConvergenceError(f"{what} of {call.given!r} failed: {reason(status)}")
+    warn(call, status, "targets")
+
+
+def warn(call: Call, status: Array, noun: str) -> None:
+    if not call.boundary.traced and np.any(status):
+        message = f"{np.count_nonzero(status)} of {np.size(status)} {noun} of {call.given!r} failed and are NaN: {reason(status)}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))

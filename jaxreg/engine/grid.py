@@ -1,0 +1,110 @@
+"""The settings that a sweep visits."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.boundary import Boundary, is_traced
+from jaxreg.core.failure import Fault, raise_first
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.convert import as_array
+from jaxreg.models.base import Model
+from jaxreg.models.problem import Problem
+
+
+class Grid(Node):
+    """A product of axes. At most one, the model's first setting, is a count whose values depend on the data."""
+
+    given: dict[str, Array]
+    axes: tuple[tuple[str, int], ...] = static()
+    named: bool = static()  # it came as a dict, and goes back as one
+
+    @classmethod
+    def of(cls, grid: Any, model: Model, n: int, p: int, boundary: Boundary) -> Self:
+        ranges, first = model.ranges(), model.first
+        if first is None and not isinstance(grid, Mapping):
+            raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; use fit or cv_loss")
+        entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
+        group = [name for name in (first, *model.rivals) if name]
+        if group and not model.optional and not any(name in entries or getattr(model, name) is not None for name in group):
+            entries[first] = None
+        if not entries:
+            raise ValueError("grid names no setting")
+        given, axes = {}, []
+        for name, values in entries.items():
+            if name not in ranges or ranges[name].per:
+                sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
+                raise ValueError(f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}")
+            if name == first and (values is None or isinstance(values, int | np.integer)):
+                if values is not None and values < 1:
+                    raise ValueError(f"grid must have at least 1 point; got {values}")
+                values = model.default_values(n, p, values)
+                if isinstance(values, int):
+                    axes.append((name, values))
+                    continue
+            values = as_array(values, "grid")
+            if values.ndim != 1 or not len(values):
+                raise ValueError(f"grid must give a sequence of values of {name}, or a count; got shape {values.shape}")
+            if ranges[name].fixed:
+                if is_traced(values):
+                    raise TypeError(f"{name} is compiled in, so grid cannot be traced; pass a NumPy array")
+                values = np.asarray(values)
+                bad = ranges[name].excludes(values) | (ranges[name].whole & (values != np.round(values)))
+                raise_first([Fault(bad, f"{name} in grid must be {ranges[name].describe()}", ("position",))])
+            given[name] = values.astype(np.int32) if ranges[name].whole else boundary.cast(values)
+            axes.append((name, len(values)))
+        return cls(given, tuple(axes), isinstance(grid, Mapping))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.axes]
+
+    @property
+    def size(self) -> int:
+        return int(np.prod([length for _, length in self.axes]))
+
+    @property
+    def counted(self) -> str | None:
+        return next((name for name in self.names if name not in self.given), None)
+
+    def stand_in(self, model: Model, dtype: Any) -> Model:
+        """The model with some value for each swept setting: the largest, if it is compiled in."""
+        values = {name: given.max().item() if model.ranges()[name].fixed else given[0] for name, given in self.given.items()}
+        return model._with(**values, **({self.counted: np.ones((), dtype)} if self.counted else {}))
+
+    def faults(self, model: Model) -> Iterator[Fault]:
+        for name, values in self.given.items():
+            within = model.ranges()[name]
+            yield Fault(within.excludes(values), f"{name} in grid must be {within.describe()}", ("position",))
+
+    def default_values(self, problem: Problem) -> Array:
+        """The counted axis, `(M, count)`, for each of the M combinations of the other axes."""
+        others, count = self._flat([axis for axis in self.axes if axis[0] in self.given]), dict(self.axes)[str(self.counted)]
+        if not others:
+            return problem.default_grid(problem.model, count)[None]
+        return jax.vmap(lambda settings: problem.default_grid(problem.model._with(**settings), count))(others)
+
+    def settings(self, default_values: Array | None) -> dict[str, Array]:
+        """Each swept setting at each point, `(L,)`, in row-major order."""
+        settings = self._flat(list(self.axes))
+        if self.counted:
+            shape = [length for name, length in self.axes if name != self.counted]
+            values = jnp.moveaxis(default_values.reshape(*shape, -1), -1, self.names.index(self.counted))  # type: ignore[union-attr]
+            settings[self.counted] = values.reshape(-1)
+        return settings
+
+    def _flat(self, axes: list[tuple[str, int]]) -> dict[str, Array]:
+        positions = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
+        return {name: self.given[name][at] for (name, _), at in zip(axes, positions) if name in self.given}
+
+    def public(self, settings: dict[str, Array]) -> Array | dict[str, Array]:
+        return settings if self.named else settings[self.names[0]]
+
+
+def simplicity(model: Model, settings: dict[str, Array]) -> list[Array]:
+    """Keys that rise with a model's simplicity, the weightiest first."""
+    names = sorted(settings, key=lambda name: name not in (model.first, *model.rivals))
+    return [model.ranges()[name].simpler * settings[name] for name in names]

@@ -1,0 +1,145 @@
+"""One call of a verb: its arguments, checked and cast on the host, and opened again in compiled code."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.failure import Fault, any_fault
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.centring import Staged
+from jaxreg.data.dataset import Design, Survival, Target
+from jaxreg.data.matrix import Matrix
+from jaxreg.data.training import Training
+from jaxreg.engine.chunks import Chunking
+from jaxreg.engine.grid import Grid
+from jaxreg.engine.scores import HeldOut, find_score
+from jaxreg.engine.splits import Splits
+from jaxreg.families.standard import ROW_AXES
+from jaxreg.models.base import Model
+from jaxreg.models.problem import Brief, Sizes
+from jaxreg.solvers.accuracy import Accuracy
+
+
+class Plan(NamedTuple):
+    """The part of a job that is compiled in."""
+
+    sizes: Sizes
+    chunking: Chunking
+    row_limit: int
+    several_targets: bool
+    loss: Any = None
+    keep: tuple[str, ...] = ()
+    watched: bool = False  # long enough to report its progress, and to be stopped
+
+
+class Job(Node):
+    model: Model
+    X: Staged
+    y: Staged  # the times, for a censored response
+    event: Array | None
+    weights: Array | None
+    offset: Array | None
+    splits: Splits | None
+    grid: Grid | None
+    accuracy: Accuracy
+    start: Array | None
+    plan: Plan = static()
+
+    def open(self) -> "OpenJob":
+        model, family = self.model, self.model.response
+        values, origin = self.X.finish(model.centres)
+        y, y_origin = self.y.finish(centres_y(model))
+        weights = jnp.ones(len(y), y.dtype) if self.weights is None else self.weights
+        live = weights != 0 if self.splits is None else (weights != 0) & self.splits.used()
+        count = live.sum().astype(y.dtype)
+        weights = jnp.where(live, weights, 0)
+        scale = jax.lax.stop_gradient(weights.max())
+        scale *= (weights / scale).sum() / count
+        design = Design(Matrix(values), origin, weights / scale, scale, count)
+        offset = None if self.offset is None else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
+        target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
+        opened = OpenJob(self, design, target, family)
+        invalid = any_fault(opened.faults(locate=False))
+        return opened._replace(invalid=invalid)
+
+
+def centres_y(model: Model) -> bool:
+    """Censored times count only through their order."""
+    return (model.response.shifts_with_y and model.has_intercept) or not model.response.has_intercept
+
+
+class OpenJob(NamedTuple):
+    job: Job
+    design: Design
+    target: Target
+    family: Any
+    invalid: Array = False
+
+    def flagged(self) -> Array:
+        """Whether a plain call must look for a fault to report."""
+        several = self.job.plan.several_targets
+        return self.invalid | any_fault(self.target_faults(self.target)) if several else self.invalid
+
+    def brief(self) -> Brief:
+        job, grid = self.job, self.job.grid
+        accuracy = job.accuracy._with(max_steps=jnp.where(self.invalid, 0, job.accuracy.max_steps))
+        counted = grid is not None and grid.counted is not None
+        return Brief(accuracy, {} if grid is None else grid.given, job.plan.sizes, job.plan.chunking.block, grid is not None, counted)
+
+    def training(self, splits: Splits | None, with_all_rows: bool = True) -> Training:
+        if splits is None:
+            return Training.of_all_rows(self.design.weights, self.job.plan.row_limit)
+        return splits.training(self.design.weights, self.job.plan.row_limit, with_all_rows)
+
+    def held_out(self, splits: Splits, target: Target, fold: Array, test_weights: Array) -> HeldOut:
+        rows = None if splits.test_rows is None else splits.test_rows[fold]
+        return HeldOut(self.family, target, rows, test_weights, lambda: self.design.weights * splits.train[fold][splits.cell])
+
+    def differentiable_inputs(self) -> Any:
+        job = self.job
+        return job.model, job.X.values, job.y.values, job.weights, job.offset
+
+    def faults(self, locate: bool) -> Iterator[Fault]:
+        """Every rule about values. A bad target among several fails alone, unless the faults are to be located."""
+        job, design, target = self.job, self.design, self.target
+        if job.weights is not None:
+            yield Fault(~((job.weights >= 0) & (job.weights < np.inf)), "weights must be finite and not negative", ROW_AXES)
+            yield Fault(design.count == 0, "weights are 0 in every row, so there is nothing to fit")
+        yield Fault(design.X.bad_cells(locate), "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in", ("row", "column"))
+        if locate or not job.plan.several_targets:
+            yield from self.target_faults(target)
+        if job.grid is not None:
+            yield from job.grid.faults(job.model)
+        yield from job.model.faults(design)
+        if job.accuracy.tol is not None:
+            yield Fault(~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)), "tol must be finite and not negative")
+        if job.splits is not None:
+            yield from self._split_faults(job.splits)
+
+    def target_faults(self, target: Target) -> Iterator[Fault]:
+        y = target.y.time if isinstance(target.y, Survival) else target.y
+        bad = ~jnp.isfinite(y)
+        if y.ndim == 2 and y.shape[1] > 1:  # a target that is missing throughout fails alone
+            bad &= ~(jnp.isnan(y) | (self.design.weights == 0)[:, None]).all(0)
+        yield Fault(bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES)
+        if target.offset is not None:
+            yield Fault(~jnp.isfinite(target.offset), "offset has NaN or infinity", ROW_AXES)
+        counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
+        for fault in self.family.faults(target.y):
+            yield fault._replace(bad=fault.bad & counted) if fault.axes else fault
+
+    def _split_faults(self, splits: Splits) -> Iterator[Fault]:
+        for side in (splits.train, splits.test):
+            if side.dtype != bool:
+                yield Fault(~((side >= 0) & (side < np.inf)).all(-1), "folds must hold finite weights of at least 0", ("fold",))
+        yield Fault(self.training(splits, False).counts() == 0, "folds and weights leave a fold no training rows", ("fold",))
+        test_weights = splits.test_weights(self.design.weights)
+        yield Fault(test_weights.sum() == 0, "folds and weights leave no row to test on")
+        pairs = find_score(self.job.plan.loss, self.family).pairs
+        if pairs is not None and not self.job.plan.several_targets:
+            found = jax.vmap(lambda fold, w: pairs(self.held_out(splits, self.target, fold, w)))(jnp.arange(len(splits)), test_weights)
+            message = "loss ranks pairs of test rows, and a fold has none to compare; use fewer folds, or jr.folds.stratified"
+            yield Fault((found == 0) & (test_weights.sum(-1) > 0), message, ("fold",))

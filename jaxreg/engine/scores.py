@@ -1,0 +1,166 @@
+"""Held-out losses. Each takes one fold's linear predictors `(B, m)` and returns `(B,)`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.linalg import divide
+from jaxreg.core.tree import Array
+from jaxreg.data.dataset import Survival, Target
+from jaxreg.data.training import at_rows
+from jaxreg.families import Binomial, Cox, Family
+from jaxreg.families.cox import RiskSets
+
+_CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
+
+
+class HeldOut(NamedTuple):
+    """One fold's test rows."""
+
+    family: Family
+    target: Target  # of all rows
+    rows: Array | None
+    weights: Array  # of the test rows
+    train_weights: Callable[[], Array]  # of all rows
+
+    @property
+    def y(self) -> Any:
+        return jax.tree.map(lambda values: at_rows(values, self.rows), self.target.y)
+
+    def average(self, values: Array) -> Array:
+        return divide(jnp.where(self.weights > 0, self.weights * values, 0).sum(-1), self.weights.sum())
+
+    def everywhere(self, values: Array, fill: Array = 0) -> Array:
+        """Values of the test rows, placed among all rows."""
+        if self.rows is None:
+            return values
+        n = len(jax.tree.leaves(self.target.y)[0])
+        return (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill).at[..., self.rows].set(values, mode="drop")
+
+
+class Score(NamedTuple):
+    function: Callable[[HeldOut, Array], Array]
+    all_rows: bool = False  # it needs predictions at the training rows too
+    smooth: bool = True
+    pairs: Callable[[HeldOut], Array] | None = None  # the weight of the pairs it compares, which must be some
+
+
+def _deviance(held: HeldOut, eta: Array) -> Array:
+    if isinstance(held.family, Binomial):
+        eta = jnp.clip(eta, -_CLIPPED_LOGIT, _CLIPPED_LOGIT)
+    return 2 * divide(held.family.total(held.y, eta, held.weights)[:, 0], held.weights.sum())
+
+
+def _cox_deviance(held: HeldOut, eta: Array) -> Array:
+    sets, train = held.family.arrange(held.target.y), held.train_weights()
+    both = jnp.maximum(train, held.everywhere(held.weights))
+    return 2 * divide((held.family.total(sets, eta, both) - held.family.total(sets, eta, train))[:, 0], held.weights.sum())
+
+
+def _squared_error(held: HeldOut, eta: Array) -> Array:
+    return held.average((held.y - held.family.mean(eta)) ** 2)
+
+
+def _absolute_error(held: HeldOut, eta: Array) -> Array:
+    return held.average(jnp.abs(held.y - held.family.mean(eta)))
+
+
+def _misclassification(held: HeldOut, eta: Array) -> Array:
+    return held.average(jnp.where(eta > 0, 1 - held.y, held.y))
+
+
+def _ranks(values: Array) -> Array:
+    return jnp.searchsorted(jnp.sort(values), values, method="scan")
+
+
+def _lead(ranks: Array, mass_by_rank: Array) -> Array:
+    """The mass ranked below each of `ranks`, less the mass ranked above."""
+    through = jnp.cumsum(mass_by_rank)
+    return (2 * through - mass_by_rank - through[-1])[ranks]
+
+
+def _class_pairs(held: HeldOut) -> Array:
+    return (held.weights * held.y).sum() * (held.weights * (1 - held.y)).sum()
+
+
+def _auc(held: HeldOut, eta: Array) -> Array:
+    def lead(eta: Array) -> Array:
+        ranks = _ranks(eta)
+        return (held.weights * held.y * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))).sum()
+
+    return (1 - divide(jax.vmap(lead)(eta), _class_pairs(held))) / 2
+
+
+def _survival_pairs(held: HeldOut) -> Array:
+    sets = RiskSets.of(held.y)
+    weights = sets.sort(held.weights)
+    return (weights * sets.event * (jnp.cumsum(weights) - weights)[sets.first]).sum()
+
+
+def _concordance(held: HeldOut, eta: Array) -> Array:
+    """Harrell's C in time m^1.5: rows meet their own block directly, and earlier blocks through a histogram."""
+    sets, m = RiskSets.of(held.y), eta.shape[-1]
+    size = int(np.sqrt(m)) + 1
+    earlier = np.tri(size, k=-1, dtype=bool)
+
+    def lead(ranks: Array, order: Array) -> Array:
+        def add_block(seen: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            rank, weight, event = block
+            within = (jnp.sign(rank[:, None] - rank) * earlier * weight).sum(-1)
+            return seen.at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
+
+        blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)]
+        return lax.scan(add_block, jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
+
+    # Events at one time are not comparable. Taken in both orders, their pairs cancel.
+    orders = jnp.stack([sets.order, sets.order[sets.first + sets.last - jnp.arange(m)]])
+    total = jax.vmap(lambda eta: jax.vmap(lead, (None, 0))(_ranks(eta), orders).mean())(eta)
+    return (1 - divide(total, _survival_pairs(held))) / 2
+
+
+def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
+    y, shift = held.target.y, held.target.origin.sum(0)
+    y = y._with(time=y.time + shift) if isinstance(y, Survival) else y + shift
+    weights = held.everywhere(held.weights)
+
+    def of_point(prediction: Array) -> Array:
+        try:
+            value = jnp.asarray(function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype)
+        except jax.errors.JAXTypeError as error:
+            raise TypeError("loss is compiled, so write it with jax.numpy and mask rows by their weights") from error
+        if value.shape:
+            raise ValueError(f"loss must return one number; got shape {value.shape}")
+        return value
+
+    return lax.map(of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights))))
+
+
+def response_scale(held: HeldOut, eta: Array) -> Array:
+    return held.family.mean(eta + held.target.origin.sum(0) * held.family.shifts_with_y)
+
+
+_BY_NAME: dict[str, tuple[Score, str]] = {
+    "deviance": (Score(_deviance), "any"),
+    "mse": (Score(_squared_error), "uncensored"),
+    "mae": (Score(_absolute_error), "uncensored"),
+    "misclassification": (Score(_misclassification, smooth=False), "binomial"),
+    "auc": (Score(_auc, smooth=False, pairs=_class_pairs), "binomial"),
+    "concordance": (Score(_concordance, smooth=False, pairs=_survival_pairs), "cox"),
+}
+
+
+def find_score(loss: Any, family: Family) -> Score:
+    if callable(loss):
+        return Score(lambda held, eta: _custom(loss, held, eta))
+    name = "deviance" if loss is None else loss
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise ValueError(f"loss must be one of {', '.join(map(repr, _BY_NAME))} or a function; got {loss!r}")
+    score, suits = _BY_NAME[name]
+    censored = isinstance(family, Cox)
+    if not {"any": True, "uncensored": not censored, "binomial": isinstance(family, Binomial), "cox": censored}[suits]:
+        raise ValueError(f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}")
+    return Score(_cox_deviance, all_rows=True) if censored and name == "deviance" else score

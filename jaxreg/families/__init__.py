@@ -1,0 +1,22 @@
+"""Losses that any penalty can be paired with."""
+
+from typing import Any
+
+from jaxreg.families.base import Family
+from jaxreg.families.cox import Cox
+from jaxreg.families.standard import Binomial, Gaussian, Huber, Poisson
+
+__all__ = ["Binomial", "Cox", "Family", "Gaussian", "Huber", "Poisson"]
+
+_BY_NAME = {"gaussian": Gaussian(), "binomial": Binomial(), "poisson": Poisson(), "cox": Cox()}
+
+
+def as_family(family: Any) -> Family:
+    if isinstance(family, Family):
+        return family
+    if isinstance(family, str) and family in _BY_NAME:
+        return _BY_NAME[family]
+    raise ValueError(
+        f"family must be one of {', '.join(map(repr, _BY_NAME))} or an instance of jr.families.Family, "
+        f"such as jr.families.Huber(1.0); got {family!r}"
+    )

@@ -1,0 +1,89 @@
+"""What a solver needs to know about a loss."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import inner
+from jaxreg.core.tree import Array, Node
+
+
+class Curvature(Node):
+    """The Hessian of a loss in the linear predictor. Here it is diagonal."""
+
+    diagonal: Array
+
+    def __call__(self, direction: Array) -> Array:
+        return self.diagonal * direction
+
+
+class Family(Node):
+    """A loss that is convex in the linear predictor `eta`, and a sum over rows.
+
+    Subclass it and write `loss`; derivatives come from JAX. Annotated attributes become constructor
+    arguments that can be differentiated. Write `mean` too if the link is not the identity.
+
+    >>> class LogCosh(jr.families.Family):
+    ...     def loss(self, y, eta):
+    ...         return jnp.logaddexp(y - eta, eta - y) - jnp.log(2.0)
+    >>> bool(jr.fit(jr.Lasso(0.1, family=LogCosh()), X, y).converged)
+    True
+    """
+
+    has_intercept: ClassVar[bool] = True
+    shifts_with_y: ClassVar[bool] = False  # the loss depends on y - eta alone
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        """Each row's loss, elementwise. Twice this is the deviance, so make it 0 at a perfect fit."""
+        raise NotImplementedError(f"family {type(self).__name__} must define loss(self, y, eta)")
+
+    def mean(self, eta: Array) -> Array:
+        """The prediction on the response scale."""
+        return eta
+
+    def faults(self, y: Any) -> Iterator[Fault]:
+        """Rules about the response and the family's own parameters."""
+        return iter(())
+
+    def arrange(self, y: Any) -> Any:
+        """The response in the form that `total` and `derivatives` take."""
+        return y
+
+    def has_solution(self, y: Any, weights: Array) -> Array:
+        """Whether the model with an intercept alone has a finite fit, for each set of weights."""
+        return jnp.ones((*weights.shape[:-1], 1), bool)
+
+    def total(self, y: Any, eta: Array, weights: Array) -> Array:
+        """The weighted loss, summed over the last axis, which is kept."""
+        return inner(weights, self.loss(y, _counted(eta, weights)))
+
+    def derivatives(self, y: Any, eta: Array, weights: Array) -> tuple[Array, Curvature]:
+        """The gradient and Hessian of `total` in `eta`."""
+        slope, bend = self.slopes(y, _counted(eta, weights))
+        return weights * slope, Curvature(weights * bend)
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """The first two derivatives of `loss`."""
+        return jax.jvp(jax.grad(lambda eta: self.loss(y, eta).sum()), (eta,), (jnp.ones_like(eta),))
+
+    def log_likelihood(self, y: Any, deviance: Array, weights: Array, count: Array) -> Array:
+        """Where y has units, its scale is unknown and is estimated, as for least squares."""
+        if not self.shifts_with_y:
+            return -deviance / 2
+        log_weights = jnp.log(jnp.where(weights > 0, weights, 1)).sum()
+        return (log_weights - count * jnp.log(2 * jnp.pi * deviance / count) - count) / 2
+
+    def sample_size(self, y: Any, weights: Array, count: Array) -> Array:
+        """The n of BIC."""
+        return count
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+def _counted(eta: Array, weights: Array) -> Array:
+    """A held-out row may overflow `exp`, and a weight of 0 does not hide infinity."""
+    return jnp.where(weights > 0, eta, 0)

@@ -1,0 +1,154 @@
+"""Cox's partial likelihood, as cumulative sums over rows in order of falling time."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import divide, inner
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.dataset import Survival
+from jaxreg.families.base import Curvature, Family
+
+
+class RiskSets(Node):
+    """Rows sorted by falling time, with events after the rows censored at the same time."""
+
+    order: Array
+    rank: Array  # the inverse of `order`
+    time: Array
+    event: Array
+    first: Array  # the first and last position of each row's run of equal time and event
+    last: Array
+
+    @classmethod
+    def of(cls, y: Survival) -> "RiskSets":
+        order = jnp.lexsort((y.event, -y.time))
+        time, event, position = y.time[order], y.event[order], jnp.arange(len(order))
+        changes = (time[1:] != time[:-1]) | (event[1:] != event[:-1])
+        first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
+        last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
+        return cls(order, jnp.argsort(order), time, event, first, last)
+
+    def sort(self, values: Array) -> Array:
+        return _take(values, self.order)
+
+    def unsort(self, values: Array) -> Array:
+        return _take(values, self.rank)
+
+    def tied_sum(self, values: Array) -> Array:
+        return _take(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
+
+    def at_risk(self, values: Array, removed: Array | None) -> Array:
+        """Sum over each event's risk set, less the share `removed` of its tied events."""
+        running = jnp.cumsum(values, -1)
+        through = _take(running, self.last)
+        return through if removed is None else through - removed * (through - _take(running - values, self.first))
+
+    def exposure(self, values: Array, removed: Array | None) -> Array:
+        """The transpose of `at_risk`: sum over the events that each row was at risk for."""
+
+        def ahead(values: Array) -> Array:
+            return lax.cumsum(values, values.ndim - 1, reverse=True)
+
+        total = _take(ahead(values), self.first)
+        if removed is None:
+            return total
+        lost = removed * values
+        running = ahead(lost)
+        return total - (_take(running, self.first) - _take(running - lost, self.last))
+
+
+def _take(values: Array, positions: Array) -> Array:
+    return values.at[..., positions].get(mode="promise_in_bounds")
+
+
+class CoxCurvature(Curvature):
+    """The exact Hessian: `diagonal`, less the outer products of each risk set's shares."""
+
+    sets: RiskSets
+    risk: Array
+    inverse_total: Array
+    deaths: Array
+    removed: Array | None
+
+    def __call__(self, direction: Array) -> Array:
+        average = self.sets.at_risk(self.risk * self.sets.sort(direction), self.removed) * self.inverse_total
+        shared = self.risk * self.sets.exposure(self.deaths * self.inverse_total * average, self.removed)
+        return self.diagonal * direction - self.sets.unsort(shared)
+
+
+class Cox(Family):
+    """Cox's negative log partial likelihood, with `"efron"` or `"breslow"` ties. y is a `jr.Survival`.
+
+    Under weights, Efron's rule gives tied events their mean weight, as R's `coxph` does.
+
+    >>> time = np.random.default_rng(0).exponential(np.exp(-X[:, 0]))
+    >>> model = jr.Lasso(0.1, family=jr.families.Cox(ties="breslow"))
+    >>> fit = jr.fit(model, X, jr.Survival(time, time < 2))
+    >>> fit.survival(X[:3], [0.5, 1.0]).shape
+    (3, 2)
+    """
+
+    ties: str = static(default="efron")
+
+    has_intercept = False
+
+    def __post_init__(self) -> None:
+        if self.ties not in ("efron", "breslow"):
+            raise ValueError(f'ties must be "efron" or "breslow", not {self.ties!r}')
+
+    def faults(self, y: Survival) -> Iterator[Fault]:
+        yield Fault((y.event != 0) & (y.event != 1), "y.event must be 0 or 1, or boolean", ("row",))
+
+    def arrange(self, y: Survival) -> RiskSets:
+        return RiskSets.of(y)
+
+    def has_solution(self, y: RiskSets, weights: Array) -> Array:
+        return inner(y.sort(weights), y.event) > 0
+
+    def total(self, y: RiskSets, eta: Array, weights: Array) -> Array:
+        eta, risk, deaths, tied, removed = self._terms(y, eta, weights)
+        relative = divide(y.at_risk(risk, removed), tied)  # against the saturated model, so tied is inside
+        log_total = jnp.log(jnp.where(deaths > 0, relative, 1))
+        return inner(deaths, log_total) - inner(y.sort(weights) * y.event, eta)
+
+    def derivatives(self, y: RiskSets, eta: Array, weights: Array) -> tuple[Array, Curvature]:
+        _, risk, deaths, _, removed = self._terms(y, eta, weights)
+        inverse_total = (deaths > 0) / jnp.where(deaths > 0, y.at_risk(risk, removed), 1)
+        expected = y.unsort(risk * y.exposure(deaths * inverse_total, removed))
+        curvature = CoxCurvature(expected, y, risk, inverse_total, deaths, removed)
+        return expected - weights * y.unsort(y.event), curvature
+
+    def log_hazard(self, y: RiskSets, eta: Array, weights: Array) -> Array:
+        """The log of the cumulative hazard of a row with `eta` 0, at each row's time, in rising time."""
+        _, risk, deaths, _, removed = self._terms(y, eta, weights)
+        jumps = divide(deaths, y.at_risk(risk, removed))
+        return jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights)
+
+    def log_likelihood(self, y: RiskSets, deviance: Array, weights: Array, count: Array) -> Array:
+        deaths = y.sort(weights) * y.event
+        return -deviance / 2 - (deaths * jnp.log(jnp.where(deaths > 0, y.tied_sum(deaths), 1))).sum()
+
+    def sample_size(self, y: RiskSets, weights: Array, count: Array) -> Array:
+        return (y.event * (y.sort(weights) > 0)).sum()
+
+    def _terms(self, y: RiskSets, eta: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array | None]:
+        """In sorted order: eta, each row's risk, its weight as an event, its tie's weight, Efron's share."""
+        eta = y.sort(jnp.where(weights > 0, eta - _middle(eta, weights), 0))
+        weights = y.sort(weights)
+        deaths = weights * y.event
+        tied, removed = y.tied_sum(deaths), None
+        if self.ties == "efron":
+            counted = (deaths > 0).astype(eta.dtype)
+            before = jnp.cumsum(counted, -1) - counted
+            share = divide(counted, y.tied_sum(counted))
+            deaths, removed = tied * share, (before - _take(before, y.first)) * share
+        return eta, weights * jnp.exp(eta), deaths, tied, removed
+
+
+def _middle(eta: Array, weights: Array) -> Array:
+    """The shift that leaves `exp` the most room on both sides."""
+    counted = lax.stop_gradient(jnp.where(weights > 0, eta, 0))
+    return (counted.max(-1, keepdims=True) + counted.min(-1, keepdims=True)) / 2

@@ -1,0 +1,101 @@
+"""Families whose loss is a sum over rows."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import inner
+from jaxreg.core.tree import Array
+from jaxreg.families.base import Family
+
+ROW_AXES = ("row", "target")
+
+
+def _x_log_x(x: Array) -> Array:
+    return x * jnp.log(jnp.where(x > 0, x, 1))
+
+
+class Gaussian(Family):
+    """Half the squared error."""
+
+    shifts_with_y = True
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        return (y - eta) ** 2 / 2
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        return eta - y, jnp.ones((), eta.dtype)
+
+
+class Huber(Family):
+    """Half the squared error up to a residual of `delta`, in the units of y, and linear beyond.
+
+    >>> wild = y + 100 * (np.arange(len(y)) == 0)
+    >>> robust = jr.fit(jr.Lasso(0.0, family=jr.families.Huber(1.0)), X, wild)
+    >>> bool(abs(robust.intercept - 1) < 0.2)
+    True
+    """
+
+    delta: Array = 1.345
+
+    shifts_with_y = True
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        slope, _ = self.slopes(y, eta)
+        return slope * (eta - y - slope / 2)
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        inside = jnp.abs(eta - y) <= self.delta
+        return jnp.where(inside, eta - y, self.delta * jnp.sign(eta - y)), inside.astype(eta.dtype)
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield Fault(~(self.delta > 0), "delta of the Huber family must be positive")
+
+
+class Binomial(Family):
+    """Logistic loss, for a response between 0 and 1."""
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        tail = jnp.log1p(jnp.exp(-jnp.where(eta > 0, eta, -eta)))
+        return tail + eta * jnp.where(eta > 0, 1 - y, -y) + (_x_log_x(y) + _x_log_x(1 - y))
+
+    def mean(self, eta: Array) -> Array:
+        return jax.nn.sigmoid(eta)
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        odds = jnp.exp(-jnp.where(eta > 0, eta, -eta))
+        rarer = odds / (1 + odds)  # the smaller probability keeps its digits when the other rounds to 1
+        return jnp.where(eta > 0, (1 - y) - rarer, rarer - y), rarer * (1 - rarer)
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        message = "y must lie between 0 and 1, or hold just two labels, for the binomial family"
+        yield Fault((y < 0) | (y > 1), message, ROW_AXES)
+
+    def has_solution(self, y: Array, weights: Array) -> Array:
+        return (inner(weights, y) > 0) & (inner(weights, 1 - y) > 0)
+
+
+class Poisson(Family):
+    """Poisson loss with a log link, for any non-negative response."""
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        excess = eta - jnp.log(jnp.where(y > 0, y, 1))  # large counts would cancel in exp(eta) - y * eta
+        return jnp.where(y > 0, y * (jnp.expm1(excess) - excess), jnp.exp(eta))
+
+    def mean(self, eta: Array) -> Array:
+        return jnp.exp(eta)
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        return jnp.exp(eta) - y, jnp.exp(eta)
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield Fault(y < 0, "y must not be negative for the Poisson family", ROW_AXES)
+
+    def has_solution(self, y: Array, weights: Array) -> Array:
+        return inner(weights, y) > 0
+
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        return (weights * (_x_log_x(y) - y - gammaln(y + 1))).sum() - deviance / 2

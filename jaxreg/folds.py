@@ -1,0 +1,100 @@
+"""Ways to split the rows for cross-validation."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.convert import as_array, as_labels
+from jaxreg.data.dataset import Survival
+
+__all__ = ["Folds", "grouped", "stratified", "walk_forward"]
+
+
+class Folds(Node):
+    """K splits as two `(K, n)` arrays of row weights. They multiply `weights`; a row in no fold is used nowhere.
+
+    >>> early = np.arange(len(y))[None] < 150
+    >>> jr.cross_validate(jr.Ridge(), X, y, folds=jr.Folds(early, ~early), grid=5).fold_loss.shape
+    (1, 5)
+    """
+
+    train: Array
+    test: Array
+
+    def __post_init__(self) -> None:
+        vars(self).update(train=as_array(self.train, "folds.train"), test=as_array(self.test, "folds.test"))
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+
+def shuffled(n: int) -> Array:
+    """The default order of the rows. The legacy generator's stream is fixed for good."""
+    return np.random.RandomState(0).permutation(n)
+
+
+def _check_count(k: Any, least: int, most: int, what: str) -> None:
+    if not isinstance(k, int | np.integer) or not least <= k <= most:
+        raise ValueError(f"k, the number of folds, must be a whole number from {least} to {most} ({what}); got {k!r}")
+
+
+def _from_labels(labels: Array, k: int) -> Folds:
+    test = labels == np.arange(k)[:, None]
+    return Folds(~test, test)
+
+
+def stratified(y: Any, k: int = 10) -> Folds:
+    """k folds with like shares of each class of y, of its quantiles, or of a `Survival`'s events.
+
+    >>> jr.folds.stratified([0, 0, 0, 0, 1, 1], k=2).test[:, 4:].sum(1).tolist()
+    [1, 1]
+    """
+    _, codes = as_labels(y.event if isinstance(y, Survival) else y, "y")
+    _check_count(k, 2, len(codes), "the rows")
+    order = shuffled(len(codes))
+    labels = np.empty(len(codes), int)
+    labels[order[np.argsort(codes[order], kind="stable")]] = np.arange(len(codes)) % k
+    return _from_labels(labels, k)
+
+
+def grouped(groups: Any, k: int = 10) -> Folds:
+    """k folds of like size that never split a group.
+
+    >>> jr.folds.grouped(["a", "a", "b", "c"], k=2).test.astype(int).tolist()
+    [[1, 1, 0, 0], [0, 0, 1, 1]]
+    """
+    distinct, codes = as_labels(groups, "groups")
+    _check_count(k, 2, len(distinct), "the groups")
+    sizes, filled, fold = np.bincount(codes), np.zeros(k, int), np.empty(len(distinct), int)
+    order = shuffled(len(distinct))
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        fold[group] = filled.argmin()
+        filled[fold[group]] += sizes[group]
+    return _from_labels(fold[codes], k)
+
+
+def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
+    """k splits that train on the past. The distinct times are cut into k + 1 runs, and all but the first are tested.
+
+    A row trains a split if it is more than `gap` before the first tested time; with `window`, only if it also
+    lies in the last `window` of that stretch. Both are in the units of `time`. Equal times stay together.
+
+    >>> folds = jr.folds.walk_forward(np.arange(9), 2, gap=1)
+    >>> folds.train.astype(int).tolist()[1], folds.test.astype(int).tolist()[1]
+    ([1, 1, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 1, 1])
+    """
+    times, codes = as_labels(time, "time")
+    _check_count(k, 1, len(times) - 1, "one fewer than the distinct times")
+    if times.dtype.kind == "u":
+        times = times.astype(np.int64)
+    if gap < gap * 0 or (window is not None and window <= window * 0):
+        raise ValueError(f"gap must not be negative and window must be positive; got {gap} and {window}")
+    edges = len(times) - len(times) // (k + 1) * np.arange(k, -1, -1)
+    cutoff = times[edges[:-1]] - gap if gap else times[edges[:-1]]
+    end = np.searchsorted(times, cutoff)
+    start = np.zeros(k, int) if window is None else np.searchsorted(times, cutoff - window)
+    if np.any(start >= end):
+        raise ValueError(f"fold {np.argmax(start >= end)} has no training rows; lower gap or k, or raise window")
+    train = (codes >= start[:, None]) & (codes < end[:, None])
+    return Folds(train, (codes >= edges[:-1, None]) & (codes < edges[1:, None]))

@@ -1,0 +1,175 @@
+"""What the verbs need to know about any model."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.convert import as_array
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training
+from jaxreg.families import Family, Gaussian
+from jaxreg.models.problem import Brief, Cost, Problem, Sizes
+from jaxreg.results import text
+
+_GAUSSIAN = Gaussian()
+
+
+class Range(NamedTuple):
+    """The values that a setting may take."""
+
+    low: float = 0.0
+    high: float = np.inf
+    simpler: int = 1  # +1 if larger values give simpler models, -1 if smaller ones do
+    per: str | None = None  # "column" or "group" for an array; None for one number
+    open: bool = False  # `low` itself is excluded
+    finite: bool = True
+    fixed: bool = False  # compiled in: a count, or a share of the rows
+    whole: bool = False
+
+    def excludes(self, value: Array) -> Array:
+        inside = (value > self.low if self.open else value >= self.low) & (value <= self.high)
+        return ~(inside & (abs(value) < np.inf) if self.finite else inside)
+
+    def describe(self) -> str:
+        if self.low == -np.inf:
+            return "a number"
+        start = f"{'a whole number' if self.whole else 'a finite number'} {'above' if self.open else 'of at least'} {self.low:g}"
+        return start if self.high == np.inf else f"{start} and at most {self.high:g}"
+
+
+def setting(*, default: Any = None, kw_only: bool = True, **limits: Any) -> Any:
+    """A numeric field that verbs can check, sweep and tune."""
+    within = Range(**limits)
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"range": within, "static": within.fixed})
+
+
+def option(*, default: Any) -> Any:
+    """A string or a flag, which is compiled in."""
+    return static(default=default, kw_only=True)
+
+
+class Model(Node):
+    """An immutable description of what to fit. `replace` gives a changed copy."""
+
+    first: ClassVar[str | None] = None  # the setting that a path runs along
+    rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
+    optional: ClassVar[bool] = False  # the model can choose the first setting itself
+    ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
+    takes_any_matrix: ClassVar[bool] = False  # sparse and narrow-integer X stay as they are
+
+    solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
+
+    def __post_init__(self) -> None:
+        for name, within in self.ranges().items():
+            value = getattr(self, name)
+            if value is None or isinstance(value, jax.Array) and not within.fixed:
+                continue
+            if within.fixed:
+                vars(self)[name] = fixed_value(name, value, within)
+            elif not isinstance(value, int | float):
+                vars(self)[name] = as_array(value, name)
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if isinstance(field.default, bool) and not isinstance(getattr(self, field.name), bool | np.bool_):
+                raise TypeError(f"{field.name} must be True or False; got {getattr(self, field.name)!r}")
+
+    @classmethod
+    @functools.cache
+    def ranges(cls) -> dict[str, Range]:
+        return {f.name: f.metadata["range"] for f in dataclasses.fields(cls) if "range" in f.metadata}  # type: ignore[arg-type]
+
+    @property
+    def response(self) -> Family:
+        return _GAUSSIAN
+
+    @property
+    def has_intercept(self) -> bool:
+        return getattr(self, "intercept", True) and self.response.has_intercept
+
+    @property
+    def centres(self) -> bool:
+        """Whether a shift of X leaves the fit as it is."""
+        return self.has_intercept or not self.response.has_intercept
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. Setting `lam` clears `bound` or `df`, and the reverse."""
+        return dataclasses.replace(self.freed(*changes), **changes)  # type: ignore[type-var]
+
+    def freed(self, *names: str) -> Self:
+        """Without a first setting that was solved for, nor anything that would compete with `names`."""
+        group = (self.first, *self.rivals)
+        if any(name in group for name in names):
+            return self._with(**{name: None for name in group if name}, solved=False)
+        return self._with(**{str(self.first): None}, solved=False) if self.solved else self
+
+    def filled(self, settings: dict[str, Array]) -> Self:
+        ranges = self.ranges()
+        known = {
+            name: value.item() if ranges[name].fixed and isinstance(value, np.generic) else value
+            for name, value in settings.items()
+            if name in ranges
+        }
+        model = self._with(**known)
+        return model._with(solved=any(getattr(model, name) is not None for name in self.rivals))
+
+    def check(self, n: int, p: int) -> None:
+        """Raise if the settings do not suit each other, or data of this shape."""
+        chosen = [name for name in (self.first, *self.rivals) if name and getattr(self, name) is not None]
+        if len(chosen) > 1:
+            raise ValueError(f"give only one of {' and '.join(chosen)}")
+        if self.first and not chosen and not self.optional:
+            ways = " or ".join((self.first, *self.rivals))
+            raise ValueError(f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it")
+        for name, within in self.ranges().items():
+            value = getattr(self, name)
+            if within.per == "column" and value is not None and np.shape(value) not in ((), (p,)):
+                raise ValueError(f"{name} must have one entry for each of the {p} columns of X; got shape {np.shape(value)}")
+
+    def faults(self, design: Design) -> Iterator[Fault]:
+        """Rules about the values of the settings."""
+        for name, within in self.ranges().items():
+            if not within.fixed and (value := getattr(self, name)) is not None:
+                axes = (within.per or "position",) * jnp.ndim(value)
+                yield Fault(within.excludes(value), f"{name} must be {within.describe()}", axes)
+
+    def default_values(self, n: int, p: int, count: int | None) -> Array | int:
+        """The default grid if the shape of X decides it; else its length, for `Problem.default_grid` to fill."""
+        return int(count or 100)
+
+    def shared_grid(self, values: Array) -> Array:
+        """One grid from the default grids `(..., count, targets)`: from the simplest start to the furthest end."""
+        top, bottom = jnp.nanmax(values[..., :1, :], -1), jnp.nanmin(values[..., -1:, :], -1)
+        return top * (bottom / top) ** jnp.linspace(0, 1, values.shape[-2], dtype=values.dtype)
+
+    def cost(self, sizes: Sizes) -> Cost:
+        raise NotImplementedError
+
+    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+        """The work on X that every target and every point of the grid shares."""
+        raise NotImplementedError
+
+    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        shown = {
+            field.name: getattr(self, field.name)
+            for field in sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))  # type: ignore[arg-type]
+            if field.init and text.number(getattr(self, field.name)) != text.number(field.default)
+        }
+        return f"{type(self).__name__}({', '.join(f'{name}={text.number(value)}' for name, value in shown.items())})"
+
+
+def fixed_value(name: str, value: Any, within: Range) -> float:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is compiled in, so it cannot be traced; pass a Python number")
+    number = as_array(value, name)
+    if number.ndim or within.excludes(number) or (within.whole and number != int(number)):
+        raise ValueError(f"{name} must be {within.describe()}; got {value}")
+    return int(number) if within.whole else float(number)

@@ -1,0 +1,99 @@
+"""What all models with one coefficient for each column share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxreg.core.flow import each
+from jaxreg.core.linalg import contract
+from jaxreg.core.tree import Array
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import at_rows, contiguous_chunks
+from jaxreg.families import Cox, Gaussian
+from jaxreg.models.problem import Problem, Solution
+from jaxreg.results.fit import Fit
+from jaxreg.results.linear import CoxFit, LinearFit
+
+ROW_CHUNK_ENTRIES = 1 << 20
+
+
+class Coefficients(Solution):
+    coef: Array  # in the caller's units
+    level: Array  # the linear predictor at the origin
+    df: Array
+    eta: Array | None = None  # the linear predictor at every row, if the solver had it anyway
+
+
+class LinearProblem(Problem):
+    design: Design
+    target: Target
+
+    @property
+    def response(self) -> Array:
+        """y less the offset, for a loss that depends on no more."""
+        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
+
+    def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
+        if solution.eta is not None:
+            return at_rows(solution.eta, rows)
+        return self.design.X.times(solution.coef, rows) + solution.level[:, None]
+
+    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+        if isinstance(self.model.response, Cox):
+            return self._summarise_cox(solution)
+        return LinearFit(**self.linear_fields(solution))
+
+    def over_rows(self, function: Any, points: int) -> Any:
+        """`function(rows)` for chunks of all rows, stacked."""
+        n, p = self.design.X.shape
+        rows = contiguous_chunks(n, n if n * points <= ROW_CHUNK_ENTRIES else max(ROW_CHUNK_ENTRIES // max(points, p), 64))
+        return each(lambda chunk: function(chunk[0]), (rows, jnp.zeros(1 if rows is None else len(rows))))
+
+    def _eta(self, solution: Coefficients, rows: Array | None) -> Array:
+        eta = self.predict(solution, -1, rows)
+        return eta if self.target.offset is None else eta + at_rows(self.target.offset, rows)
+
+    def deviance(self, solution: Coefficients) -> Array:
+        family, weights = self.model.response, self.design.weights
+
+        def part(rows: Array | None) -> Array:
+            return family.total(at_rows(self.target.y, rows), self._eta(solution, rows), at_rows(weights, rows))
+
+        return 2 * self.over_rows(part, len(solution.coef)).sum(0)[:, 0]
+
+    def linear_fields(self, solution: Coefficients, deviance: Array | None = None) -> dict[str, Any]:
+        family, design, model = self.model.response, self.design, self.model
+        y = family.arrange(self.target.y)
+        deviance = self.deviance(solution) if deviance is None else deviance
+        misfit = -2 * family.log_likelihood(y, deviance, design.weights, design.count)
+        parameters = solution.df + model.has_intercept + family.shifts_with_y
+        level, intercept = solution.level, jnp.zeros_like(solution.level)
+        if model.has_intercept:
+            level = level + self.target.origin.sum(0)
+            intercept = level - contract("bp,op->b", solution.coef, design.origin)
+        total_squares = None
+        if type(family) is Gaussian:
+            mean = (design.weights * self.response).sum() / design.count * model.has_intercept
+            total_squares = jnp.full_like(level, (design.weights * (self.response - mean) ** 2).sum())
+        return {
+            "status": solution.status,
+            "df": solution.df.astype(level.dtype),
+            "coef": solution.coef,
+            "intercept": intercept,
+            "level": level,
+            "deviance": deviance,
+            "aic": misfit + 2 * parameters,
+            "bic": misfit + jnp.log(family.sample_size(y, design.weights, design.count)) * parameters,
+            "count": jnp.full_like(level, design.count),
+            "total_squares": total_squares,
+        }
+
+    def _summarise_cox(self, solution: Coefficients) -> CoxFit:
+        family, weights = self.model.response, self.design.weights
+        sets, eta = family.arrange(self.target.y), self._eta(solution, None) - solution.level[:, None]
+        return CoxFit(
+            **self.linear_fields(solution, 2 * family.total(sets, eta, weights)[:, 0]),
+            log_hazard=family.log_hazard(sets, eta, weights),
+            times=sets.time[::-1],
+            time_origin=self.target.origin,
+        )

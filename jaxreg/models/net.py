@@ -1,0 +1,94 @@
+"""The lasso and the elastic net."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import divide, epsilon
+from jaxreg.core.tree import Array
+from jaxreg.data.dataset import Design
+from jaxreg.models.base import setting
+from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.penalties.net import Net
+
+
+class NetModel(PenalisedModel):
+    bound: Array | None = setting(simpler=-1)
+    penalty_factor: Array | None = setting(per="column")
+    lower: Array | None = setting(low=-np.inf, per="column", finite=False)
+    upper: Array | None = setting(low=-np.inf, per="column", finite=False)
+
+    rivals = ("bound",)
+
+    @property
+    def mix(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def may_leave_columns_free(self) -> bool:
+        return self.penalty_factor is not None or (self.standardize and not self.centres)
+
+    @property
+    def size_limit(self) -> Array | None:
+        return self.bound
+
+    def make_penalty(self, scaling: Scaling) -> Net:
+        def scaled(limit: Array | None) -> Array | None:
+            if limit is None:
+                return None
+            infinite = jnp.isinf(limit)
+            return jnp.where(infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller))
+
+        return Net(self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper))
+
+    def within_limits(self, coef: Array) -> Array:
+        for limit in lax.stop_gradient((self.lower, self.upper)):
+            if limit is not None:
+                gap = lax.stop_gradient(limit - coef)
+                coef += jnp.where(jnp.abs(gap) <= 4 * epsilon(coef) * jnp.abs(coef), gap, 0)
+        return coef
+
+    def faults(self, design: Design) -> Iterator[Fault]:
+        yield from super().faults(design)
+        lower, upper = (-np.inf if self.lower is None else self.lower), (np.inf if self.upper is None else self.upper)
+        if self.lower is not None or self.upper is not None:
+            crossed = (lower > upper) | (lower == np.inf) | (upper == -np.inf)
+            yield Fault(crossed, "lower and upper must leave room for a coefficient", ("column",))
+
+
+class Lasso(NetModel):
+    """Minimise `mean weighted loss + lam * sum(v * abs(b))`, where v is `penalty_factor (p,)`.
+
+    b is the coefficient of a column scaled to unit sd, unless `standardize=False`. `bound=s` in place of `lam`
+    minimises the loss subject to `sum(v * abs(b)) <= s`. `lower` and `upper` limit the coefficients, in the
+    caller's units.
+
+    >>> np.flatnonzero(jr.fit(jr.Lasso(0.1), X, y).coef).tolist()
+    [0, 1, 2]
+    >>> round(float(abs(jr.fit(jr.Lasso(bound=2.0, standardize=False), X, y).coef).sum()), 6)
+    2.0
+    """
+
+    @property
+    def mix(self) -> Array:
+        return 1.0
+
+
+class ElasticNet(NetModel):
+    """Minimise `mean weighted loss + lam * sum(v * (l1_ratio * abs(b) + (1 - l1_ratio) * b**2 / 2))`.
+
+    The options are those of `Lasso`; `bound` limits the sum.
+
+    >>> cv = jr.cross_validate(jr.ElasticNet(), X, y, grid={"l1_ratio": [0.2, 0.8], "lam": 10})
+    >>> cv.grid["lam"].shape, float(cv.best.model.l1_ratio)
+    ((20,), 0.8)
+    """
+
+    l1_ratio: Array = setting(default=0.5, high=1.0)
+
+    @property
+    def mix(self) -> Array:
+        return self.l1_ratio

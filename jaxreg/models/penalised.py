@@ -1,0 +1,232 @@
+"""Models that minimise `mean weighted loss + lam * penalty`: any family with any penalty."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.flow import chunk_indices, scan
+from jaxreg.core.linalg import contract, divide, epsilon, inner
+from jaxreg.core.roots import follow_root
+from jaxreg.core.tree import Array, Node, index
+from jaxreg.data.columns import Columns
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training
+from jaxreg.families import Family, Gaussian, as_family
+from jaxreg.models.base import Model, option, setting
+from jaxreg.models.linear import Coefficients, LinearProblem
+from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
+from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
+from jaxreg.solvers import continuation
+from jaxreg.solvers.continuation import Trail
+from jaxreg.solvers.implicit import differentiable
+from jaxreg.solvers.loss import GramLoss, Loss
+from jaxreg.solvers.minimise import Solved, minimise
+from jaxreg.solvers.row_loss import RowLoss
+from jaxreg.solvers.spikes import Spikes, spikes_of
+
+_GRAM_BYTES = 1 << 29
+
+
+class Prepared(Node):
+    columns: Columns
+    spikes: Spikes | None
+
+
+class PenalisedModel(Model):
+    lam: Array | None = setting(kw_only=False)
+    family: Any = dataclasses.field(default=as_family("gaussian"), kw_only=True)
+    intercept: bool = option(default=True)
+    standardize: bool = option(default=True)
+
+    first = "lam"
+    takes_any_matrix = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["family"] = as_family(self.family)
+
+    @property
+    def response(self) -> Family:
+        return self.family
+
+    def make_penalty(self, scaling: "Scaling") -> Penalty:
+        """The penalty, for settings that broadcast against `(K, B, 1)`."""
+        raise NotImplementedError
+
+    @property
+    def may_leave_columns_free(self) -> bool:
+        """Whether the fit at an infinite lam can be other than 0."""
+        return False
+
+    @property
+    def size_limit(self) -> Array | None:
+        """The constrained form's bound on `Penalty.size`."""
+        return None
+
+    def within_limits(self, coef: Array) -> Array:
+        """Undo any rounding that carried a coefficient past a limit on its way to the caller's units."""
+        return coef
+
+    def uses_gram(self, sizes: Sizes) -> bool:
+        """Gram matrices pay when a step on one costs less than a step on the rows, and they fit in memory."""
+        held = 3 * min(sizes.sets, 32) * sizes.p**2 * sizes.itemsize
+        reused = sizes.points * sizes.sets * sizes.targets > 1 or sizes.p <= 600
+        tall = sizes.p <= max(0.6 * sizes.n, 128) and held <= max(1.5 * sizes.x_bytes, _GRAM_BYTES)
+        return type(self.family) is Gaussian and tall and reused
+
+    def cost(self, sizes: Sizes) -> Cost:
+        n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
+        # Wider blocks make larger products but start further from their answers. Accelerators want the former.
+        wider = 1 if jax.default_backend() == "cpu" else 5
+        if self.uses_gram(sizes):
+            return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=10 * wider)
+        held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
+        operations = 30 * fits * sizes.x_bytes / sizes.itemsize
+        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=4 * wider, streams=True, batches_targets=n * p < 1e5)
+
+    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+        columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
+        return Prepared(columns, spikes_of(lax.stop_gradient(columns)) if brief.sweeps else None)
+
+    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+        problem = PenalisedProblem.of(self, brief, design, target, prepared)
+        fit_free = self.may_leave_columns_free and (brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None)
+        frozen = lax.stop_gradient(problem)
+        return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
+
+
+class Scaling(Node):
+    """Factors `(K, 1, p)` that turn a penalised coefficient into that of a unit column, or the caller's."""
+
+    spread: Array
+    to_caller: Array
+    penalised: Array | None  # without an intercept, a constant column counts but has no sd to be penalised by
+
+    @classmethod
+    def of(cls, columns: Columns, standardize: bool) -> Self:
+        if standardize and columns.centred:
+            return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
+        spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
+        spread = jnp.where(spread > 0, spread, 1)[:, None]
+        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
+
+    def factors(self, given: Array | None) -> Array | None:
+        """Each column's penalty factor, or None if all are 1."""
+        if given is None and self.penalised is None:
+            return None
+        factors = jnp.ones(self.spread.shape[-1], self.spread.dtype) * (1 if given is None else given)
+        return factors if self.penalised is None else factors * self.penalised
+
+
+class PenalisedProblem(LinearProblem):
+    loss: Loss
+    null: Solved | None = None
+
+    @classmethod
+    def of(cls, model: PenalisedModel, brief: Brief, design: Design, target: Target, prepared: Prepared, **rest: Any) -> Self:
+        columns = prepared.columns
+        spread = Scaling.of(columns, model.standardize).spread
+        problem = cls(model, brief, design, target, None, **rest)  # type: ignore[arg-type]
+        if columns.gram is not None:
+            return problem._with(loss=GramLoss.of(columns, spread, prepared.spikes, problem.response))
+        n, p = design.X.shape
+        pools = type(model.family) is not Gaussian and 4 * p <= n and n * p >= 1e5 and p <= 2000
+        return problem._with(loss=RowLoss.of(columns, spread, prepared.spikes, model.family, target, pools))
+
+    def last(self) -> Self:
+        return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]))
+
+    def at(self, settings: dict[str, Array]) -> PenalisedModel:
+        return self.model._with(**{name: values[:, None] for name, values in settings.items()})
+
+    def penalty(self, settings: dict[str, Array], lam: Array | None = None) -> Penalty:
+        model, columns = self.at(settings), self.loss.columns
+        lam = model.lam if lam is None else lam
+        lam = jnp.zeros((), self.loss.spread.dtype) if lam is None else lam
+        return model._with(lam=lam + jnp.zeros((1, 1, 1), lam.dtype)).make_penalty(Scaling.of(columns, model.standardize))
+
+    def _ends(self, model: PenalisedModel, fold: Any) -> tuple[Array, Array]:
+        """The ends of the default grid."""
+        frozen = lax.stop_gradient(self._with(model=model))
+        ratio = jnp.where(self.design.count < self.design.X.shape[1], WIDE_END, TALL_END)
+        at, loss = frozen.null.point, frozen.loss
+        metric = loss.spread**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
+        top, bottom = frozen.penalty({}).ends(at.coef[fold, 0], at.gradient[fold, 0], metric[fold, 0], ratio)
+        usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
+        return jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top)), jnp.where(usable, bottom, ratio)
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        top, bottom = self.last()._ends(model, 0)
+        return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
+
+    def begin(self) -> Trail:
+        return Trail.of(self.null)
+
+    def advance(self, settings: dict[str, Array], carry: Trail) -> tuple[Coefficients, Trail]:
+        if self.model.size_limit is not None:
+            return self.solve(settings, None), carry
+        frozen, count = lax.stop_gradient(self), lanes(settings)
+
+        def next_block(trail: Trail, block: dict[str, Array]) -> tuple[Trail, Solved]:
+            solved, trail = trail.follow(frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy)
+            return trail, solved
+
+        blocks = index(lax.stop_gradient(settings), chunk_indices(count, min(count, self.brief.block)))
+        carry, solved = scan(next_block, carry, blocks)
+        solved = jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved)
+        return self.finish(solved, settings), carry
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+        frozen, still = lax.stop_gradient((self, settings))
+        loss, accuracy = frozen.loss, frozen.brief.accuracy._with(precise=True)
+        begin = continuation.widen(frozen.null, lanes(settings))
+        if start is not None:
+            coef = divide(lax.stop_gradient(jnp.where(jnp.isfinite(start), start, 0)), loss.to_caller_units)
+            begin = begin._with(point=loss.at(frozen.penalty(still).feasible(coef)))
+
+        def solve_at(lam: Array | None, begin: Solved) -> Solved:
+            penalty = frozen.penalty(still, lam)
+            return minimise(loss, penalty, begin, continuation.tolerance(loss, frozen.null, penalty.lam, accuracy), accuracy)
+
+        limit = frozen.at(still).size_limit
+        if limit is None:
+            return self.finish(solve_at(None, begin), settings)
+        top = frozen.last()._ends(frozen.model, 0)[0]
+
+        def spare(solved: Solved) -> Array:
+            used = frozen.penalty(still).size(solved.point.coef)
+            return divide(limit - used, limit + used)
+
+        lam, solved = continuation.meet_bound(solve_at, spare, top, begin)
+        return self.finish(solved, settings, self.bound_multiplier(solved, settings, lam))
+
+    def bound_multiplier(self, solved: Solved, settings: dict[str, Array], lam: Array) -> Array:
+        """`lam`, with the derivative that keeps the bound met."""
+
+        def spare(lam: Array) -> Array:
+            penalty = self.penalty(settings, lam)
+            return self.at(settings).size_limit - penalty.size(differentiable(self.loss, penalty, solved.point, solved.stiffness)[0])
+
+        return jnp.where(lam > 0, follow_root(spare, lam), 0)
+
+    def finish(self, solved: Solved, settings: dict[str, Array], found_lam: Array | None = None) -> Coefficients:
+        """A solution in the caller's units, with its derivatives."""
+        penalty, loss = self.penalty(settings, found_lam), self.loss
+        own, centred_level, fitted = differentiable(loss, penalty, solved.point, solved.stiffness)
+        coef = self.model.within_limits(own * loss.to_caller_units)
+        level = centred_level - inner(coef, loss.columns.centre[:, None])
+        if not self.model.response.has_intercept:
+            centred_level += contract("kbp,op->kb", coef, self.design.origin)[..., None] - level
+            level = contract("kbp,op->kb", coef, self.design.origin)[..., None]
+        return Coefficients(
+            solved.status[..., 0],
+            coef,
+            level[..., 0],
+            penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)),
+            None if fitted is None else fitted + centred_level,
+            found=None if found_lam is None else {"lam": found_lam[..., 0]},
+        )

@@ -1,0 +1,93 @@
+"""The contract between a model and the one engine that fits, sweeps and cross-validates all of them."""
+
+from dataclasses import KW_ONLY
+from typing import Any, NamedTuple, Self
+
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.results.fit import Fit
+from jaxreg.solvers.accuracy import Accuracy
+
+
+class Sizes(NamedTuple):
+    n: int
+    p: int
+    sets: int  # training sets
+    points: int
+    targets: int
+    itemsize: int
+    x_bytes: int
+    largest: float | None = None  # of a first setting that is compiled in
+
+
+class Cost(NamedTuple):
+    """A rough bill, in array entries and operations, from which the engine chooses its chunks."""
+
+    per_set: float
+    per_lane: float  # for one training set, point and target
+    operations: float
+    per_fit: float  # held by each returned fit
+    shared: float = 0
+    block: int = 1  # the points that are best solved together
+    streams: bool = False  # more than `block` points at once would gain nothing
+    batches_targets: bool = True
+
+
+class Brief(Node):
+    """What a call will ask of a problem."""
+
+    accuracy: Accuracy
+    grid: dict[str, Array]  # the swept values that are known beforehand
+    sizes: Sizes = static()
+    block: int = static()
+    sweeps: bool = static()
+    needs_grid: bool = static()
+
+
+class Solution(Node):
+    """The answers for K training sets and B points. Every array starts with `(K, B)`."""
+
+    status: Array
+    _: KW_ONLY
+    found: dict[str, Array] | None = None  # settings that were solved for
+
+
+class Problem(Node):
+    """One model, one target and K training sets, of which the last is all rows if a fit on them is wanted.
+
+    `settings` maps each swept setting to its values `(B,)`; it is empty for the model's own settings.
+    """
+
+    model: Any
+    brief: Brief
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        """Values of the first setting on the last training set, from the simplest model to the most complex."""
+        raise NotImplementedError
+
+    def begin(self) -> Any:
+        """What `advance` carries from one chunk of the grid to the next."""
+        return None
+
+    def advance(self, settings: dict[str, Array], carry: Any) -> tuple[Solution, Any]:
+        """Solve the next points of a sweep, which come simplest first."""
+        return self.solve(settings, None), carry
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> Solution:
+        """Solve to full accuracy. `start` is a guess at the coefficients, `(K or 1, B, p)`."""
+        raise NotImplementedError
+
+    def last(self) -> Self:
+        """The problem of the last training set alone."""
+        raise NotImplementedError
+
+    def predict(self, solution: Any, fold: Array, rows: Array | None) -> Array:
+        """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
+        raise NotImplementedError
+
+    def summarise(self, solution: Any, settings: dict[str, Array]) -> Fit:
+        """The fits, with a leading axis B, from the last training set's solution."""
+        raise NotImplementedError
+
+
+def lanes(settings: dict[str, Array]) -> int:
+    return max(map(len, settings.values()), default=1)

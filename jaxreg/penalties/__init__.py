@@ -1,0 +1,1 @@
+"""Penalties, as the solver sees them."""

@@ -1,0 +1,50 @@
+"""The outcome of a cross-validated sweep."""
+
+import numpy as np
+
+from jaxreg.core.tree import Array, Node
+from jaxreg.results import text
+from jaxreg.results.fit import Fit
+from jaxreg.results.path import Path
+
+
+class CrossValidation(Node):
+    """Held-out losses along `grid`, and the two fits on all rows that they choose.
+
+    `fold_loss` is `(K, L)`; `mean`, `se` and `converged` are `(L,)`. `best` has the lowest mean, and `best_1se`
+    is the simplest within one standard error of it. `at_edge` says that `best` is at an end of the grid.
+    `path` and `predictions (L, n)` are None unless kept. Several targets add a last axis.
+
+    >>> cv = jr.cross_validate(jr.Lasso(), X, y, folds=5)
+    >>> cv.fold_loss.shape, bool(cv.best_1se.model.lam > cv.best.model.lam), bool(cv.at_edge)
+    ((5, 100), True, False)
+    """
+
+    grid: Array | dict[str, Array]
+    fold_loss: Array
+    mean: Array
+    se: Array
+    status: Array
+    index_min: Array
+    index_1se: Array
+    at_edge: Array
+    best: Fit
+    best_1se: Fit
+    path: Path | None
+    predictions: Array | None
+
+    @property
+    def converged(self) -> Array:
+        return self.status == 0
+
+    def __repr__(self) -> str:
+        if not text.printable(self):
+            return "CrossValidation(...)"
+        lines = [f"Cross-validation of {self.best.given!r}: {len(self.fold_loss)} folds, {text.tally(self.converged, 'points')}"]
+        if self.mean.ndim > 1:
+            return f"{lines[0]} over {self.mean.shape[-1]} targets"
+        chosen, fits = np.array([self.index_min, self.index_1se]), (self.best, self.best_1se)
+        columns = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
+        columns |= {"loss": self.mean[chosen], "se": self.se[chosen], "df": [fit.df for fit in fits]}
+        lines += text.table(["best", "best_1se"], columns)
+        return "\n".join(lines + ["The best point is at an end of the grid."] * bool(self.at_edge))

@@ -1,0 +1,137 @@
+"""What every fitted model has, and how its methods meet the caller's arrays."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.boundary import Boundary, is_traced, namespace
+from jaxreg.core.failure import Status, spoil
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.centring import narrows, split
+from jaxreg.data.convert import as_matrix, per_row
+from jaxreg.data.matrix import Matrix
+from jaxreg.results import text
+
+
+class Form(NamedTuple):
+    """What a fit remembers about the call that made it."""
+
+    swept: bool = False  # arrays have a leading axis of grid points
+    targets: bool = False  # arrays have a last axis of targets
+    offset: bool = False
+    names: tuple[str, ...] | None = None
+    classes: tuple[Any, Any] | None = None
+
+
+class Fit(Node):
+    """A fitted model. `model` has the settings that were swept or solved for filled in.
+
+    >>> fit = jr.fit(jr.Lasso(0.1), X, y)
+    >>> fit.predict(X[:5]).shape, bool(fit.converged), int(fit.df)
+    ((5,), True, 3)
+    """
+
+    status: Array
+    df: Array
+    _: KW_ONLY
+    settings: dict[str, Array] = None  # type: ignore[assignment]
+    given: Any = None
+    origin: Array = None
+    form: Form = static(default=Form())
+
+    common: ClassVar[tuple[str, ...]] = ("given", "origin")  # fields without the axes of points and targets
+
+    @property
+    def model(self) -> Any:
+        return self.given.filled(self.settings)
+
+    @property
+    def converged(self) -> Array:
+        return self.status == np.int8(Status.OK)
+
+    def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
+        """Predictions `(m,)` on the response scale, or the linear predictor if `link`."""
+        return self._at_rows(_link if link else _response, X, self._offset(offset))
+
+    def _offset(self, offset: Any) -> Any:
+        if offset is None and self.form.offset:
+            raise ValueError("this fit was made with an offset, so pass offset= for the new rows too")
+        return offset
+
+    def _linear(self, X: Matrix) -> Array:
+        """The linear predictor of one fit, at rows measured from `origin`."""
+        raise NotImplementedError
+
+    def _warm_start(self) -> Array | None:
+        return None
+
+    def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
+        """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
+        values = as_matrix(X)
+        if values.shape[1] != self.origin.shape[1]:
+            raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
+        if offset is not None:
+            wide = [(len(values), self.status.shape[-1])] if self.form.targets else []
+            offset = per_row(offset, "offset", len(values), *wide)
+        boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
+        parts = split(values, boundary.dtype) if narrows(values, boundary.dtype) else (boundary.cast(values), None)
+        offset, options = jax.tree.map(boundary.cast, (offset, options))
+        return boundary.run(partial(_evaluate, function), self, parts, offset, options)
+
+    def _parts(self) -> tuple[Self, dict[str, Any]]:
+        """The fit without its common fields, and those fields."""
+        return self._with(**dict.fromkeys(self.common)), {name: getattr(self, name) for name in self.common}
+
+    def _map(self, function: Callable[[Array], Array], **form: bool) -> Self:
+        own, common = self._parts()
+        return jax.tree.map(function, own)._with(**common, form=self.form._replace(**form))
+
+    def _point(self, position: Array) -> Self:
+        """From a swept fit, one point, or one for each target."""
+        xp = namespace(position, self.status)
+        if np.ndim(position) == 0:
+            return self._map(lambda leaf: xp.asarray(leaf)[position], swept=False)
+        return self._map(lambda leaf: xp.take_along_axis(leaf, position.reshape(*[1] * (leaf.ndim - 1), -1), 0)[0], swept=False)
+
+    def _marked(self, status: Array, inputs: Any = ()) -> Self:
+        """With NaN in place of every number that `status`, or its own status, says is not to be trusted."""
+        status = jnp.maximum(self.status, status)
+        own, common = self._with(settings=None)._parts()
+        return spoil(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
+
+    def _summary(self) -> list[str]:
+        return [text.figures(df=self.df)]
+
+    def __repr__(self) -> str:
+        if not text.printable(self) or is_traced(self.status):
+            return f"{type(self).__name__}(...)"
+        if np.ndim(self.status):
+            return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
+        return "\n".join([f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])])
+
+
+def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
+    return fit._linear(X) if offset is None else fit._linear(X) + offset
+
+
+def _response(fit: Fit, X: Matrix, offset: Array | None) -> Array:
+    return fit.given.response.mean(_link(fit, X, offset))
+
+
+@partial(jax.jit, static_argnums=0)
+def _evaluate(function: Callable[..., Array], fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
+    high, low = parts
+    X = Matrix((high - fit.origin[0]) + (-fit.origin[1] if low is None else low - fit.origin[1]))
+    own, common = fit._parts()
+
+    def one(own: Fit, offset: Array | None) -> Array:
+        return function(own._with(**common), X, offset, *options)
+
+    if fit.form.targets:
+        one = jax.vmap(one, (-1, None if offset is None or offset.ndim == 1 else -1), -1)
+    return (jax.vmap(one, (0, None)) if fit.form.swept else one)(own, offset)

@@ -1,0 +1,1 @@
+"""One batched solver for every loss and penalty. Arrays are `(folds, lanes, ...)`."""

@@ -1,0 +1,97 @@
+"""Follow a path of solutions, a block of settings at a time. Each fold starts from its own last solutions."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.linalg import divide, largest
+from jaxreg.core.roots import find_root
+from jaxreg.core.tree import Array, Node, index, select
+from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.accuracy import SWEEP_TOL, SWEEP_TOL_OF_LAM, Accuracy
+from jaxreg.solvers.loss import Loss, Point
+from jaxreg.solvers.minimise import Solved, minimise
+
+_LAST_LANE = np.s_[:, -1:]
+
+
+def solved_at(point: Point) -> Solved:
+    """A starting point about which nothing else is known."""
+    return Solved(point, jnp.ones_like(point.level), jnp.zeros(point.level.shape, np.int8))
+
+
+def widen(start: Solved, lanes: int) -> Solved:
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(a), lanes, a.shape[-1])), start)
+
+
+def null_model(loss: Loss, penalty: Penalty, accuracy: Accuracy, fit_free_columns: bool) -> Solved:
+    """The solution at an infinite lam, in one lane for each fold."""
+    null = solved_at(loss.at(penalty.feasible(jnp.zeros_like(loss.spread))))
+    if not fit_free_columns:
+        return null
+    infinite = penalty._with(lam=jnp.full_like(loss.noise, 1e25))
+    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))
+
+
+def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array:
+    """The violation to reach in each lane, `(K, B, 1)`."""
+    size = largest(null.point.gradient / loss.spread)
+    if accuracy.tol is not None:
+        # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
+        return jnp.where((lam == 0) & loss.may_run_off, 0, accuracy.tol * size)
+    if accuracy.precise:
+        return jnp.zeros_like(size * lam)
+    unit_lam = lam / jnp.maximum(divide(largest(null.point.gradient), size), 1)
+    return jnp.minimum(SWEEP_TOL * size, SWEEP_TOL_OF_LAM * unit_lam)
+
+
+class Trail(Node):
+    """The ends of the last two blocks, which the next block is extrapolated from."""
+
+    latest: Solved
+    lam: Array
+    earlier_coef: Array
+    earlier_gradient: Array
+    earlier_lam: Array
+
+    @classmethod
+    def of(cls, start: Solved) -> Self:
+        unknown = jnp.full_like(start.point.level, jnp.inf)
+        return cls(start, unknown, start.point.coef, start.point.gradient, unknown)
+
+    def follow(self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "Trail"]:
+        """Solve the next block, whose lam should carry on falling."""
+        lam = penalty.lam + jnp.zeros_like(self.lam)
+        lost = (self.latest.status > 0) | (lam[:, :1] > self.lam)
+        trail = select(lost, Trail.of(null), self)
+        point = trail.latest.point
+        reach = divide(trail.lam - lam, trail.earlier_lam - trail.lam)
+        reach = jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, 1.5), 0)
+        coef = point.coef + reach * (point.coef - trail.earlier_coef)
+        coef = penalty.feasible(jnp.where(coef * point.coef > 0, coef, 0))
+        gradient = point.gradient + reach * (point.gradient - trail.earlier_gradient)
+        start = widen(trail.latest, lam.shape[1])
+        solved = minimise(loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient))
+        return solved, Trail(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam)
+
+
+def meet_bound(
+    solve: Callable[[Array, Solved], Solved], spare: Callable[[Solved], Array], top: Array, start: Solved
+) -> tuple[Array, Solved]:
+    """The lam in each lane at which `spare`, the unused share of a bound, is 0; or 0 if some is always left.
+
+    `solve(lam, start)` gives the solution, and `top` is a lam at which the penalty is small.
+    """
+    floor = 1e-6 * top  # the search is logarithmic above this, and linear below, so that it can reach 0
+
+    def slack(position: Array, start: Solved) -> tuple[Array, Solved]:
+        solved = solve(floor * jnp.expm1(position), start)
+        return jnp.where(solved.status > 0, -1, spare(solved)), solved
+
+    guess = jnp.full_like(start.point.level, np.log1p(1e6))
+    tolerance = 1e-10 if guess.dtype == np.float64 else 1e-5
+    position, solved = find_root(slack, guess, start, tolerance=tolerance, limits=(0, 60), growth=1.3)
+    return floor * jnp.expm1(position), solved

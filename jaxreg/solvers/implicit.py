@@ -1,0 +1,91 @@
+"""The derivative of a penalised solution, for every loss and penalty.
+
+The solver itself is never differentiated. Its answer is a fixed point of a proximal step, and stays one
+as the inputs move; that gives a linear system on the active set, whatever route the solver took.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxreg.core.linalg import epsilon
+from jaxreg.core.tree import Array
+from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.loss import Loss, Point
+from jaxreg.solvers.newton import ActiveSystem
+from jaxreg.solvers.working_set import Layout, WorkingSet
+
+
+@jax.custom_jvp
+def differentiable(loss: Loss, penalty: Penalty, solution: Point, stiffness: Array) -> tuple[Array, Array, Array | None]:
+    """A solution's `coef`, `level` and `fitted`, with their derivatives in the loss and the penalty."""
+    return solution.coef, solution.level, solution.fitted
+
+
+def _tangents(primals: Any, tangents: Any) -> Any:
+    loss, penalty, _, stiffness = primals
+    coef, level, fitted = differentiable(*primals)  # through the rule again, so that second derivatives hold too
+    frozen_loss, frozen_penalty, frozen_coef, frozen_level = lax.stop_gradient((loss, penalty, coef, level))
+    point = frozen_loss.at(frozen_coef, frozen_level)
+    surroundings = frozen_loss.around(point, precise=True)
+    stiffness = lax.stop_gradient(stiffness) if penalty.least_stiffness >= 1 else 1
+    step = 1 / (stiffness * surroundings.strength * frozen_penalty.pool(frozen_loss.spread**2))
+
+    def proximal_step(coef: Array, loss: Loss, penalty: Penalty) -> tuple[Array, Any]:
+        at = loss.at(coef, frozen_level)
+        return penalty.prox(coef - step * at.gradient, step, frozen_coef), (at.level, None if fitted is None else at.fitted)
+
+    push, direct = _jvp_of_perturbed(lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2])
+    _, respond = jax.linearize(lambda coef: proximal_step(coef, loss, penalty), coef)
+    solve, solve_transposed = _solvers(frozen_loss, frozen_penalty, point, step)
+    change = lax.custom_linear_solve(lambda v: v - respond(v)[0], push, solve, solve_transposed)
+    return (coef, level, fitted), (change, *jax.tree.map(jnp.add, direct, respond(change)[1]))
+
+
+differentiable.defjvp(_tangents, symbolic_zeros=True)
+
+
+def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
+    """A directional derivative that spends nothing on inputs that hold still, as X mostly does."""
+    leaves, structure = jax.tree.flatten(inputs)
+    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return function(structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[Any, Any]:
+    """Functions that apply the inverse of `I - J + J H`, and of its transpose."""
+    p = point.coef.shape[-1]
+    working, local = WorkingSet.of_all(p), penalty
+    if penalty.screens and (layouts := loss.layouts(precise=True)):
+        free = ((point.coef != 0) | jnp.isinf(penalty.pull(point.gradient))).any((0, 1))
+        working = WorkingSet.of_best(free, free.sum(), Layout(p, layouts[0].widths))
+        local = penalty if working.columns is None else penalty.take(working.columns)
+    coef, local_step = working.take(point.coef), working.take(step)
+    reduction = epsilon(coef) ** 0.7
+
+    def system() -> ActiveSystem:
+        hessian = loss.around(point, precise=True).expand(working).hessian
+        return ActiveSystem.at(hessian, local, coef - local_step * working.take_in_use(point.gradient), local_step, coef)
+
+    def solve_active(active: ActiveSystem, force: Array) -> Array:
+        moved, reached, _ = active.solve_active(force, reduction)
+        return moved * jnp.where(reached, 1, jnp.nan)
+
+    def solve(_: Any, push: Array) -> Array:
+        active = system()
+        scaled = working.take(push) / active.scale
+        return push + working.put(active.scale * solve_active(active, scaled - active.hessian(scaled)))
+
+    def solve_transposed(_: Any, pull: Array) -> Array:
+        active = system()
+        moved = solve_active(active, active.scale * working.take(pull))
+        return pull + working.put((moved - active.hessian(moved)) / active.scale)
+
+    return solve, solve_transposed

@@ -1,0 +1,120 @@
+"""The smooth part of the objective, for K training sets, in the coordinates that the penalty sees."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.linalg import contract, inner
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.columns import Columns
+from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.descent import Quadratic
+from jaxreg.solvers.spikes import Spikes
+from jaxreg.solvers.working_set import Layout, WorkingSet
+
+
+class Point(Node):
+    """Coefficients `(K, B, p)`, and what the loss is like there. The intercept is `level` on centred columns."""
+
+    coef: Array
+    gradient: Array
+    level: Array
+    fitted: Array | None = None  # (K, B, n), without the level and the offset
+    value: Array | None = None  # only for a loss that is not quadratic
+    level_violation: Array | None = None
+
+
+class Expansion(NamedTuple):
+    """A quadratic model of the loss on a working set, and the change in `fitted` that a move there causes."""
+
+    hessian: Quadratic
+    fitted_move: Callable[[Array], Array | None]
+
+
+class Surroundings(NamedTuple):
+    """The loss around one point: how to model it, and how to evaluate it after a move."""
+
+    expand: Callable[[WorkingSet], Expansion]
+    evaluate: Callable[[Array, Array | None], Point]
+    strength: Array
+
+
+class Loss(Node):
+    """A coefficient times `spread` is that of the unit column, which the tolerance is measured on."""
+
+    columns: Columns
+    spread: Array  # (K, 1, p)
+    spikes: Spikes | None
+    noise: Array  # (K, 1, 1), the size of the terms that a gradient is a sum of
+
+    @property
+    def is_quadratic(self) -> bool:
+        return True
+
+    @property
+    def may_run_off(self) -> bool:
+        """Whether the loss can keep falling along a ray."""
+        return False
+
+    @property
+    def to_caller_units(self) -> Array:
+        return self.spread * self.columns.inverse_spread[:, None]
+
+    def last(self) -> Self:
+        spikes = self.spikes and self.spikes._with(directions=self.spikes.directions[-1:])
+        return self._with(columns=self.columns.last(), spread=self.spread[-1:], spikes=spikes, noise=self.noise[-1:])
+
+    def has_solution(self) -> Array:
+        return jnp.ones(self.noise.shape, bool)
+
+    def layouts(self, precise: bool) -> tuple[Layout, ...]:
+        return ()
+
+    def at(self, coef: Array, level: Array | None = None) -> Point:
+        """The point with these coefficients and the best intercept, which `level` may already be.
+
+        It is differentiable, provided that `level` is given where the loss is not quadratic.
+        """
+        raise NotImplementedError
+
+    def shortcut(self, point: Point, accuracy: Accuracy) -> Any:
+        """Whatever `around` can reuse for as long as the solver stays near `point`."""
+        return None
+
+    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
+        raise NotImplementedError
+
+
+class GramLoss(Loss):
+    """Squared error through each training set's Gram matrix: no step touches the rows."""
+
+    products: Array  # (K, 1, p), of the unit columns with y
+    mean: Array  # (K, 1, 1), of y
+    single_gram: Array  # float32, for the steps of a sweep; their result is checked in the data's precision
+
+    @classmethod
+    def of(cls, columns: Columns, spread: Array, spikes: Spikes | None, y: Array) -> Self:
+        mean, mean_square, products = columns.against(y)
+        noise = jnp.sqrt(mean_square)[:, None, None]
+        return cls(columns, spread, spikes, noise, products[:, None], mean[:, None, None], columns.gram.astype(np.float32))
+
+    def last(self) -> Self:
+        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], single_gram=self.single_gram[-1:])
+
+    def at(self, coef: Array, level: Array | None = None) -> Point:
+        gradient = self.spread * (contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products)
+        return Point(coef, gradient, self.mean + jnp.zeros_like(inner(coef, coef)))
+
+    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
+        gram = self.columns.gram if precise else self.single_gram
+        unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
+        hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), self.spikes)
+        return Surroundings(lambda _: Expansion(hessian, lambda _: None), lambda coef, _: self.at(coef), hessian.strength)
+
+
+def in_range(linear: Callable[[Array], Array], size: Array) -> Callable[[Array], Array]:
+    """The same linear map, applied to inputs divided by their usual `size`, so that float32 can hold them."""
+    size = jnp.where(size > 0, size, 1)
+    return lambda v: linear(v * (1 / size)) * size

@@ -1,0 +1,178 @@
+"""Minimise loss plus penalty in every lane.
+
+Each round models the loss as a quadratic on a working set, minimises that, and then measures the true
+optimality violation on all columns, in the data's own precision. Only that measure ends a solve.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core import progress
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import if_any, most
+from jaxreg.core.linalg import epsilon, inner, largest
+from jaxreg.core.tree import Array, Node, select
+from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.descent import Iterate, descend
+from jaxreg.solvers.loss import Loss, Point, Surroundings
+from jaxreg.solvers.newton import newton_step
+from jaxreg.solvers.working_set import WorkingSet
+
+_MAX_ROUNDS = 300
+_POOLED_ROUNDS = 5
+_FORECAST_MARGIN, _MARGIN = 0.88, 0.96  # the pull at which a column joins the working set
+
+
+class Solved(Node):
+    point: Point
+    stiffness: Array
+    status: Array
+
+
+class _State(Node):
+    point: Point
+    subgradient: Array | None  # None where the penalty can work out the best one
+    violation: Array
+    score: Array | None  # each column's claim to the working set: above 1 to join, infinite if in use
+    stiffness: Array
+    damping: Array
+    status: Array
+    done: Array
+    steps: Array
+    round: Array
+
+
+def minimise(
+    loss: Loss,
+    penalty: Penalty,
+    start: Solved,
+    tolerance: Array,
+    accuracy: Accuracy,
+    forecast: tuple[Array, Array] | None = None,
+) -> Solved:
+    """Solve to `tolerance (K, B, 1)`, or as far as rounding allows. `forecast` guesses the answer and its gradient."""
+    layouts = loss.layouts(accuracy.precise) if penalty.screens else ()
+    shortcut = loss.shortcut(start.point, accuracy)
+    guess, expected_gradient = forecast or (start.point.coef, start.point.gradient)
+
+    def violation(point: Point, subgradient: Array | None) -> Array:
+        worst = Iterate(point.coef, point.gradient, subgradient).violation(penalty, loss.spread)
+        return worst if point.level_violation is None else worst + point.level_violation
+
+    def score(coef: Array, gradient: Array, margin: float) -> Array | None:
+        return jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / margin).max((0, 1)) if layouts else None
+
+    def advance(s: _State) -> _State:
+        progress.checkpoint()
+        pooled = shortcut and shortcut._with(trusted=s.round < _POOLED_ROUNDS)
+        surroundings = loss.around(s.point, accuracy.precise, s.damping, pooled)
+        # A cold start admits columns gradually, since most early claims fade.
+        claims, admitted = 0, 0
+        if layouts:
+            claims = (s.score > 1).sum()
+            admitted = jnp.minimum(claims, 2 * jnp.isinf(s.score).sum() + 100)
+
+        def work_on(working: WorkingSet) -> Any:
+            ahead = None if forecast is None else guess
+            return _improve(loss, penalty, surroundings, working, s, ahead, tolerance, claims > admitted, accuracy)
+
+        branches = [lambda layout=layout: work_on(WorkingSet.of_best(s.score, admitted, layout)) for layout in layouts]
+        level = most(sum(admitted > layout.capacity for layout in layouts))
+        coef, subgradient, moved, stiffness, resolution, steps = lax.switch(
+            level, branches or [lambda: work_on(WorkingSet.of_all(guess.shape[-1]))]
+        )
+        point = surroundings.evaluate(coef, moved)
+        worst, damping, status = violation(point, subgradient), s.damping, s.status
+        if not loss.is_quadratic:
+            kept = s.done | _overshot(loss, penalty, s.point, point, subgradient)
+            if loss.may_run_off:
+                running = _runs_off(loss, penalty, s.point, point, s.violation, resolution)
+                status = jnp.maximum(status, status_where(running & ~kept, Status.UNBOUNDED))
+            point, subgradient, worst = select(kept, (s.point, s.subgradient, s.violation), (point, subgradient, worst))
+            damping = jnp.where(kept & ~s.done, jnp.maximum(8 * damping, surroundings.strength / 2), damping / 16)
+        stalled = (worst <= 64 * resolution) & (worst > s.violation / 2)
+        status = jnp.maximum(status, status_where(~jnp.isfinite(worst), Status.OVERFLOW))
+        done = s.done | (worst <= jnp.maximum(tolerance, 2 * resolution)) | stalled | (status > 0)
+        following = score(point.coef, point.gradient, _MARGIN)
+        return _State(point, subgradient, worst, following, stiffness, damping, status, done, s.steps + steps, s.round + 1)
+
+    subgradient = None if penalty.screens else penalty.slope(start.point.coef)
+    worst = violation(start.point, subgradient)
+    status = status_where(~loss.has_solution() | (start.status == Status.UNBOUNDED), Status.UNBOUNDED)
+    first = score(start.point.coef, expected_gradient, _MARGIN if forecast is None else _FORECAST_MARGIN)
+    state = _State(start.point, subgradient, worst, first, start.stiffness, jnp.zeros_like(worst), status, status > 0, 0, 0)
+    state = lax.while_loop(
+        lambda s: ~s.done.all() & (s.steps < accuracy.max_steps) & (s.round < _MAX_ROUNDS), advance, state
+    )
+    status = jnp.maximum(state.status, status_where(~state.done, Status.OUT_OF_STEPS))
+    return Solved(state.point, state.stiffness, status)
+
+
+def _improve(
+    loss: Loss,
+    penalty: Penalty,
+    surroundings: Surroundings,
+    working: WorkingSet,
+    s: _State,
+    guess: Array | None,
+    tolerance: Array,
+    incomplete: Array,
+    accuracy: Accuracy,
+) -> tuple[Array, Array | None, Array | None, Array, Array, Array]:
+    """Minimise the quadratic model on one working set, as far as is worth it."""
+    hessian, fitted_move = surroundings.expand(working)
+    penalty = penalty if working.columns is None else penalty.take(working.columns)
+    coef = working.take(s.point.coef)
+    at = Iterate(coef, working.take_in_use(s.point.gradient), penalty.slope(coef) if penalty.screens else s.subgradient)
+    if guess is not None:
+        before = at
+
+        def jump() -> Iterate:
+            ahead = working.take(guess)
+            return Iterate(ahead, before.gradient + hessian(ahead - coef), penalty.slope(ahead))
+
+        at = if_any(s.round == 0, jump, lambda: before)
+
+    def resolution(coef: Array, stiffness: Array) -> Array:
+        """The violation that rounding alone leaves."""
+        size = jnp.sqrt(inner(coef * hessian.spread, coef * hessian.spread))
+        return epsilon(coef) * (loss.noise + jnp.maximum(stiffness, 1) * hessian.strength * size)
+
+    rough = accuracy.precise or not loss.is_quadratic
+    goal = jnp.maximum(0.9 * tolerance, jnp.where(incomplete, 0.1, 0.01 * rough) * s.violation)
+    budget, steps = jnp.minimum(accuracy.max_steps - s.steps, 1000), 0
+    if accuracy.precise:
+        budget = jnp.minimum(budget, 40 * (s.round + 1))
+        step = 1 / (s.stiffness * hessian.strength * penalty.pool(hessian.spread**2))
+        enough = jnp.maximum(tolerance, resolution(coef, s.stiffness)) / s.violation
+        reduction = jnp.maximum(0.3 * enough, jnp.where(s.round < 2, 1e-3, 1e-7 if loss.is_quadratic else 1e-4))
+        at, steps = newton_step(hessian, penalty, at, step, reduction, ~s.done & ~incomplete & (s.round > 0))
+    goal = jnp.where(s.done, jnp.inf, jnp.maximum(goal, resolution(at.coef, s.stiffness)))
+    at, stiffness, more_steps = descend(hessian, penalty, at, s.stiffness, goal, budget)
+    subgradient = None if penalty.screens else at.subgradient
+    moved = fitted_move(at.coef - coef)
+    return working.put(at.coef), subgradient, moved, stiffness, resolution(at.coef, stiffness), steps + more_steps
+
+
+def _overshot(loss: Loss, penalty: Penalty, before: Point, after: Point, subgradient: Array | None) -> Array:
+    """Whether a step raised the objective. Where rounding hides the change, the slopes at its ends decide."""
+    old = before.value + penalty.value(before.coef)
+    rise = after.value + penalty.value(after.coef) - old
+    rounding = 64 * epsilon(old) * (jnp.abs(old) + loss.noise * loss.may_run_off)
+    move = after.coef - before.coef
+    arrival = inner(penalty.residual(after.coef, after.gradient, subgradient), move)
+    bend = inner(after.gradient - before.gradient, move)
+    finite = jnp.isfinite(rise + bend)
+    return ~finite | (rise > rounding) | ((rise > -rounding) & (bend > 0) & (arrival > bend / 2))
+
+
+def _runs_off(loss: Loss, penalty: Penalty, before: Point, after: Point, violation: Array, resolution: Array) -> Array:
+    """Whether predictions still leap, at no cost in penalty, when the gradient has all but vanished."""
+    leap = after.fitted + after.level - before.fitted - before.level
+    leap = largest(jnp.where(loss.weights > 0, leap, 0))
+    cost = penalty.value(after.coef) - penalty.value(before.coef)
+    gain = violation * largest((after.coef - before.coef) * loss.spread)
+    return (violation < 500 * resolution) & (leap > 0.5) & (jnp.abs(cost) <= 0.1 * gain)

@@ -1,0 +1,98 @@
+"""Linear systems on the coefficients that are free to move, for Newton steps and for derivatives.
+
+A solution is a fixed point of `prox(coef - step * gradient)`. With J the Jacobian of `prox` and H the
+Hessian, both scaled by the root of the step, small changes obey `(I - J + J H) change = push`. Writing
+`change = push + J w` makes the system in w symmetric, and confines it to the range of J: the active set.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.linalg import divide, epsilon, inner
+from jaxreg.core.tree import Array, select
+from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.descent import Iterate, Quadratic
+
+_BACKTRACKS = 8
+
+
+def conjugate_gradient(
+    operator: Callable[[Array], Array], target: Array, goal: Array, max_steps: Array
+) -> tuple[Array, Array, Array]:
+    """Solve in every lane until the residual's norm is at most `goal`. Returns it too, and the steps."""
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, direction, size, steps = state
+        image = operator(direction)
+        length = jnp.where(size > goal**2, divide(size, jnp.abs(inner(direction, image))), 0)
+        residual = residual - length * image
+        new_size = inner(residual, residual)
+        following = residual + jnp.where(length > 0, divide(new_size, size), 0) * direction
+        return solution + length * direction, residual, following, new_size, steps + 1
+
+    start = (jnp.zeros_like(target), target, target, inner(target, target), 0)
+    solution, _, _, size, steps = lax.while_loop(lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, start)
+    return solution, jnp.sqrt(size), steps
+
+
+class ActiveSystem(NamedTuple):
+    jacobian: Callable[[Array], Array]
+    hessian: Callable[[Array], Array]
+    scale: Array
+    max_steps: Array
+
+    @classmethod
+    def at(cls, hessian: Quadratic, penalty: Penalty, point: Array, step: Array, coef: Array) -> "ActiveSystem":
+        """The system where `prox(point, step)` is `coef`."""
+        scale = jnp.sqrt(step)
+        _, jacobian = jax.linearize(lambda point: penalty.prox(point, step, coef), point)
+        max_steps = 10 * (coef != 0).sum(-1).max() + 100
+        return cls(lambda v: jacobian(scale * v) / scale, lambda v: scale * hessian(scale * v), scale, max_steps)
+
+    def solve_active(self, force: Array, reduction: Array) -> tuple[Array, Array, Array]:
+        """`J w` where `(J - J J + J H J) w = J force`; also whether it was reached, and the steps."""
+        # Duplicated columns make the system singular. This much ridge picks the least-norm answer.
+        ridge = 1e-11 if force.dtype == jnp.float64 else 1e-6
+
+        def operator(w: Array) -> Array:
+            moved = self.jacobian(w)
+            return self.jacobian(self.hessian(moved) + (w - moved) + ridge * moved)
+
+        target = self.jacobian(force)
+        size = jnp.sqrt(inner(target, target))
+        w, left, steps = conjugate_gradient(operator, divide(target, size), reduction, self.max_steps)
+        return size * self.jacobian(w), left <= 1e3 * reduction, steps
+
+
+def newton_step(
+    hessian: Quadratic, penalty: Penalty, at: Iterate, step: Array, reduction: Array, wanted: Array
+) -> tuple[Iterate, Array]:
+    """Jump towards the optimum on the current active set, in the `wanted` lanes, if that lowers the objective."""
+    residual = penalty.residual(at.coef, at.gradient, at.subgradient)
+    point = at.coef + step * (residual - at.gradient)
+    system = ActiveSystem.at(hessian, penalty, point, step, at.coef)
+    change, _, steps = system.solve_active(jnp.where(wanted, -system.scale * residual, 0), reduction)
+    change = system.scale * change
+    point_change = change - step * (residual + hessian(change))
+    to_zero = jnp.where(at.coef * change < 0, -at.coef / change, 1).min(-1, keepdims=True)
+    value = penalty.value(at.coef)
+
+    def attempt(state: tuple[Iterate, Array, Array, Array]) -> tuple[Iterate, Array, Array, Array]:
+        best, length, searching, turn = state
+        moved = point + length * point_change
+        coef = penalty.prox(moved, step, at.coef)
+        gradient_move = hessian(coef - at.coef)
+        rise = inner(at.gradient + gradient_move / 2, coef - at.coef) + penalty.value(coef) - value
+        better = searching & (rise <= 16 * epsilon(value) * jnp.abs(value))
+        best = select(better, Iterate(coef, at.gradient + gradient_move, (moved - coef) / step), best)
+        # Near-duplicate columns give a huge step, which is useful up to where one of them reaches 0.
+        length = jnp.where(turn == 1, jnp.minimum(to_zero * (1 + 1e-6), length / 4), length / 4)
+        return best, length, searching & ~better, turn + 1
+
+    state = (at, jnp.ones_like(value), wanted, 0)
+    best, _, _, turns = lax.while_loop(lambda s: s[2].any() & (s[3] < _BACKTRACKS), attempt, state)
+    return best, steps + turns

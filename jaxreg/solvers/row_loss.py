@@ -1,0 +1,186 @@
+"""Any family's loss, from the rows themselves. A fold is a set of row weights, so all share one X.
+
+The intercept is not a coordinate of the solver. It follows the coefficients along the line that minimises
+the quadratic model, which amounts to centring the columns with the curvature as weights.
+"""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.flow import if_any
+from jaxreg.core.linalg import contract, divide, inner, root
+from jaxreg.core.roots import find_root
+from jaxreg.core.tree import Array, Node, index, static
+from jaxreg.data.columns import Columns
+from jaxreg.data.dataset import Target
+from jaxreg.families import Family, Gaussian
+from jaxreg.families.base import Curvature
+from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.descent import Quadratic
+from jaxreg.solvers.loss import Expansion, Loss, Point, Surroundings, in_range
+from jaxreg.solvers.spikes import Spikes
+from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
+
+
+class _Rows(Node):
+    """Derivatives in the linear predictor."""
+
+    residual: Array
+    curvature: Curvature
+    strength: Array  # the curvature's total
+    tilt: Array  # the weights to centre with
+
+    def centre(self, values: Array) -> Array:
+        return values - inner(self.tilt, values)
+
+    def uncentre(self, residual: Array) -> Array:
+        """The transpose of `centre`."""
+        return residual - self.tilt * residual.sum(-1, keepdims=True)
+
+
+class PooledHessian(Node):
+    """One lane's Hessian `(p, p)`, standing in for every lane's while `trusted`."""
+
+    matrix: Array
+    trusted: Array
+
+
+class RowLoss(Loss):
+    family: Family
+    y: Any
+    offset: Array
+    weights: Array  # (K, 1, n)
+    pools: bool = static()  # tall data: a step on a p x p matrix is far cheaper than one on the rows
+
+    @classmethod
+    def of(cls, columns: Columns, spread: Array, spikes: Spikes | None, family: Family, target: Target, pools: bool) -> Self:
+        weights = columns.training.row_weights()[:, None]
+        offset = jnp.zeros((), weights.dtype) if target.offset is None else target.offset
+        loss = cls(columns, spread, spikes, None, family, family.arrange(target.y), offset, weights, pools)
+        frozen = lax.stop_gradient(loss)
+        nothing = jnp.zeros_like(frozen.weights)
+        level = frozen._best_level(nothing)
+        rows = frozen._rows(nothing, level)
+        noise = root(inner(divide(rows.residual, frozen.weights), rows.residual))
+        return loss._with(noise=noise if family.shifts_with_y else noise + rows.strength * (1 + jnp.abs(level)))
+
+    @property
+    def is_quadratic(self) -> bool:
+        return type(self.family) is Gaussian
+
+    @property
+    def may_run_off(self) -> bool:
+        return not self.family.shifts_with_y
+
+    @property
+    def _has_level(self) -> bool:
+        return self.columns.centred and self.family.has_intercept
+
+    def last(self) -> Self:
+        return super().last()._with(weights=self.weights[-1:])
+
+    def has_solution(self) -> Array:
+        return self.family.has_solution(self.y, self.weights) | (not self.columns.centred)
+
+    def layouts(self, precise: bool) -> tuple[Layout, ...]:
+        return () if self.pools and not precise else layouts(*self.columns.X.shape, precise)
+
+    def _rows(self, fitted: Array, level: Array) -> _Rows:
+        residual, curvature = self.family.derivatives(self.y, fitted + level + self.offset, self.weights)
+        strength = curvature.diagonal.sum(-1, keepdims=True)
+        tilt = self.weights if self.columns.centred else jnp.zeros_like(self.weights)
+        if self._has_level and not self.is_quadratic:
+            tilt = jnp.where(strength > 0, divide(curvature.diagonal, strength), tilt)
+        return _Rows(residual, curvature, strength, tilt)
+
+    def _best_level(self, fitted: Array) -> Array:
+        zero = jnp.zeros_like(fitted[..., :1])
+        if not self._has_level:
+            return zero
+        guess = -inner(self.weights, fitted + self.offset)
+        if self.is_quadratic:
+            return guess + inner(self.weights, self.y)
+
+        def slope(level: Array, _: None) -> tuple[Array, None]:
+            total = self._rows(fitted, level).residual.sum(-1, keepdims=True)
+            return jnp.where(self.has_solution(), jnp.nan_to_num(total, nan=1), 0), None
+
+        stride = inner(self.weights, jnp.abs(self.y - self.offset - guess)) if self.family.shifts_with_y else 1
+        return find_root(slope, guess, stride=stride)[0]
+
+    def at(self, coef: Array, level: Array | None = None) -> Point:
+        fitted = self.columns.times(coef * self.spread)
+        if level is None or self.is_quadratic:
+            return self._evaluate(coef, fitted, self._best_level(fitted))
+        for _ in range(2 * self._has_level):  # at the root, two Newton steps give its derivatives
+            rows = self._rows(fitted, level)
+            level = level - divide(rows.residual.sum(-1, keepdims=True), rows.strength)
+        return self._evaluate(coef, fitted, level)
+
+    def _evaluate(self, coef: Array, fitted: Array, level: Array) -> Point:
+        rows = self._rows(fitted, level)
+        gradient = self.columns.X.transposed_times(rows.uncentre(rows.residual)) * self.to_caller_units
+        if self.is_quadratic:
+            return Point(coef, gradient, level, fitted)
+        value = self.family.total(self.y, fitted + level + self.offset, self.weights)
+        # By Cauchy-Schwarz, this also bounds what the intercept's error adds to any column's gradient.
+        reach = root(inner(divide(rows.tilt, self.weights), rows.tilt)) * self._has_level
+        return Point(coef, gradient, level, fitted, value, jnp.abs(rows.residual.sum(-1, keepdims=True)) * reach)
+
+    def shortcut(self, point: Point, accuracy: Accuracy) -> PooledHessian | None:
+        if accuracy.precise or not self.pools:
+            return None
+        rows = self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:]))
+        unit = (self.columns.X.dense() - self.columns.centre[-1]) * self.columns.inverse_spread[-1]
+        unit = lax.optimization_barrier(unit.astype(np.float32).T)
+        pulled = divide(rows.uncentre(rows.curvature(unit[None])), rows.strength)[0].astype(np.float32)
+        return PooledHessian(contract("in,jn->ij", pulled, unit), jnp.array(True))
+
+    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
+        """`damping` adds that much squared error to the model, where the plain model has overshot."""
+        rows = self._rows(point.fitted, point.level)
+        strength = rows.strength + damping + jnp.zeros_like(point.level)
+        strength = jnp.where(strength > 0, strength, 1)
+        inverse_spread = self.columns.inverse_spread
+        common = inverse_spread.min(0, where=inverse_spread > 0, initial=jnp.inf)
+        common = jnp.where(jnp.isfinite(common), common, 0)
+        size = self.noise if self.family.shifts_with_y else 1.0
+
+        def expand(working: WorkingSet) -> Expansion:
+            times, transposed = working.products(self.columns.X, common, common.dtype if precise else np.float32)
+            own = working.take(divide(inverse_spread, common))[:, None]
+            spread = working.take(self.spread)
+
+            def on_rows(v: Array) -> Array:
+                moved = rows.centre(times(v * own))
+                pulled = rows.curvature(moved)
+                if not self.is_quadratic:
+                    pulled = rows.uncentre(pulled + damping * self.weights * moved)
+                return transposed(pulled) * own
+
+            def unit(v: Array) -> Array:
+                if shortcut is None:
+                    return on_rows(v)
+                alive = own > 0
+
+                def pooled() -> Array:
+                    return contract("kbp,pq->kbq", (v * alive).astype(np.float32), shortcut.matrix) * strength * alive
+
+                return if_any(~shortcut.trusted, lambda: on_rows(v), pooled)
+
+            spikes = self.spikes and self.spikes._with(directions=working.take_in_use(self.spikes.directions))
+            hessian = Quadratic(in_range(unit, size), spread, strength, spikes)
+            return Expansion(hessian, lambda move: in_range(times, size)(move * spread * own))
+
+        def evaluate(coef: Array, moved: Array) -> Point:
+            level = point.level
+            if self.columns.centred:
+                moved = moved - inner(self.weights, moved)
+            if self._has_level and not self.is_quadratic:
+                level = level - inner(rows.tilt, moved) - rows.residual.sum(-1, keepdims=True) / strength
+            return self._evaluate(coef, point.fitted + moved, level)
+
+        return Surroundings(expand, evaluate, strength)

@@ -1,0 +1,140 @@
+"""One singular value decomposition for each training set serves every ridge penalty and every target.
+
+It comes from the eigenvalues of the smaller of X'X and XX' where their conditioning allows, and from the
+SVD of a root otherwise. Columns without a penalty are projected out first.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.flow import each, if_any
+from jaxreg.core.linalg import contract, divide, epsilon, inner, root
+from jaxreg.core.roots import tangent_of
+from jaxreg.core.tree import Array, Node, index
+from jaxreg.data.columns import Columns
+from jaxreg.solvers.triangular import digits_to_spare, triangular_root, unit_rows
+
+
+class Spectrum(Node):
+    """Directions in which both the data and the penalty are diagonal. Direction i shrinks by `data / (data + lam * prior)`.
+
+    With Gram matrices the directions are coefficients of unit columns; without, they are unit vectors of rows.
+    """
+
+    directions: Array  # (K, r, p or n)
+    data: Array  # (K, r), 0 for a direction that the data say nothing about
+    prior: Array  # (K, r), 0 for a direction without a penalty
+    reach: Array  # (K, p), the inverse root of each unit column's penalty; 0 if it has none
+    free: Array | None  # (K, p)
+    delicate: Array  # (K,), the conditioning called for an SVD
+
+    @classmethod
+    def of(cls, columns: Columns, penalty: Array, may_be_free: bool, least_lam: Array) -> Self:
+        """`penalty (K, p)` multiplies each unit column's squared coefficient."""
+        columns, penalty, least_lam = lax.stop_gradient((columns, penalty, least_lam))
+        alive = columns.inverse_spread > 0
+        reach, free = alive * divide(1, root(penalty)), alive & (penalty == 0)
+        rank = columns.training.counts() - columns.centred
+
+        def of_fold(fold: Array) -> tuple[Array, ...]:
+            return _decompose(columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam)
+
+        directions, data, prior, delicate = each(of_fold, jnp.arange(len(reach)))
+        return cls(directions, data, prior, reach, free if may_be_free else None, delicate)
+
+    def last(self) -> Self:
+        return index(self, np.s_[-1:])
+
+    def gains(self, lam: Array) -> Array:
+        """`(K, B, r)` for lam `(K, B, 1)`."""
+        data = self.data[:, None]
+        return divide(data > 0, data + lam * self.prior[:, None])
+
+    def df(self, lam: Array) -> Array:
+        return inner(self.gains(lam), self.data[:, None])
+
+    def along(self, vectors: Array) -> Array:
+        return contract("kbp,krp->kbr", vectors, self.directions)
+
+    def combine(self, weights: Array) -> Array:
+        return contract("kbr,krp->kbp", weights, self.directions)
+
+    def sensitive(self, columns: Columns, penalty: Array) -> Self:
+        """The same values, with the derivatives that `df` needs. They hold where eigenvalues repeat, too."""
+
+        def forms(fold: Array) -> tuple[Array, Array]:
+            directions, data, prior = self.directions[fold], self.data[fold], self.prior[fold]
+            if columns.gram is not None:
+                return inner(contract("rp,pq->rq", directions, columns.gram[fold]), directions), inner(directions**2, penalty[fold])
+            rows = unit_rows(columns, fold, None)
+            loadings = contract("rn,np->rp", directions, rows)
+            if self.free is not None:
+                overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(prior == 0, data)
+                loadings -= contract("rs,sp->rp", overlap * prior[:, None], loadings)
+            return inner(loadings**2, divide(1, penalty[fold])) * prior[:, None], jnp.zeros_like(data)[:, None]
+
+        data, prior = map(tangent_of, each(forms, jnp.arange(len(self.data))))
+        return self._with(data=self.data + (self.data > 0) * data[..., 0], prior=self.prior + prior[..., 0])
+
+
+def _decompose(columns: Columns, fold: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array) -> tuple[Array, ...]:
+    primal = columns.gram is not None
+
+    def eigen(scale: Array, mix: Array | None, rank: Array, least_lam: Array) -> tuple[Array, Array, Array]:
+        """Of the columns times `scale`, after `mix` has acted on the short side."""
+
+        def mixed(matrix: Array) -> Array:
+            return matrix if mix is None else contract("ab,bc->ac", mix, matrix)
+
+        if not primal:
+            wide = mixed(unit_rows(columns, fold, None) * scale)
+            return _eigen(contract("ap,bp->ab", wide, wide), lambda: wide, rank, least_lam, None)
+
+        def transformed(matrix: Array) -> Array:
+            return scale[:, None] * mixed(matrix)
+
+        product = transformed(transformed(columns.gram[fold]).T)
+        vectors, values, delicate = _eigen(product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale)
+        return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate
+
+    if free is None:
+        directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
+        return directions, data, jnp.ones_like(data), delicate
+    size = columns.X.shape[primal]
+    nothing = jnp.zeros((size, size), reach.dtype), jnp.zeros(size, reach.dtype), jnp.array(False)
+    free_rank = jnp.minimum(rank, free.sum())
+    spanned, strength, fragile = if_any(free, lambda: eigen(free.astype(reach.dtype), None, free_rank, 0), lambda: nothing)
+    if primal:
+        explained = contract("pq,rq,r->pr", columns.gram[fold], spanned, divide(1, strength))
+    else:
+        explained = spanned.T * (strength > 0)
+    mix = jnp.eye(size, dtype=reach.dtype) - contract("ar,rb->ab", explained, spanned)
+    directions, data, delicate = eigen(reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam)
+    prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
+    return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile
+
+
+def _eigen(product: Array, make_root: Callable[[], Array], rank: Array, least_lam: Array, scale: Array | None) -> tuple[Array, Array, Array]:
+    """Eigenvectors, as rows, and falling eigenvalues of `product = root @ root.T`, 0 from `rank` on."""
+    values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)
+    values, vectors = values[::-1], vectors.T[::-1]
+    weakest = jnp.maximum(values[jnp.maximum(rank - 1, 0)], 0)
+    delicate = (rank > 0) & (values[0] > digits_to_spare(values.dtype) * (weakest + least_lam))
+    noise = 8 * np.sqrt(len(values)) * epsilon(values)
+
+    def by_svd() -> tuple[Array, Array]:
+        factor = make_root()
+        if scale is None:
+            left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(factor.T, mode="r").T, full_matrices=False)
+            return left.T, jnp.where(singular > noise * singular[0], singular**2, 0)
+        order = jnp.argsort(-scale)  # LAPACK keeps the small values of a graded matrix if its large columns come first
+        _, singular, right = jnp.linalg.svd(factor[order].T, full_matrices=False)
+        directions = right[:, jnp.argsort(order)]
+        return directions, jnp.where(singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0)
+
+    vectors, values = if_any(delicate, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0)))
+    return vectors, jnp.where(jnp.arange(len(values)) < rank, values, 0), delicate
