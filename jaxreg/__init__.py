@@ -11,3 +11,9 @@ from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
 from jaxreg.verbs import cross_validate, cv_loss, fit, path
+from jaxreg.models.bridge import Bridge
+from jaxreg.models.custom import Penalized
+from jaxreg.models.fused import FusedLasso, fused_signal
+from jaxreg.models.group import GroupLasso
+from jaxreg.results.tuned import Tuned
+from jaxreg.tuning import tune

@@ -7,7 +7,6 @@ a row; `offset (n,)`; `tol`, the optimality violation allowed, as a share of the
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg.core.failure import ConvergenceError, reason
@@ -20,8 +19,6 @@ from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
 
-_fit, _path, _cross_validate = jax.jit(run.fit), jax.jit(run.path), jax.jit(run.cross_validate)
-_cv_loss = jax.jit(lambda job: (lambda result, origin, flagged: (result[:2], origin, flagged))(*run.cv_loss(job)))
 
 
 def fit(
@@ -35,7 +32,7 @@ def fit(
     [1.9, -0.9, 0.4, 0.0]
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, init=init)
-    result = execute(call, _fit)
+    result = execute(call, run.fit)
     require(call, result.status, "the fit")
     return result
 
@@ -50,7 +47,7 @@ def path(
     [0.0, 1.0, 3.0]
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid)
-    result = execute(call, _path)
+    result = execute(call, run.path)
     warn(call, result.status, "points")
     return result
 
@@ -72,7 +69,7 @@ def cross_validate(
     """
     validation = Validation(folds, key, loss, keep)
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)
-    cv = execute(call, _cross_validate)
+    cv = execute(call, run.cross_validate)
     if not call.boundary.traced:
         if not call.form.targets and np.all(cv.status):
             raise ConvergenceError(f"every point of the sweep of {call.given!r} failed: {reason(cv.status)}")
@@ -92,6 +89,6 @@ def cv_loss(
     True
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss))
-    value, status = execute(call, _cv_loss)
+    value, status, _ = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

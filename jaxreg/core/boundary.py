@@ -19,6 +19,16 @@ def _probe() -> Array:
     return jnp.zeros(())
 
 
+def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+# JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else None
+_outer_jit = jax.jit(_apply, static_argnums=0, compiler_options=_OPTIONS)
+_inner_jit = jax.jit(_apply, static_argnums=0)
+
+
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -49,9 +59,10 @@ class Boundary(NamedTuple):
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(self.dtype == np.float64) if self.on_host else contextlib.nullcontext()
 
-    def run(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` compiled. It must be hashable, and the same object from call to call."""
         with self.precision():
-            result = compiled(*arguments)
+            result = (_inner_jit if self.traced else _outer_jit)(function, *arguments)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result) if self.on_host else result
 
 

@@ -1,6 +1,9 @@
 """Matrix products at full precision, and arithmetic whose derivative survives a zero."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.core.tree import Array
@@ -34,6 +37,17 @@ def inner(a: Array, b: Array) -> Array:
 def largest(a: Array) -> Array:
     """Largest magnitude along the last axis, which is kept."""
     return jnp.abs(a).max(-1, keepdims=True)
+
+
+def totals(sums: Sequence[Array], peaks: Sequence[Array] = ()) -> list[Array]:
+    """Sums, then maxima, along the last axis, which is kept: one kernel to compile, and one pass to run."""
+    terms = jnp.broadcast_arrays(*sums, *peaks)
+
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        return [x + y if i < len(sums) else lax.max(x, y) for i, (x, y) in enumerate(zip(a, b))]
+
+    reduced = lax.reduce(terms, [np.zeros((), term.dtype) for term in terms], combine, (terms[0].ndim - 1,))
+    return [total[..., None] for total in reduced]
 
 
 def divide(a: Array, b: Array) -> Array:

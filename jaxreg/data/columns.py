@@ -4,7 +4,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import divide, inner, root
+from jaxreg.core.linalg import contract, divide, root
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
@@ -53,7 +53,7 @@ class Columns(Node):
     def times(self, unit: Array) -> Array:
         """`(K, B, p) -> (K, B, n)`."""
         coef = unit * self.inverse_spread[:, None]
-        return self.X.times(coef) - inner(coef, self.centre[:, None])
+        return self.X.times(coef) - contract("kbp,kp->kb", coef, self.centre)[..., None]
 
     def transposed_times(self, residual: Array) -> Array:
         """`(K, B, n) -> (K, B, p)`."""

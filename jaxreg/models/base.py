@@ -32,6 +32,7 @@ class Range(NamedTuple):
     finite: bool = True
     fixed: bool = False  # compiled in: a count, or a share of the rows
     whole: bool = False
+    tuned_above: float = -np.inf  # below this the fit has no derivative in it
 
     def excludes(self, value: Array) -> Array:
         inside = (value > self.low if self.open else value >= self.low) & (value <= self.high)
@@ -63,6 +64,7 @@ class Model(Node):
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
     takes_any_matrix: ClassVar[bool] = False  # sparse and narrow-integer X stay as they are
+    starts_warm: ClassVar[bool] = False  # its solver gains from a guess at the coefficients
 
     solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
 
@@ -117,6 +119,13 @@ class Model(Node):
         }
         model = self._with(**known)
         return model._with(solved=any(getattr(model, name) is not None for name in self.rivals))
+
+    def in_effect(self, name: str, p: int) -> Array | None:
+        """A setting's value, with its default written out."""
+        value = getattr(self, name)
+        if self.ranges()[name].per == "column" and np.ndim(value) == 0:
+            return np.ones(p, np.float32) * (1 if value is None else value)
+        return value
 
     def check(self, n: int, p: int) -> None:
         """Raise if the settings do not suit each other, or data of this shape."""

@@ -24,8 +24,8 @@ class NetModel(PenalisedModel):
     rivals = ("bound",)
 
     @property
-    def mix(self) -> Array:
-        raise NotImplementedError
+    def mix(self) -> Array | None:
+        return None
 
     @property
     def may_leave_columns_free(self) -> bool:
@@ -71,10 +71,6 @@ class Lasso(NetModel):
     >>> round(float(abs(jr.fit(jr.Lasso(bound=2.0, standardize=False), X, y).coef).sum()), 6)
     2.0
     """
-
-    @property
-    def mix(self) -> Array:
-        return 1.0
 
 
 class ElasticNet(NetModel):

@@ -26,14 +26,14 @@ from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.loss import GramLoss, Loss
 from jaxreg.solvers.minimise import Solved, minimise
 from jaxreg.solvers.row_loss import RowLoss
-from jaxreg.solvers.spikes import Spikes, spikes_of
+from jaxreg.solvers.steps import Steps
 
 _GRAM_BYTES = 1 << 29
 
 
 class Prepared(Node):
     columns: Columns
-    spikes: Spikes | None
+    steps: Steps
 
 
 class PenalisedModel(Model):
@@ -44,6 +44,7 @@ class PenalisedModel(Model):
 
     first = "lam"
     takes_any_matrix = True
+    starts_warm = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +68,9 @@ class PenalisedModel(Model):
         """The constrained form's bound on `Penalty.size`."""
         return None
 
+    def problem_type(self) -> type["PenalisedProblem"]:
+        return PenalisedProblem
+
     def within_limits(self, coef: Array) -> Array:
         """Undo any rounding that carried a coefficient past a limit on its way to the caller's units."""
         return coef
@@ -83,17 +87,17 @@ class PenalisedModel(Model):
         # Wider blocks make larger products but start further from their answers. Accelerators want the former.
         wider = 1 if jax.default_backend() == "cpu" else 5
         if self.uses_gram(sizes):
-            return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=10 * wider)
+            return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=int(np.clip(p // 100, 3, 10)) * wider)
         held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
         operations = 30 * fits * sizes.x_bytes / sizes.itemsize
-        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=4 * wider, streams=True, batches_targets=n * p < 1e5)
+        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=3 * wider, streams=True, batches_targets=n * p < 1e5)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
-        return Prepared(columns, spikes_of(lax.stop_gradient(columns)) if brief.sweeps else None)
+        return Prepared(columns, Steps.of(lax.stop_gradient(columns), single=not brief.accuracy.precise))
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        problem = PenalisedProblem.of(self, brief, design, target, prepared)
+        problem = self.problem_type().of(self, brief, design, target, prepared)
         fit_free = self.may_leave_columns_free and (brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None)
         frozen = lax.stop_gradient(problem)
         return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
@@ -132,10 +136,10 @@ class PenalisedProblem(LinearProblem):
         spread = Scaling.of(columns, model.standardize).spread
         problem = cls(model, brief, design, target, None, **rest)  # type: ignore[arg-type]
         if columns.gram is not None:
-            return problem._with(loss=GramLoss.of(columns, spread, prepared.spikes, problem.response))
+            return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
         n, p = design.X.shape
         pools = type(model.family) is not Gaussian and 4 * p <= n and n * p >= 1e5 and p <= 2000
-        return problem._with(loss=RowLoss.of(columns, spread, prepared.spikes, model.family, target, pools))
+        return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
 
     def last(self) -> Self:
         return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]))
@@ -143,24 +147,24 @@ class PenalisedProblem(LinearProblem):
     def at(self, settings: dict[str, Array]) -> PenalisedModel:
         return self.model._with(**{name: values[:, None] for name, values in settings.items()})
 
-    def penalty(self, settings: dict[str, Array], lam: Array | None = None) -> Penalty:
-        model, columns = self.at(settings), self.loss.columns
-        lam = model.lam if lam is None else lam
-        lam = jnp.zeros((), self.loss.spread.dtype) if lam is None else lam
-        return model._with(lam=lam + jnp.zeros((1, 1, 1), lam.dtype)).make_penalty(Scaling.of(columns, model.standardize))
+    def penalty(self, settings: dict[str, Array], **found: Array) -> Penalty:
+        """The penalty at `settings`, each `(B,)`, and at settings that were `found` for each lane, `(K, B, 1)`."""
+        model, columns = self.at(settings)._with(**found), self.loss.columns
+        lam = jnp.zeros((1, 1, 1), self.loss.spread.dtype) + (0 if model.lam is None else model.lam)
+        return model._with(lam=lam).make_penalty(Scaling.of(columns, model.standardize))
 
-    def _ends(self, model: PenalisedModel, fold: Any) -> tuple[Array, Array]:
-        """The ends of the default grid."""
+    def ends(self, model: PenalisedModel) -> tuple[Array, Array]:
+        """The ends of the default grid, for a problem of one training set."""
         frozen = lax.stop_gradient(self._with(model=model))
         ratio = jnp.where(self.design.count < self.design.X.shape[1], WIDE_END, TALL_END)
         at, loss = frozen.null.point, frozen.loss
         metric = loss.spread**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
-        top, bottom = frozen.penalty({}).ends(at.coef[fold, 0], at.gradient[fold, 0], metric[fold, 0], ratio)
+        top, bottom = frozen.penalty({}).ends(at.coef, at.gradient, metric, ratio)
         usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
         return jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top)), jnp.where(usable, bottom, ratio)
 
     def default_grid(self, model: Any, count: int) -> Array:
-        top, bottom = self.last()._ends(model, 0)
+        top, bottom = self.last().ends(model)
         return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
 
     def begin(self) -> Trail:
@@ -182,43 +186,47 @@ class PenalisedProblem(LinearProblem):
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         frozen, still = lax.stop_gradient((self, settings))
-        loss, accuracy = frozen.loss, frozen.brief.accuracy._with(precise=True)
+        loss = frozen.loss
         begin = continuation.widen(frozen.null, lanes(settings))
         if start is not None:
             coef = divide(lax.stop_gradient(jnp.where(jnp.isfinite(start), start, 0)), loss.to_caller_units)
             begin = begin._with(point=loss.at(frozen.penalty(still).feasible(coef)))
 
-        def solve_at(lam: Array | None, begin: Solved) -> Solved:
-            penalty = frozen.penalty(still, lam)
-            return minimise(loss, penalty, begin, continuation.tolerance(loss, frozen.null, penalty.lam, accuracy), accuracy)
+        if self.model.size_limit is None:
+            return self.finish(frozen.minimise(frozen.penalty(still), begin), settings)
+        return self.solve_bounded(settings, begin)
 
-        limit = frozen.at(still).size_limit
-        if limit is None:
-            return self.finish(solve_at(None, begin), settings)
-        top = frozen.last()._ends(frozen.model, 0)[0]
+    def minimise(self, penalty: Penalty, begin: Solved) -> Solved:
+        accuracy = self.brief.accuracy._with(precise=True)
+        return minimise(self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy)
 
-        def spare(solved: Solved) -> Array:
-            used = frozen.penalty(still).size(solved.point.coef)
-            return divide(limit - used, limit + used)
+    def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:
+        frozen, still = lax.stop_gradient((self, settings))
 
-        lam, solved = continuation.meet_bound(solve_at, spare, top, begin)
-        return self.finish(solved, settings, self.bound_multiplier(solved, settings, lam))
+        def solve_at(lam: Array, begin: Solved) -> tuple[Array, Array, Solved]:
+            penalty = frozen.penalty(still, lam=lam)
+            solved = frozen.minimise(penalty, begin)
+            return penalty.size(solved.point.coef), solved.status, solved
+
+        top = frozen.last().ends(frozen.model)[0] + jnp.zeros_like(begin.stiffness)
+        lam, solved = continuation.meet_bound(solve_at, frozen.at(still).size_limit, top, begin)
+        return self.finish(solved, settings, lam=self.bound_multiplier(solved, settings, lam))
 
     def bound_multiplier(self, solved: Solved, settings: dict[str, Array], lam: Array) -> Array:
         """`lam`, with the derivative that keeps the bound met."""
 
         def spare(lam: Array) -> Array:
-            penalty = self.penalty(settings, lam)
+            penalty = self.penalty(settings, lam=lam)
             return self.at(settings).size_limit - penalty.size(differentiable(self.loss, penalty, solved.point, solved.stiffness)[0])
 
         return jnp.where(lam > 0, follow_root(spare, lam), 0)
 
-    def finish(self, solved: Solved, settings: dict[str, Array], found_lam: Array | None = None) -> Coefficients:
+    def finish(self, solved: Solved, settings: dict[str, Array], **found: Array) -> Coefficients:
         """A solution in the caller's units, with its derivatives."""
-        penalty, loss = self.penalty(settings, found_lam), self.loss
+        penalty, loss = self.penalty(settings, **found), self.loss
         own, centred_level, fitted = differentiable(loss, penalty, solved.point, solved.stiffness)
         coef = self.model.within_limits(own * loss.to_caller_units)
-        level = centred_level - inner(coef, loss.columns.centre[:, None])
+        level = centred_level - contract("kbp,kp->kb", coef, loss.columns.centre)[..., None]
         if not self.model.response.has_intercept:
             centred_level += contract("kbp,op->kb", coef, self.design.origin)[..., None] - level
             level = contract("kbp,op->kb", coef, self.design.origin)[..., None]
@@ -228,5 +236,5 @@ class PenalisedProblem(LinearProblem):
             level[..., 0],
             penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)),
             None if fitted is None else fitted + centred_level,
-            found=None if found_lam is None else {"lam": found_lam[..., 0]},
+            found=index(found, np.s_[..., 0]),
         )

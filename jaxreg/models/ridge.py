@@ -26,6 +26,7 @@ from jaxreg.results.linear import LinearFit
 from jaxreg.solvers.continuation import solved_at
 from jaxreg.solvers.loss import Point
 from jaxreg.solvers.spectrum import Spectrum
+from jaxreg.solvers.steps import Steps
 
 
 class RidgeFit(LinearFit):
@@ -90,14 +91,14 @@ class Ridge(PenalisedModel):
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> "Factorised":
         gaussian, (n, p) = type(self.family) is Gaussian, design.X.shape
-        prepared = Prepared(Columns.of(design.X, training, centred=self.centres, gram=p <= n), None)
-        columns = prepared.columns if gaussian else prepared.columns.last()
+        columns = Columns.of(design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n)
+        prepared = Prepared(columns, Steps.of(columns, single=False)) if gaussian else super().prepare(design, training, brief)
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
         given = brief.grid.get("lam", None if brief.needs_grid else self.lam)
         spectrum = Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min())
-        return Factorised(prepared if gaussian else super().prepare(design, training, brief), spectrum, penalty)
+        return Factorised(prepared, spectrum, penalty)
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         if type(self.family) is Gaussian:
@@ -179,7 +180,7 @@ class RidgeProblem(PenalisedProblem):
         solved = solved._with(status=jnp.maximum(status, status_where(trouble, Status.OVERFLOW)))
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
-        return self.finish(solved, settings, found)
+        return self.finish(solved, settings, **({} if found is None else {"lam": found}))
 
     def _weighted_response(self) -> Array:
         weights = self.loss.columns.training.row_weights()[:, None]

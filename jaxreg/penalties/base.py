@@ -1,12 +1,13 @@
 """What the solver needs to know about a penalty."""
 
+import math
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.linalg import largest
+from jaxreg.core.linalg import epsilon, largest
 from jaxreg.core.tree import Array, Node
 
 _DECADES = 12  # searched on each side of the gradient's size for the top of the path
@@ -20,7 +21,10 @@ class Penalty(Node):
     lam: Array  # (..., 1)
 
     screens: ClassVar[bool] = False  # has `pull`, `take` and an exact `residual`, so working sets apply
-    least_stiffness: ClassVar[float] = 0.02
+
+    @property
+    def is_convex(self) -> Array:
+        return True
 
     def size(self, coef: Array) -> Array:
         """The penalty without `lam`, `(..., 1)`."""
@@ -74,10 +78,10 @@ class Penalty(Node):
         point = null - step * gradient
 
         def moved(log_lam: Array) -> Array:
-            lanes = jnp.broadcast_to(point, (*log_lam.shape[:-1], point.shape[-1]))
+            lanes = point + jnp.zeros_like(log_lam)
             return self._with(lam=jnp.exp(log_lam)).prox(lanes, step, jnp.zeros_like(lanes))
 
-        reach = _DECADES * jnp.log(10.0).astype(point.dtype)
+        reach = _DECADES * math.log(10)
         middle = jnp.log(largest(gradient)) + jnp.zeros((2, 1), point.dtype)
         rest = moved(middle + reach)
         allowed = largest(step * gradient) * jnp.array([[0], [1e-3]], point.dtype)
@@ -86,7 +90,8 @@ class Penalty(Node):
             trial = high - reach * 0.5 ** turn.astype(point.dtype)
             return jnp.where(largest(moved(trial) - rest) <= allowed, trial, high)
 
-        exact, nearly = jnp.exp(lax.fori_loop(0, _BISECTIONS, halve, middle + reach)[:, 0] + 1e-6 * (point.itemsize < 8))
+        found = lax.fori_loop(0, _BISECTIONS, halve, middle + reach)[0, :, 0]
+        exact, nearly = jnp.exp(found + 256 * epsilon(found))
         zeroes = exact < 1e3 * nearly
         return jnp.where(zeroes, exact, nearly), ratio * jnp.where(zeroes, exact, 1e-3 * nearly)
 
@@ -98,3 +103,8 @@ def soft_threshold(point: Array, threshold: Array) -> Array:
 def magnitude(coef: Array) -> Array:
     """`abs`, with slope 0 at 0."""
     return coef * jnp.sign(coef)
+
+
+def common_bound(metric: Array) -> Array:
+    """For a `prox` that takes one step for all columns."""
+    return jnp.broadcast_to(metric.max(-1, keepdims=True), metric.shape)

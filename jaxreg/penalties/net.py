@@ -10,24 +10,29 @@ from jaxreg.penalties.base import Penalty, magnitude, soft_threshold
 
 
 class Net(Penalty):
-    l1_ratio: Array
+    l1_ratio: Array | None  # None for the lasso, whose steps then need no division
     factor: Array | None = None
     lower: Array | None = None
     upper: Array | None = None
 
     screens = True
 
+    @property
+    def _mix(self) -> Array:
+        return 1.0 if self.l1_ratio is None else self.l1_ratio
+
     def _weights(self) -> tuple[Array, Array]:
         strength = self.lam if self.factor is None else self.lam * self.factor
-        return strength * self.l1_ratio, strength * (1 - self.l1_ratio)
+        return strength * self._mix, strength * (1 - self._mix)
 
     def size(self, coef: Array) -> Array:
-        terms = self.l1_ratio * magnitude(coef) + (1 - self.l1_ratio) * coef**2 / 2
+        terms = self._mix * magnitude(coef) + (1 - self._mix) * coef**2 / 2
         return (terms if self.factor is None else self.factor * terms).sum(-1, keepdims=True)
 
     def prox(self, point: Array, step: Array, near: Array) -> Array:
         l1, l2 = self._weights()
-        return self.feasible(soft_threshold(point, step * l1) / (1 + step * l2))
+        shrunk = soft_threshold(point, step * l1)
+        return self.feasible(shrunk if self.l1_ratio is None else shrunk / (1 + step * l2))
 
     def feasible(self, coef: Array) -> Array:
         if self.lower is not None:
@@ -60,7 +65,7 @@ class Net(Penalty):
 
     def pull(self, gradient: Array) -> Array:
         l1 = self._weights()[0]
-        return jnp.where(l1 > 0, jnp.abs(self._unblocked(0, gradient)) / l1, jnp.inf)
+        return jnp.where(l1 > 0, jnp.abs(self._unblocked(0, gradient)) * (1 / l1), jnp.inf)
 
     def take(self, columns: Array) -> Self:
         per_column = {name: getattr(self, name) for name in ("factor", "lower", "upper")}
@@ -68,9 +73,9 @@ class Net(Penalty):
 
     def ends(self, null: Array, gradient: Array, metric: Array, ratio: float) -> tuple[Array, Array]:
         factor = 1 if self.factor is None else self.factor
-        top = divide(divide(jnp.abs(self._unblocked(null, gradient)), factor).max(), self.l1_ratio)
+        top = divide(divide(jnp.abs(self._unblocked(null, gradient)), factor).max(), self._mix)
         # No lam zeroes a ridge fit: its grid runs from df near 0 to hardly any shrinkage.
         stiffness = divide(metric, factor)
         softest = jnp.where(stiffness > 0, stiffness, jnp.inf).min()
-        sparse = self.l1_ratio > 0
+        sparse = self._mix > 0
         return jnp.where(sparse, top, 100 * stiffness.sum()), ratio * jnp.where(sparse, top, softest)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -81,7 +80,7 @@ class Fit(Node):
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         parts = split(values, boundary.dtype) if narrows(values, boundary.dtype) else (boundary.cast(values), None)
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        return boundary.run(partial(_evaluate, function), self, parts, offset, options)
+        return boundary.run(_evaluate, _Method(function), self, parts, offset, options)
 
     def _parts(self) -> tuple[Self, dict[str, Any]]:
         """The fit without its common fields, and those fields."""
@@ -123,14 +122,17 @@ def _response(fit: Fit, X: Matrix, offset: Array | None) -> Array:
     return fit.given.response.mean(_link(fit, X, offset))
 
 
-@partial(jax.jit, static_argnums=0)
-def _evaluate(function: Callable[..., Array], fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
+class _Method(Node):
+    function: Callable[..., Array] = static()
+
+
+def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
     high, low = parts
     X = Matrix((high - fit.origin[0]) + (-fit.origin[1] if low is None else low - fit.origin[1]))
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:
-        return function(own._with(**common), X, offset, *options)
+        return method.function(own._with(**common), X, offset, *options)
 
     if fit.form.targets:
         one = jax.vmap(one, (-1, None if offset is None or offset.ndim == 1 else -1), -1)

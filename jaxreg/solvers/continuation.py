@@ -1,7 +1,7 @@
 """Follow a path of solutions, a block of settings at a time. Each fold starts from its own last solutions."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def null_model(loss: Loss, penalty: Penalty, accuracy: Accuracy, fit_free_column
     if not fit_free_columns:
         return null
     infinite = penalty._with(lam=jnp.full_like(loss.noise, 1e25))
-    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))
+    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))._with(stiffness=null.stiffness)
 
 
 def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array:
@@ -78,20 +78,17 @@ class Trail(Node):
         return solved, Trail(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam)
 
 
-def meet_bound(
-    solve: Callable[[Array, Solved], Solved], spare: Callable[[Solved], Array], top: Array, start: Solved
-) -> tuple[Array, Solved]:
-    """The lam in each lane at which `spare`, the unused share of a bound, is 0; or 0 if some is always left.
+def meet_bound(solve: Callable[[Array, Any], tuple[Array, Array, Any]], bound: Array, top: Array, state: Any) -> tuple[Array, Any]:
+    """The multiplier in each lane at which a penalty's size meets `bound`, or 0 if it never reaches it.
 
-    `solve(lam, start)` gives the solution, and `top` is a lam at which the penalty is small.
+    `solve(multiplier, state)` gives the size, a status and the next state. At `top` the size is small.
     """
     floor = 1e-6 * top  # the search is logarithmic above this, and linear below, so that it can reach 0
 
-    def slack(position: Array, start: Solved) -> tuple[Array, Solved]:
-        solved = solve(floor * jnp.expm1(position), start)
-        return jnp.where(solved.status > 0, -1, spare(solved)), solved
+    def spare(position: Array, state: Any) -> tuple[Array, Any]:
+        size, status, state = solve(floor * jnp.expm1(position), state)
+        return jnp.where(status > 0, -1, jnp.where(size == bound, 0, 1 - 2 * size / (bound + size))), state
 
-    guess = jnp.full_like(start.point.level, np.log1p(1e6))
-    tolerance = 1e-10 if guess.dtype == np.float64 else 1e-5
-    position, solved = find_root(slack, guess, start, tolerance=tolerance, limits=(0, 60), growth=1.3)
-    return floor * jnp.expm1(position), solved
+    tolerance = 1e-10 if top.dtype == np.float64 else 1e-5
+    position, state = find_root(spare, jnp.full_like(top, np.log1p(1e6)), state, tolerance=tolerance, limits=(0, 60), growth=1.3)
+    return floor * jnp.expm1(position), state

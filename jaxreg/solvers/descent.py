@@ -1,17 +1,20 @@
 """Accelerated proximal gradient on a quadratic plus a penalty, in every lane at once."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.flow import if_any
-from jaxreg.core.linalg import divide, epsilon, inner, largest
+from jaxreg.core.linalg import divide, epsilon, totals
 from jaxreg.core.tree import Array, Node, select
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.spikes import Spikes
 
+_MOMENTUM_DELAY = 5.0
+_LOOK_AHEAD = 0.5  # take the gradient halfway to Nesterov's point: steps half as long again stay stable
+_CAUTION, _DECAY = 0.9, 0.95  # the stiffness follows this share of the curvature met, and falls no faster
 STEPS_PER_REVIEW = 4  # reductions cost as much as a step, and on a GPU each test waits for the host
 
 
@@ -32,8 +35,9 @@ class Iterate(Node):
     gradient: Array  # of the quadratic
     subgradient: Array  # of the penalty
 
-    def violation(self, penalty: Penalty, spread: Array) -> Array:
-        return largest(penalty.residual(self.coef, self.gradient, self.subgradient) / spread)
+    def violations(self, penalty: Penalty, spread: Array) -> Array:
+        """How far each unit column is from optimal."""
+        return jnp.abs(penalty.residual(self.coef, self.gradient, self.subgradient)) * (1 / spread)
 
 
 class _Run(Node):
@@ -48,28 +52,32 @@ class _Run(Node):
 
 
 def descend(
-    hessian: Quadratic, penalty: Penalty, start: Iterate, stiffness: Array, tolerance: Array, max_steps: Array
-) -> tuple[Iterate, Array, Array]:
-    """Step until the violation is within `tolerance`. Returns the iterate, the stiffness and the step count.
+    hessian: Quadratic, penalty: Penalty, start: Iterate, stiffness: Array, tolerance: Array, noise: Array, max_steps: Array
+) -> tuple[Iterate, Array, Array, Array]:
+    """Step until the violation is within `tolerance`. Returns the iterate, the stiffness, the violation
+    that rounding alone leaves, given the `noise` of the loss, and the step count.
 
     `stiffness` is each lane's inverse step size on unit columns. It follows the curvature that the steps meet.
     """
     spread, spikes, eps = hessian.spread, hessian.spikes, epsilon(start.coef)
     metric = penalty.pool(spread**2)
-    pairs = None if spikes is None else spikes.pairs()
-    rounding = (4 * eps) ** 2 * inner(start.coef * metric, start.coef)
+    size, violation = totals([start.coef**2 * metric], [start.violations(penalty, spread)])
+    floor = eps * (noise + jnp.maximum(stiffness, 1) * hessian.strength * jnp.sqrt(size))
+    tolerance, rounding = jnp.maximum(tolerance, floor), (4 * eps) ** 2 * size
 
     def steps_then_review(run: _Run) -> _Run:
+        inverse_step = run.stiffness * hessian.strength * metric
         step = 1 / (run.stiffness * hessian.strength) * (1 / metric)
         if spikes is not None:
             mobility = jnp.where(penalty.moving(run.best.coef), step * spread, 0)
-            response = spikes.response(pairs, mobility * spread, hessian.strength)
+            response = spikes.response(mobility * spread, hessian.strength)
 
-        def take_step(turn: Array, state: tuple[Iterate, Array, Array, Array]) -> tuple[Iterate, Array, Array, Array]:
-            at, move, gradient_move, _ = state
+        def take_step(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            at, move, gradient_move, _, _ = state
             age = run.momentum_age + turn.astype(step.dtype)
-            momentum = age / (age + 1.5)
-            used = at.gradient + momentum * gradient_move
+            momentum = age / (age + _MOMENTUM_DELAY)
+            move, gradient_move = select(age > 0, (move, gradient_move), (0, 0))  # they may hold an overflow
+            used = at.gradient + _LOOK_AHEAD * momentum * gradient_move
             if spikes is not None:
                 plain = used
                 used = if_any(
@@ -79,33 +87,34 @@ def descend(
                 )
             point = at.coef + momentum * move - step * used
             coef = penalty.prox(point, step, at.coef)
+            probe = coef - at.coef - _LOOK_AHEAD * momentum * move
             gradient_move = hessian(coef - at.coef)
-            following = Iterate(coef, at.gradient + gradient_move, (point - coef) / step)
-            return following, coef - at.coef, gradient_move, used
+            following = Iterate(coef, at.gradient + gradient_move, (point - coef) * inverse_step)
+            return following, coef - at.coef, gradient_move, used, probe
 
-        state = (run.best, run.move, run.gradient_move, run.best.gradient)
-        at, move, gradient_move, used = lax.fori_loop(0, STEPS_PER_REVIEW, take_step, state)
+        state = (run.best, run.move, run.gradient_move, run.best.gradient, run.move)
+        at, move, gradient_move, used, probe = lax.fori_loop(0, STEPS_PER_REVIEW, take_step, state)
 
         value = penalty.value(at.coef)
-        rise = inner(at.gradient + run.best.gradient, at.coef - run.best.coef) / 2 + value - run.penalty_value
-        worse = ~(rise <= 16 * eps * jnp.abs(value))
-        pushed = used + at.subgradient
-        length = inner(step * pushed, pushed)
         bend = jnp.where(penalty.moving(at.coef), at.gradient - used, 0)
-        met = jnp.sqrt(divide(inner(step * bend, bend), length))
+        climb = (at.gradient + run.best.gradient) * (at.coef - run.best.coef)
+        sums = climb, probe**2 * inverse_step, bend**2 * step, (used + at.subgradient) * move
+        climb, length, bend, uphill, violation = totals(sums, [at.violations(penalty, spread)])
+        rise = climb / 2 + value - run.penalty_value
+        worse = ~(rise <= 16 * eps * jnp.abs(value))
+        met = jnp.sqrt(divide(bend, length))
         above_rounding = length > rounding * run.stiffness * hessian.strength
-        change = jnp.where(above_rounding, jnp.clip(1.3 * met, 0.93, 4), 1)
+        change = jnp.where(above_rounding, jnp.clip(_CAUTION * met, _DECAY, 4), 1)
         change = jnp.where(worse & (run.momentum_age == 0), jnp.fmax(change, 2), change)
-        restart = worse | run.done | (inner(pushed, move) > 0)
+        restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
         age = jnp.where(restart, 0, run.momentum_age + STEPS_PER_REVIEW)
-        stiffness = jnp.where(run.done, run.stiffness, jnp.maximum(run.stiffness * change, penalty.least_stiffness))
-        done = ~(best.violation(penalty, spread) > tolerance) | ~jnp.isfinite(stiffness)
-        move, gradient_move = select(jnp.isfinite(rise), (move, gradient_move), (0, 0))
+        stiffness = jnp.where(run.done, run.stiffness, jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1)))
+        done = run.done | (~worse & (violation <= tolerance)) | ~jnp.isfinite(stiffness)
         return _Run(best, value, move, gradient_move, age, stiffness, done, run.steps + STEPS_PER_REVIEW)
 
     still = jnp.zeros_like(start.coef)
-    done = ~(start.violation(penalty, spread) > tolerance)
+    done = ~(violation > tolerance)
     run = _Run(start, penalty.value(start.coef), still, still, jnp.zeros_like(stiffness), stiffness, done, 0)
     run = lax.while_loop(lambda run: ~run.done.all() & (run.steps < max_steps), steps_then_review, run)
-    return run.best, run.stiffness, run.steps
+    return run.best, run.stiffness, floor, run.steps

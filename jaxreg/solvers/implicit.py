@@ -31,7 +31,8 @@ def _tangents(primals: Any, tangents: Any) -> Any:
     frozen_loss, frozen_penalty, frozen_coef, frozen_level = lax.stop_gradient((loss, penalty, coef, level))
     point = frozen_loss.at(frozen_coef, frozen_level)
     surroundings = frozen_loss.around(point, precise=True)
-    stiffness = lax.stop_gradient(stiffness) if penalty.least_stiffness >= 1 else 1
+    # Any step will do for a convex penalty. For another, only the solver's own leaves the solution fixed.
+    stiffness = jnp.where(frozen_penalty.is_convex, 1, lax.stop_gradient(stiffness))
     step = 1 / (stiffness * surroundings.strength * frozen_penalty.pool(frozen_loss.spread**2))
 
     def proximal_step(coef: Array, loss: Loss, penalty: Penalty) -> tuple[Array, Any]:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreg.core.linalg import contract, inner
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.descent import Quadratic
-from jaxreg.solvers.spikes import Spikes
+from jaxreg.solvers.steps import Steps
 from jaxreg.solvers.working_set import Layout, WorkingSet
 
 
@@ -46,7 +45,7 @@ class Loss(Node):
 
     columns: Columns
     spread: Array  # (K, 1, p)
-    spikes: Spikes | None
+    steps: Steps
     noise: Array  # (K, 1, 1), the size of the terms that a gradient is a sum of
 
     @property
@@ -63,8 +62,10 @@ class Loss(Node):
         return self.spread * self.columns.inverse_spread[:, None]
 
     def last(self) -> Self:
-        spikes = self.spikes and self.spikes._with(directions=self.spikes.directions[-1:])
-        return self._with(columns=self.columns.last(), spread=self.spread[-1:], spikes=spikes, noise=self.noise[-1:])
+        return self._with(columns=self.columns.last(), spread=self.spread[-1:], steps=self.steps.last(), noise=self.noise[-1:])
+
+    def steps_for(self, precise: bool) -> Steps:
+        return Steps.of(self.columns, single=False) if precise else self.steps
 
     def has_solution(self) -> Array:
         return jnp.ones(self.noise.shape, bool)
@@ -92,25 +93,25 @@ class GramLoss(Loss):
 
     products: Array  # (K, 1, p), of the unit columns with y
     mean: Array  # (K, 1, 1), of y
-    single_gram: Array  # float32, for the steps of a sweep; their result is checked in the data's precision
 
     @classmethod
-    def of(cls, columns: Columns, spread: Array, spikes: Spikes | None, y: Array) -> Self:
+    def of(cls, columns: Columns, spread: Array, steps: Steps, y: Array) -> Self:
         mean, mean_square, products = columns.against(y)
         noise = jnp.sqrt(mean_square)[:, None, None]
-        return cls(columns, spread, spikes, noise, products[:, None], mean[:, None, None], columns.gram.astype(np.float32))
+        return cls(columns, spread, steps, noise, products[:, None], mean[:, None, None])
 
     def last(self) -> Self:
-        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], single_gram=self.single_gram[-1:])
+        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:])
 
     def at(self, coef: Array, level: Array | None = None) -> Point:
         gradient = self.spread * (contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products)
         return Point(coef, gradient, self.mean + jnp.zeros_like(inner(coef, coef)))
 
     def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
-        gram = self.columns.gram if precise else self.single_gram
+        steps = self.steps_for(precise)
+        gram = steps.gram
         unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
-        hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), self.spikes)
+        hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), steps.spikes)
         return Surroundings(lambda _: Expansion(hessian, lambda _: None), lambda coef, _: self.at(coef), hessian.strength)
 
 

@@ -23,7 +23,7 @@ from jaxreg.solvers.working_set import WorkingSet
 
 _MAX_ROUNDS = 300
 _POOLED_ROUNDS = 5
-_FORECAST_MARGIN, _MARGIN = 0.88, 0.96  # the pull at which a column joins the working set
+_MARGIN = 0.98  # the pull at which a column joins the working set
 
 
 class Solved(Node):
@@ -59,11 +59,11 @@ def minimise(
     guess, expected_gradient = forecast or (start.point.coef, start.point.gradient)
 
     def violation(point: Point, subgradient: Array | None) -> Array:
-        worst = Iterate(point.coef, point.gradient, subgradient).violation(penalty, loss.spread)
+        worst = Iterate(point.coef, point.gradient, subgradient).violations(penalty, loss.spread).max(-1, keepdims=True)
         return worst if point.level_violation is None else worst + point.level_violation
 
-    def score(coef: Array, gradient: Array, margin: float) -> Array | None:
-        return jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / margin).max((0, 1)) if layouts else None
+    def score(coef: Array, gradient: Array) -> Array | None:
+        return jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / _MARGIN).max((0, 1)) if layouts else None
 
     def advance(s: _State) -> _State:
         progress.checkpoint()
@@ -96,13 +96,13 @@ def minimise(
         stalled = (worst <= 64 * resolution) & (worst > s.violation / 2)
         status = jnp.maximum(status, status_where(~jnp.isfinite(worst), Status.OVERFLOW))
         done = s.done | (worst <= jnp.maximum(tolerance, 2 * resolution)) | stalled | (status > 0)
-        following = score(point.coef, point.gradient, _MARGIN)
+        following = score(point.coef, point.gradient)
         return _State(point, subgradient, worst, following, stiffness, damping, status, done, s.steps + steps, s.round + 1)
 
     subgradient = None if penalty.screens else penalty.slope(start.point.coef)
     worst = violation(start.point, subgradient)
     status = status_where(~loss.has_solution() | (start.status == Status.UNBOUNDED), Status.UNBOUNDED)
-    first = score(start.point.coef, expected_gradient, _MARGIN if forecast is None else _FORECAST_MARGIN)
+    first = score(start.point.coef, expected_gradient)
     state = _State(start.point, subgradient, worst, first, start.stiffness, jnp.zeros_like(worst), status, status > 0, 0, 0)
     state = lax.while_loop(
         lambda s: ~s.done.all() & (s.steps < accuracy.max_steps) & (s.round < _MAX_ROUNDS), advance, state
@@ -136,25 +136,20 @@ def _improve(
 
         at = if_any(s.round == 0, jump, lambda: before)
 
-    def resolution(coef: Array, stiffness: Array) -> Array:
-        """The violation that rounding alone leaves."""
-        size = jnp.sqrt(inner(coef * hessian.spread, coef * hessian.spread))
-        return epsilon(coef) * (loss.noise + jnp.maximum(stiffness, 1) * hessian.strength * size)
-
     rough = accuracy.precise or not loss.is_quadratic
     goal = jnp.maximum(0.9 * tolerance, jnp.where(incomplete, 0.1, 0.01 * rough) * s.violation)
     budget, steps = jnp.minimum(accuracy.max_steps - s.steps, 1000), 0
     if accuracy.precise:
         budget = jnp.minimum(budget, 40 * (s.round + 1))
         step = 1 / (s.stiffness * hessian.strength * penalty.pool(hessian.spread**2))
-        enough = jnp.maximum(tolerance, resolution(coef, s.stiffness)) / s.violation
+        enough = jnp.maximum(tolerance, epsilon(coef) * loss.noise) / s.violation
         reduction = jnp.maximum(0.3 * enough, jnp.where(s.round < 2, 1e-3, 1e-7 if loss.is_quadratic else 1e-4))
         at, steps = newton_step(hessian, penalty, at, step, reduction, ~s.done & ~incomplete & (s.round > 0))
-    goal = jnp.where(s.done, jnp.inf, jnp.maximum(goal, resolution(at.coef, s.stiffness)))
-    at, stiffness, more_steps = descend(hessian, penalty, at, s.stiffness, goal, budget)
+    goal = jnp.where(s.done, jnp.inf, goal)
+    at, stiffness, resolution, more_steps = descend(hessian, penalty, at, s.stiffness, goal, loss.noise, budget)
     subgradient = None if penalty.screens else at.subgradient
     moved = fitted_move(at.coef - coef)
-    return working.put(at.coef), subgradient, moved, stiffness, resolution(at.coef, stiffness), steps + more_steps
+    return working.put(at.coef), subgradient, moved, stiffness, resolution, steps + more_steps
 
 
 def _overshot(loss: Loss, penalty: Penalty, before: Point, after: Point, subgradient: Array | None) -> Array:

@@ -6,10 +6,12 @@ the quadratic model, which amounts to centring the columns with the curvature as
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.failure import is_float
 from jaxreg.core.flow import if_any
 from jaxreg.core.linalg import contract, divide, inner, root
 from jaxreg.core.roots import find_root
@@ -21,7 +23,7 @@ from jaxreg.families.base import Curvature
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.descent import Quadratic
 from jaxreg.solvers.loss import Expansion, Loss, Point, Surroundings, in_range
-from jaxreg.solvers.spikes import Spikes
+from jaxreg.solvers.steps import Steps
 from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
 
 
@@ -56,10 +58,10 @@ class RowLoss(Loss):
     pools: bool = static()  # tall data: a step on a p x p matrix is far cheaper than one on the rows
 
     @classmethod
-    def of(cls, columns: Columns, spread: Array, spikes: Spikes | None, family: Family, target: Target, pools: bool) -> Self:
+    def of(cls, columns: Columns, spread: Array, steps: Steps, family: Family, target: Target, pools: bool) -> Self:
         weights = columns.training.row_weights()[:, None]
         offset = jnp.zeros((), weights.dtype) if target.offset is None else target.offset
-        loss = cls(columns, spread, spikes, None, family, family.arrange(target.y), offset, weights, pools)
+        loss = cls(columns, spread, steps, None, family, family.arrange(target.y), offset, weights, pools)
         frozen = lax.stop_gradient(loss)
         nothing = jnp.zeros_like(frozen.weights)
         level = frozen._best_level(nothing)
@@ -134,24 +136,23 @@ class RowLoss(Loss):
         if accuracy.precise or not self.pools:
             return None
         rows = self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:]))
-        unit = (self.columns.X.dense() - self.columns.centre[-1]) * self.columns.inverse_spread[-1]
-        unit = lax.optimization_barrier(unit.astype(np.float32).T)
-        pulled = divide(rows.uncentre(rows.curvature(unit[None])), rows.strength)[0].astype(np.float32)
-        return PooledHessian(contract("in,jn->ij", pulled, unit), jnp.array(True))
+        rows = jax.tree.map(lambda a: a.astype(np.float32) if is_float(a) else a, rows)
+        unit, own = self.steps.X.source, self.steps.own_scale[-1, 0].astype(np.float32)
+        centred = unit - contract("pn,n->p", unit, rows.tilt[0, 0])[:, None]
+        products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
+        return PooledHessian(divide(products * own * own[:, None], rows.strength[0]), jnp.array(True))
 
     def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
         """`damping` adds that much squared error to the model, where the plain model has overshot."""
         rows = self._rows(point.fitted, point.level)
         strength = rows.strength + damping + jnp.zeros_like(point.level)
         strength = jnp.where(strength > 0, strength, 1)
-        inverse_spread = self.columns.inverse_spread
-        common = inverse_spread.min(0, where=inverse_spread > 0, initial=jnp.inf)
-        common = jnp.where(jnp.isfinite(common), common, 0)
+        steps = self.steps_for(precise)
         size = self.noise if self.family.shifts_with_y else 1.0
 
         def expand(working: WorkingSet) -> Expansion:
-            times, transposed = working.products(self.columns.X, common, common.dtype if precise else np.float32)
-            own = working.take(divide(inverse_spread, common))[:, None]
+            times, transposed = working.products(steps.X)
+            own = working.take(steps.own_scale)
             spread = working.take(self.spread)
 
             def on_rows(v: Array) -> Array:
@@ -171,7 +172,7 @@ class RowLoss(Loss):
 
                 return if_any(~shortcut.trusted, lambda: on_rows(v), pooled)
 
-            spikes = self.spikes and self.spikes._with(directions=working.take_in_use(self.spikes.directions))
+            spikes = steps.spikes and steps.spikes._with(directions=working.take_in_use(steps.spikes.directions))
             hessian = Quadratic(in_range(unit, size), spread, strength, spikes)
             return Expansion(hessian, lambda move: in_range(times, size)(move * spread * own))
 

@@ -15,28 +15,38 @@ from jax import lax
 from jaxreg.core.flow import if_any
 from jaxreg.core.linalg import contract, divide, epsilon, root
 from jaxreg.core.tree import Array, Node
-from jaxreg.data.columns import Columns
 
-_RANK = 16
-_FEWEST_COLUMNS = 48
-_SHARED_MARGIN = 1.1  # a fold may have a larger spike than all rows do
+_POWER_STEPS = 2
 _WORTH_IT = 4.0  # largest over smallest of the leading eigenvalues
 
 
-def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int, int], dtype: jnp.dtype) -> Array:
-    """`U (K, r, p)` with `U'U` just below the Hessian: a Nystrom sketch after one power step."""
+def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int, int]) -> Array:
+    """`U (K, r, p)` with `U'U` just below the Hessian: a Nystrom sketch after a few power steps."""
     position = jnp.arange(shape[1] * shape[2], dtype=jnp.uint32).reshape(shape[1:]) * jnp.uint32(2654435761)
     scrambled = (position ^ (position >> 15)) * jnp.uint32(2246822519)
-    image = hessian(jnp.broadcast_to((scrambled >> 8).astype(dtype) / 2**23 - 1, shape))
+    start = jnp.broadcast_to((scrambled >> 8).astype(np.float32) / 2**23 - 1, shape)
 
-    def power_step(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        basis = jnp.linalg.qr(pair[1].mT)[0].mT
-        return basis, hessian(basis)
+    def power_step(turn: Array, basis: Array) -> Array:
+        image = hessian(basis)
+        against = jnp.where(turn < _POWER_STEPS, image, basis)
+        return contract("krs,ksp->krp", _whitener(contract("krp,ksp->krs", against, image)), image)
 
-    basis, image = lax.fori_loop(0, 2, power_step, (image, image))
-    values, vectors = jnp.linalg.eigh(contract("krp,ksp->krs", basis, image))
-    scale = divide(1, root(jnp.where(values > 100 * epsilon(values) * values[:, -1:], values, 0)))
-    return contract("krs,krp->ksp", vectors * scale[:, None], image)
+    return lax.fori_loop(0, _POWER_STEPS + 1, power_step, start)
+
+
+def _whitener(products: Array) -> Array:
+    """W with `W products W'` the identity, by elimination. A direction lost to rounding gets a row of zeros."""
+    rank = products.shape[-1]
+    floor = 100 * epsilon(products) * jnp.diagonal(products, axis1=1, axis2=2)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        pivot = both[:, j, j, None]
+        row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
+        position = jnp.arange(rank)[:, None]
+        return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :rank, None] * row[:, None])
+
+    identity = jnp.broadcast_to(jnp.eye(rank, dtype=products.dtype), products.shape)
+    return lax.fori_loop(0, rank, eliminate, jnp.concatenate([products, identity], -1))[..., rank:]
 
 
 class Spikes(Node):
@@ -51,19 +61,14 @@ class Spikes(Node):
         present = sizes.max(-1) > _WORTH_IT * jnp.maximum(sizes.min(-1), 1)
         return cls(directions * present[:, None, None], present.any())
 
-    def pairs(self) -> Array:
-        """Products of each two directions, `(K or 1, r * r, m)`."""
-        u = self.directions
-        shape = (len(u), u.shape[1] ** 2, u.shape[2])
-        return if_any(self.present, lambda: (u[:, :, None] * u[:, None]).reshape(shape), lambda: lax.empty(shape, u.dtype))
-
-    def response(self, pairs: Array, mobility: Array, strength: Array) -> Array:
+    def response(self, mobility: Array, strength: Array) -> Array:
         """`(I / strength + U diag(mobility) U')^-1`, `(K, B, r, r)`."""
         rank = self.directions.shape[1]
-        shape, dtype = (*mobility.shape[:2], rank, rank), pairs.dtype
+        shape, dtype = (*mobility.shape[:2], rank, rank), self.directions.dtype
 
         def invert() -> Array:
-            coupling = _project((mobility * strength).astype(dtype), pairs).reshape(shape)
+            weighted = (mobility * strength).astype(dtype)[:, :, None] * self.directions[:, None]
+            coupling = _project(weighted.reshape(len(weighted), -1, weighted.shape[-1]), self.directions).reshape(shape)
             return _inverse(coupling + jnp.eye(rank, dtype=dtype)) * strength.astype(dtype)[..., None]
 
         return if_any(self.present, invert, lambda: jnp.zeros(shape, dtype))
@@ -74,25 +79,6 @@ class Spikes(Node):
         if len(self.directions) == 1:
             return contract("kbr,rm->kbm", weights, self.directions[0])
         return contract("kbr,krm->kbm", weights, self.directions)
-
-
-def spikes_of(columns: Columns) -> Spikes | None:
-    """From each fold's Gram matrix; without them, from the last training set for all."""
-    (n, p), dtype = columns.X.shape, columns.X.dtype
-    if min(n, p) < _FEWEST_COLUMNS:
-        return None
-    if columns.gram is not None:
-        gram = columns.gram.astype(np.float32)
-        shape = (len(gram), min(_RANK, p // 8), p)
-        return Spikes.of(leading_directions(lambda v: contract("krp,kpq->krq", v, gram), shape, gram.dtype))
-    last = columns.last()
-    weights = last.training.row_weights()
-
-    def hessian(v: Array) -> Array:
-        return last.transposed_times(weights * last.times(v))
-
-    directions = leading_directions(hessian, (1, min(_RANK, n // 4, p // 4), p), dtype)
-    return Spikes.of(_SHARED_MARGIN * directions.astype(np.float32))
 
 
 def _project(vectors: Array, onto: Array) -> Array:

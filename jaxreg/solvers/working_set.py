@@ -6,8 +6,9 @@ of a few widths that holds the columns in use. Only those products are compiled 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +16,7 @@ from jax import lax
 from jaxreg.core.flow import most
 from jaxreg.core.linalg import contract
 from jaxreg.core.tree import Array
-from jaxreg.data.matrix import Matrix
+from jaxreg.data.matrix import Scaled
 
 _ALL_COLUMNS_UP_TO = 128
 _HELD_BYTES = 1 << 28
@@ -34,12 +35,16 @@ def layouts(n: int, p: int, precise: bool) -> tuple[Layout, ...]:
         return ()
     usual = -(-max(4 * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
-    shares = (1 / 16, 1 / 4, 1 / 2) if precise else (1 / 16, 1 / 4, 1 / 2, 3 / 4, 1)
-    widths = [min(-(-int(usual * share) // 16) * 16, p) for share in shares]
-    held = tuple(w for w, total in zip(widths, np.cumsum(widths)) if 4 * n * total <= _HELD_BYTES)
-    if precise or usual == p:
-        return (Layout(p, held),)
-    return Layout(usual, held), Layout(p, ())
+
+    def held(*shares: float) -> tuple[int, ...]:
+        widths = [-(-int(usual * share) // 16) * 16 for share in shares]
+        return tuple(w for w, total in zip(widths, np.cumsum(widths)) if w < p and 4 * n * total <= _HELD_BYTES)
+
+    if precise:
+        return (Layout(p, held(1 / 8, 1 / 2)),)
+    # Everything but the products costs the full capacity, so the many sparse points get a small one.
+    small = tuple(Layout(width, (width,)) for width in held(3 / 16))
+    return (*small, Layout(usual, held(1 / 2, 3 / 4, 1)), *[Layout(p, ())] * (usual < p))
 
 
 class WorkingSet(NamedTuple):
@@ -76,36 +81,34 @@ class WorkingSet(NamedTuple):
         everywhere = jnp.zeros((*values.shape[:-1], self.p), values.dtype)
         return everywhere.at[..., self.columns].set(values, mode="promise_in_bounds", unique_indices=True)
 
-    def products(self, X: Matrix, scale: Array, dtype: Any) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-        """Multiplication by these columns of `X * scale`, and by their transpose. Copies are held in `dtype`."""
+    def products(self, X: Scaled) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
+        """Multiplication by these columns of X, and by their transpose."""
         columns = self.columns
 
         def times_all(coef: Array) -> Array:
-            return X.times(self.put(coef) * scale)
+            return X.times(self.put(coef))
 
         def transposed_all(residual: Array) -> Array:
-            return self.take(X.transposed_times(residual) * scale)
+            return self.take(X.transposed_times(residual))
 
         if columns is None:
             return times_all, transposed_all
 
-        def gather(width: int) -> Array:
-            return (X.columns(columns[:width]) * scale[columns[:width]]).astype(dtype)
+        def held(tier: int, width: int) -> Array:
+            block = jax.eval_shape(X.columns, columns[:width])
+            return lax.cond(self.tier == tier, lambda: X.columns(columns[:width]), lambda: lax.empty(block.shape, block.dtype))
 
-        blocks = [
-            lax.cond(self.tier == tier, partial(gather, width), partial(lax.empty, (X.shape[0], width), dtype))
-            for tier, width in enumerate(self.widths)
-        ]
+        blocks = [held(tier, width) for tier, width in enumerate(self.widths)]
 
         def times(block: Array, coef: Array) -> Array:
-            return contract("kbm,nm->kbn", coef[..., : block.shape[1]].astype(dtype), block).astype(coef.dtype)
+            return contract("kbm,mn->kbn", coef[..., : len(block)].astype(block.dtype), block).astype(coef.dtype)
 
         def transposed(block: Array, residual: Array) -> Array:
-            product = contract("kbn,nm->kbm", residual.astype(dtype), block).astype(residual.dtype)
-            return jnp.pad(product, ((0, 0), (0, 0), (0, len(columns) - block.shape[1])))
+            product = contract("kbn,mn->kbm", residual.astype(block.dtype), block).astype(residual.dtype)
+            return jnp.pad(product, ((0, 0), (0, 0), (0, len(columns) - len(block))))
 
-        def at_width(held: Callable[..., Array], beyond: Callable[[Array], Array]) -> Callable[[Array], Array]:
-            branches = [partial(held, block) for block in blocks] + [beyond] * (len(columns) not in self.widths)
+        def at_width(within: Callable[..., Array], beyond: Callable[[Array], Array]) -> Callable[[Array], Array]:
+            branches = [partial(within, block) for block in blocks] + [beyond] * (len(columns) not in self.widths)
             return partial(lax.switch, self.tier, branches)
 
         return at_width(times, times_all), at_width(transposed, transposed_all)

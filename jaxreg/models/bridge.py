@@ -1,0 +1,28 @@
+"""Bridge regression."""
+
+from jaxreg.core.tree import Array
+from jaxreg.models.base import setting
+from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.penalties.power import Power
+
+
+class Bridge(PenalisedModel):
+    """Minimise `mean weighted loss + lam * sum(abs(b)**q)`, for q from 0 to 2.
+
+    It is the lasso at q = 1, and ridge at twice the `lam` at q = 2. Below 1 the fit is a local minimum, which
+    depends on where the solver starts.
+
+    >>> bridge, ridge = jr.fit(jr.Bridge(0.1, q=2), X, y), jr.fit(jr.Ridge(0.2), X, y)
+    >>> np.allclose(bridge.coef, ridge.coef)
+    True
+    """
+
+    q: Array = setting(high=2.0, simpler=-1, tuned_above=1.01)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if self.q is None:
+            raise ValueError("Bridge needs q=, the power of the penalty, from 0 to 2")
+
+    def make_penalty(self, scaling: Scaling) -> Power:
+        return Power(self.lam, self.q)

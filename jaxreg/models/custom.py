@@ -1,0 +1,56 @@
+"""A model with the user's own penalty."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxreg.core.tree import Array, Node, static
+from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.penalties.custom import Custom
+
+
+class _Opaque(Node):
+    """A penalty that is not a pytree is compiled in whole."""
+
+    own: Any = static()
+
+    def value(self, coef: Array) -> Array:
+        return self.own.value(coef)
+
+    def prox(self, v: Array, step: Array) -> Array:
+        return self.own.prox(v, step)
+
+
+class Penalized(PenalisedModel):
+    """Minimise `mean weighted loss + lam * penalty.value(b)`, for a convex penalty of your own.
+
+    `penalty` is a pytree, such as a NamedTuple, with `value(coef)` and `prox(v, step)`. The second minimises
+    `norm(x - v)**2 / 2 + step * value(x)` for one `(p,)` vector. Its float fields can be differentiated.
+
+    >>> from typing import NamedTuple
+    >>> class Norm(NamedTuple):
+    ...     def value(self, coef):
+    ...         return jnp.linalg.norm(coef)
+    ...     def prox(self, v, step):
+    ...         return v * jnp.maximum(1 - step / jnp.linalg.norm(v).clip(1e-30), 0)
+    >>> own, built_in = jr.Penalized(0.5, penalty=Norm()), jr.GroupLasso(0.5, groups=[0] * 10, group_weights=[1])
+    >>> np.allclose(jr.fit(own, X, y).coef, jr.fit(built_in, X, y).coef)
+    True
+    """
+
+    penalty: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(callable(getattr(self.penalty, method, None)) for method in ("value", "prox")):
+            raise TypeError(f"penalty must have the methods value(coef) and prox(v, step); got {self.penalty!r}")
+        if jax.tree_util.all_leaves([self.penalty]):
+            vars(self)["penalty"] = _Opaque(self.penalty)
+
+    @property
+    def may_leave_columns_free(self) -> bool:
+        return True
+
+    def make_penalty(self, scaling: Scaling) -> Custom:
+        return Custom(self.lam, self.penalty)

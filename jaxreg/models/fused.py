@@ -1,0 +1,132 @@
+"""The fused lasso, as a regression and for a signal."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.boundary import Boundary
+from jaxreg.core.failure import Fault, any_fault, raise_first, spoil
+from jaxreg.core.linalg import divide, largest
+from jaxreg.core.roots import tangent_of
+from jaxreg.core.tree import Array
+from jaxreg.data.centring import Staged
+from jaxreg.data.convert import as_array, data_type
+from jaxreg.models.base import Range, option, setting
+from jaxreg.models.linear import Coefficients
+from jaxreg.models.penalised import PenalisedModel, PenalisedProblem, Scaling
+from jaxreg.penalties.base import soft_threshold
+from jaxreg.penalties.fused import Fused, fused_sizes
+from jaxreg.penalties.taut_string import total_variation_prox
+from jaxreg.solvers.continuation import meet_bound
+from jaxreg.solvers.implicit import differentiable
+from jaxreg.solvers.minimise import Solved
+
+
+class FusedLasso(PenalisedModel):
+    """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(abs(diff(b))))`.
+
+    Columns are in their natural order, and are not standardised by default. `bound=(s1, s2)` in place of `lam`
+    minimises the loss with the two sums at most s1 and s2. Fused neighbours are exactly equal.
+
+    >>> fit = jr.fit(jr.FusedLasso(0.05), X, X[:, 2:6].sum(1))
+    >>> len(set(fit.coef[2:6])), float(fit.coef[-1]), int(fit.df)
+    (1, 0.0, 1)
+    """
+
+    l1_ratio: Array = setting(default=0.5, high=1.0)
+    bound: Array | None = setting(per="position", finite=False)
+    standardize: bool = option(default=False)
+
+    rivals = ("bound",)
+
+    @property
+    def size_limit(self) -> Array | None:
+        return self.bound
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if self.bound is not None and np.shape(self.bound) != (2,):
+            raise ValueError(f"bound must be a pair (s1, s2); got shape {np.shape(self.bound)}")
+
+    def make_penalty(self, scaling: Scaling) -> Fused:
+        return Fused(self.lam, self.l1_ratio)
+
+    def problem_type(self) -> type[PenalisedProblem]:
+        return FusedProblem
+
+
+def _settings(sparsity: Array, fusion: Array) -> dict[str, Array]:
+    return {"lam": sparsity + fusion, "l1_ratio": divide(sparsity, sparsity + fusion)}
+
+
+class FusedProblem(PenalisedProblem):
+    def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:
+        """Find both multipliers: for each trial of the second, the first that meets its own bound."""
+        frozen = lax.stop_gradient(self)
+        bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.stiffness)
+        top = jnp.where(top > 0, top, 1)
+
+        def with_fusion(fusion: Array, state: tuple[Array, Solved]) -> tuple[Array, Array, Any]:
+            def with_sparsity(sparsity: Array, begin: Solved) -> tuple[Array, Array, Solved]:
+                solved = frozen.minimise(frozen.penalty({}, **_settings(sparsity, fusion)), begin)
+                return fused_sizes(solved.point.coef)[0], solved.status, solved
+
+            sparsity, solved = meet_bound(with_sparsity, bound[0], top, state[1])
+            return fused_sizes(solved.point.coef)[1], solved.status, (sparsity, solved)
+
+        fusion, (sparsity, solved) = meet_bound(with_fusion, bound[1], top, (top, begin))
+        return self.finish(solved, settings, **_settings(*self._following(solved, sparsity, fusion)))
+
+    def _following(self, solved: Solved, *multipliers: Array) -> list[Array]:
+        """The multipliers, with the derivatives that keep the binding bounds met."""
+
+        def excess(*multipliers: Array) -> Array:
+            coef = differentiable(self.loss, self.penalty({}, **_settings(*multipliers)), solved.point, solved.stiffness)[0]
+            return jnp.stack([size - bound for size, bound in zip(fused_sizes(coef), self.model.bound)])
+
+        binds = jnp.stack(multipliers) > 0
+        value, slope = jax.linearize(excess, *multipliers)
+        one, zero = jnp.ones_like(multipliers[0]), jnp.zeros_like(multipliers[0])
+        (a, c), (b, d) = lax.stop_gradient(jax.vmap(slope)(jnp.stack([one, zero]), jnp.stack([zero, one])))
+        a, d, b, c = jnp.where(binds[0], a, 1), jnp.where(binds[1], d, 1), b * binds.all(0), c * binds.all(0)
+        first, second = jnp.where(binds, value, 0)
+        shifts = divide(d * first - b * second, a * d - b * c), divide(a * second - c * first, a * d - b * c)
+        return [multiplier - tangent_of(shift) for multiplier, shift in zip(multipliers, shifts)]
+
+
+def fused_signal(y: Any, fusion: Any, sparsity: Any = 0.0) -> Array:
+    """The f `(n,)` that minimises `sum((y - f)**2) / 2 + fusion * sum(abs(diff(f))) + sparsity * sum(abs(f))`.
+
+    >>> jr.fused_signal([0.0, 0.0, 3.0, 3.0], 1.0).tolist()
+    [0.5, 0.5, 2.5, 2.5]
+    """
+    values, weights = as_array(y, "y"), (as_array(fusion, "fusion"), as_array(sparsity, "sparsity"))
+    if values.ndim != 1 or not len(values):
+        raise ValueError(f"y must have shape (n,), with at least one entry; got {values.shape}")
+    if weights[0].ndim or weights[1].ndim:
+        raise ValueError("fusion and sparsity must each be one number; use jax.vmap for several")
+    boundary = Boundary.of(data_type(y, values), (values, weights))
+    staged = Staged.of(values, np.ones(len(values), bool), True, boundary)
+    signal, invalid = boundary.run(_fused_signal, staged, *map(boundary.cast, weights))
+    if not boundary.traced and invalid:
+        raise_first(_signal_faults(values, *weights))
+    return signal
+
+
+def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
+    rule = Range()
+    return [
+        Fault(~(abs(y) < np.inf), "y has NaN or infinity", ("row",)),
+        Fault(rule.excludes(fusion), f"fusion must be {rule.describe()}"),
+        Fault(rule.excludes(sparsity), f"sparsity must be {rule.describe()}"),
+    ]
+
+
+def _fused_signal(staged: Staged, fusion: Array, sparsity: Array) -> tuple[Array, Array]:
+    y, origin = staged.finish(True)
+    invalid = any_fault(_signal_faults(y, fusion, sparsity))
+    signal = soft_threshold(total_variation_prox(y, jnp.where(invalid, jnp.nan, fusion)) + origin.sum(), sparsity)
+    return spoil(signal, invalid, (y, fusion, sparsity)), invalid

@@ -1,0 +1,58 @@
+"""The group lasso."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.tree import Array
+from jaxreg.data.convert import as_labels
+from jaxreg.models.base import option, setting
+from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.penalties.group import Groups
+
+
+class GroupLasso(PenalisedModel):
+    """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(w * norm(b_g)))`.
+
+    `groups (p,)` has a label for each column, in any order. `group_weights`, w, follows the sorted labels and
+    defaults to the root of each group's size; a weight of 0 leaves a group out of that sum.
+
+    >>> fit = jr.fit(jr.GroupLasso(0.2, groups=list("aaabbbcccc")), X, y)
+    >>> np.flatnonzero(fit.coef).tolist()
+    [0, 1, 2]
+    """
+
+    groups: Any = option(default=None)
+    group_weights: Array | None = setting(per="group")
+    l1_ratio: Array = setting(default=0.0, high=1.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.groups is None:
+            raise TypeError("GroupLasso needs groups=, a label for each column of X")
+        distinct, member = as_labels(self.groups, "groups")
+        vars(self)["groups"] = tuple(distinct[member].tolist())
+
+    @property
+    def may_leave_columns_free(self) -> bool:
+        return self.group_weights is not None
+
+    def _member(self) -> Array:
+        return as_labels(self.groups, "groups")[1].astype(np.int32)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if len(self.groups) != p:
+            raise ValueError(f"groups must have one label for each of the {p} columns of X; got {len(self.groups)}")
+        if self.group_weights is not None and np.shape(self.group_weights) != (count := len(set(self.groups)),):
+            raise ValueError(f"group_weights must have one entry for each of the {count} groups; got shape {np.shape(self.group_weights)}")
+
+    def in_effect(self, name: str, p: int) -> Array | None:
+        if name == "group_weights" and self.group_weights is None:
+            return np.sqrt(np.bincount(self._member()))
+        return super().in_effect(name, p)
+
+    def make_penalty(self, scaling: Scaling) -> Groups:
+        weights = jnp.asarray(self.in_effect("group_weights", len(self.groups)), scaling.spread.dtype)
+        return Groups(self.lam, self.l1_ratio, jnp.asarray(self._member()), weights)

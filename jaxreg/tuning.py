@@ -1,0 +1,90 @@
+"""Tune a model's continuous settings by the gradient of its cross-validation loss."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.core.boundary import is_traced, namespace
+from jaxreg.data.convert import as_labels, as_matrix
+from jaxreg.engine import tuner
+from jaxreg.engine.call import execute, require
+from jaxreg.engine.intake import Validation, intake
+from jaxreg.engine.scores import find_score
+from jaxreg.models.base import Model
+from jaxreg.results.tuned import Tuned
+from jaxreg.verbs import cross_validate, fit
+
+
+def tune(
+    model: Model, X: Any, y: Any, *, params: Any = None, folds: Any = 10, loss: Any = None, key: Any = None,
+    optimizer: Any = None, blocks: Any = None, max_updates: int = 200, weights: Any = None, offset: Any = None,
+    tol: Any = None, max_steps: int | None = None, max_memory: Any = None,
+) -> Tuned:
+    """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
+
+    The first setting starts from the best point of the default grid, or from its own value if that is better.
+    `blocks (p,)` labels the columns whose entries of a per-column setting move together. `optimizer` is any
+    optax optimiser; it sees one flat vector, logarithmic for settings with no upper end. The default is
+    L-BFGS, with a prior that keeps a long array of factors from fitting the noise in the folds.
+
+    >>> tuned = jr.tune(jr.ElasticNet(), X, y, params=("lam", "l1_ratio"), folds=5)
+    >>> bool(tuned.loss <= tuned.history[0]), bool(tuned.model.l1_ratio > 0.9)
+    (True, True)
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxreg model, such as jr.Lasso(); got {model!r}")
+    names, p = _names(model, params), as_matrix(X).shape[1]
+    if not find_score(loss, model.response).smooth:
+        raise ValueError(f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate")
+    if not isinstance(max_updates, int | np.integer) or max_updates < 2:
+        raise ValueError(f"max_updates must be a whole number of at least 2; got {max_updates!r}")
+    common = {"weights": weights, "offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory}
+    model, first, rival_start = model.freed(), str(model.first), {}
+    unset = all(getattr(model, name) is None for name in (first, *model.rivals))
+    if first in names or (unset and not model.optional):
+        best = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common).best.settings[first]
+        own = getattr(model, first)
+        if own is not None and (is_traced(own) or np.all(own > 0)):
+            model, rival_start = model._with(**{first: own + 0 * best}), {first: best}
+        else:
+            model = model.freed(first).filled({first: best})
+    model = model._with(**{name: model.in_effect(name, p) for name in names})
+    if missing := [name for name in names if getattr(model, name) is None]:
+        raise ValueError(f"give {missing[0]} a value to start tuning from")
+
+    call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
+    follows = {name: _blocks(blocks, p) if model.ranges()[name].per == "column" else None for name in names}
+    if blocks is not None and all(labels is None for labels in follows.values()):
+        raise ValueError("blocks ties entries of a per-column setting, such as penalty_factor; name one in params")
+    shapes = [np.shape(getattr(model, name)) if follows[name] is None else (int(follows[name].max()) + 1,) for name in names]
+    search = tuner.Search(follows, jax.tree.map(call.boundary.cast, rival_start), tuple(zip(names, shapes)), optimizer, int(max_updates))
+    settings, value, status, history, count = execute(call, tuner.tune, search)
+    require(call, status, "a fold's fit")
+    tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
+    if is_traced(used) or not used.all():
+        common["weights"] = namespace(used, call.job.weights).where(used, 1 if weights is None else call.job.weights, 0)
+    return Tuned(tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)])
+
+
+def _names(model: Model, params: Any) -> tuple[str, ...]:
+    ranges = model.ranges()
+    names = (model.first,) if params is None else (params,) if isinstance(params, str) else tuple(dict.fromkeys(params))
+    smooth = [name for name, within in ranges.items() if not within.fixed and within.low > -np.inf]
+    for name in names or (None,):
+        if name not in smooth:
+            discrete = f"{name} is discrete, so use cross_validate; " if name in ranges and ranges[name].fixed else ""
+            raise ValueError(f"{discrete}params of {type(model).__name__} may name {', '.join(smooth) or 'nothing'}; got {name!r}")
+        value, least = getattr(model, name), ranges[name].tuned_above
+        if value is not None and not is_traced(value) and np.any(value < np.floor(least)):
+            raise ValueError(f"{name} has a derivative only above {np.floor(least):g}; start it there")
+    return names  # type: ignore[return-value]
+
+
+def _blocks(blocks: Any, p: int) -> Any:
+    if blocks is None:
+        return None
+    labels = as_labels(blocks, "blocks")[1]
+    if len(labels) != p:
+        raise ValueError(f"blocks must have one label for each of the {p} columns of X; got {len(labels)}")
+    return labels.astype(np.int32)
