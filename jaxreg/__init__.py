@@ -17,3 +17,10 @@ from jaxreg.models.fused import FusedLasso, fused_signal
 from jaxreg.models.group import GroupLasso
 from jaxreg.results.tuned import Tuned
 from jaxreg.tuning import tune
+from jaxreg.models.bayesian import BayesianRidge
+from jaxreg.models.components import PCR, PLS
+from jaxreg.models.lars import Lars
+from jaxreg.models.ols import OLS
+from jaxreg.models.stagewise import Stagewise
+from jaxreg.models.subsets import BestSubset, Stepwise
+from jaxreg.simulation import bias_variance

@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
-from jaxreg.engine.call import execute, require, warn
+from jaxreg.engine.call import execute, require, trimmed, warn
 from jaxreg.engine.intake import Validation, intake
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
@@ -47,7 +47,7 @@ def path(
     [0.0, 1.0, 3.0]
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid)
-    result = execute(call, run.path)
+    result = trimmed(call, execute(call, run.path))
     warn(call, result.status, "points")
     return result
 
@@ -69,7 +69,7 @@ def cross_validate(
     """
     validation = Validation(folds, key, loss, keep)
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)
-    cv = execute(call, run.cross_validate)
+    cv = trimmed(call, execute(call, run.cross_validate))
     if not call.boundary.traced:
         if not call.form.targets and np.all(cv.status):
             raise ConvergenceError(f"every point of the sweep of {call.given!r} failed: {reason(cv.status)}")

@@ -1,6 +1,7 @@
 """The line between the caller's arrays and compiled code: host data in, NumPy out; JAX in, JAX out."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,14 +20,19 @@ def _probe() -> Array:
     return jnp.zeros(())
 
 
-def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+def _compile(function: Callable[..., Any], structure: Any, shapes: Any, outermost: bool) -> Callable[..., Any]:
+    def jaxreg(*leaves: Array) -> Any:
+        return function(*structure.unflatten(leaves))
+
+    # JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
+    old_emitters = outermost and jax.__version_info__[:2] == (0, 10)
+    return jax.jit(jaxreg, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None)
 
 
-# JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else None
-_outer_jit = jax.jit(_apply, static_argnums=0, compiler_options=_OPTIONS)
-_inner_jit = jax.jit(_apply, static_argnums=0)
+# A compiled solver holds about a thousand memory mappings, and Linux ends a process that passes 65,530.
+# JAX's own cache would get there after a hundred shapes, so programs are kept here, and the oldest let go.
+_solver_program = functools.lru_cache(maxsize=40)(_compile)
+_small_program = functools.lru_cache(maxsize=128)(_compile)
 
 
 def is_traced(value: Any) -> bool:
@@ -59,10 +65,13 @@ class Boundary(NamedTuple):
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(self.dtype == np.float64) if self.on_host else contextlib.nullcontext()
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., Any], *arguments: Any, solver: bool = False) -> Any:
         """Call `function` compiled. It must be hashable, and the same object from call to call."""
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = (self.dtype, *map(np.shape, leaves))
+        program = (_solver_program if solver else _small_program)(function, structure, shapes, not self.traced)
         with self.precision():
-            result = (_inner_jit if self.traced else _outer_jit)(function, *arguments)
+            result = program(*leaves)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result) if self.on_host else result
 
 

@@ -41,7 +41,7 @@ def largest(a: Array) -> Array:
 
 def totals(sums: Sequence[Array], peaks: Sequence[Array] = ()) -> list[Array]:
     """Sums, then maxima, along the last axis, which is kept: one kernel to compile, and one pass to run."""
-    terms = jnp.broadcast_arrays(*sums, *peaks)
+    terms = list(jnp.broadcast_arrays(*sums, *peaks))
 
     def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
         return [x + y if i < len(sums) else lax.max(x, y) for i, (x, y) in enumerate(zip(a, b))]
@@ -62,3 +62,21 @@ def root(a: Array) -> Array:
 
 def epsilon(a: Array) -> float:
     return float(jnp.finfo(a.dtype).eps)
+
+
+def whitener(products: Array, tolerance: Array) -> Array:
+    """Lower triangular W with `W products W'` the identity, for a batch of small matrices.
+
+    A direction that keeps less than `tolerance` of its square after the earlier ones gets a row of zeros.
+    """
+    size = products.shape[-1]
+    floor = tolerance * jnp.diagonal(products, axis1=1, axis2=2)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        pivot = both[:, j, j, None]
+        row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
+        position = jnp.arange(size)[:, None]
+        return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None])
+
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=products.dtype), products.shape)
+    return lax.fori_loop(0, size, eliminate, jnp.concatenate([products, identity], -1))[..., size:]

@@ -67,13 +67,7 @@ def find_root(
 
 def follow_root(function: Callable[[Array], Array], at: Array) -> Array:
     """A root of an elementwise `function`, unchanged, with the derivative that keeps it a root."""
-    at = lax.stop_gradient(at)
-    return at - _shift(function, at)
-
-
-def _shift(function: Callable[[Array], Array], at: Array) -> Array:
-    value, slope = jax.jvp(function, (at,), (jnp.ones_like(at),))
-    return tangent_of(divide(value, lax.stop_gradient(slope)))
+    return lax.custom_root(function, at, lambda _, at: at, lambda slope, change: divide(change, slope(jnp.ones_like(change))))
 
 
 @jax.custom_jvp
@@ -92,3 +86,35 @@ def solve_increasing(function: Callable[[Array], Array], guess: Array, **options
     frozen = lax.stop_gradient(options)
     at, _ = find_root(lambda x, _: (lax.stop_gradient(function(x)), None), lax.stop_gradient(guess), **frozen)
     return follow_root(function, at)
+
+
+def least(function: Callable[[Array], Array], low: Array, high: Array, count: int) -> Array:
+    """The differentiable minimiser of a smooth function of one number, over a range of width at least 1.
+
+    The best of `count` evenly spaced points is refined by parabolas, with golden sections as a safeguard.
+    """
+    grid = jnp.linspace(*lax.stop_gradient((low, high)), count)
+    resolution = epsilon(grid) ** 0.35
+
+    def trial(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        points, values, turn = state
+        best = values.argmin()
+        x, unknown = points[best], jnp.isinf(values)
+        left = jnp.where((points < x) & ~unknown, points, -jnp.inf).argmax()
+        right = jnp.where((points > x) & ~unknown, points, jnp.inf).argmin()
+        inside = (points[left] < x) & (points[right] > x) & ~unknown[left] & ~unknown[right]
+        wider = jnp.where(x - points[left] > points[right] - x, points[left], points[right]) - x
+        _, second, third = lax.top_k(-values, 3)[1]
+        a, b, rise_a, rise_b = points[second] - x, points[third] - x, values[second] - values[best], values[third] - values[best]
+        move = (a * a * rise_b - b * b * rise_a) / (2 * (a * rise_b - b * rise_a))
+        trusted = (x + move > points[left]) & (x + move < points[right]) & (turn % 5 != (count + 4) % 5)
+        finished = (turn >= count) & (~inside | (jnp.abs(wider) < resolution) | ((jnp.abs(move) < resolution) & (jnp.abs(b) < 0.1)))
+        at = jnp.where(turn < count, points[turn], x + jnp.where(trusted & (jnp.abs(move) >= resolution), move, 0.382 * wider))
+        value = jnp.nan_to_num(lax.stop_gradient(function(at)), nan=jnp.inf, posinf=jnp.inf)
+        return points.at[turn].set(at), values.at[turn].set(value), jnp.where(finished, len(points), turn + 1)
+
+    points = jnp.pad(grid, (0, 30))
+    points, values, _ = lax.while_loop(lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0))
+    at = points[values.argmin()]
+    followed = follow_root(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1], at)
+    return jnp.where((at > grid[0]) & (at < grid[-1]), followed, at)

@@ -34,6 +34,16 @@ def narrows(values: Array, dtype: Any) -> bool:
     return isinstance(values, np.ndarray) and not np.can_cast(values.dtype, dtype) and dtype == np.float32
 
 
+def in_two_parts(values: Array, boundary: Boundary) -> tuple[Array, Array | None]:
+    """New rows on their way to `measured_from`, with nothing lost to rounding."""
+    return split(values, boundary.dtype) if narrows(values, boundary.dtype) else (boundary.cast(values), None)
+
+
+def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
+    high, low = parts
+    return (high - origin[0]) + (-origin[1] if low is None else low - origin[1])
+
+
 class Staged(Node):
     """An array on its way into compiled code, with whatever centring the host has done."""
 

@@ -1,7 +1,9 @@
 """The columns of X as each training set sees them: centred and scaled, without copying X."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.core.linalg import contract, divide, root
@@ -9,6 +11,35 @@ from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
 from jaxreg.data.training import Training
+
+
+class Gram(Node):
+    """One training set's Gram matrix of unit columns: held, or applied through the rows."""
+
+    matrix: Array | None
+    weights: Array | None
+    centre: Array | None
+    inverse_spread: Array | None
+    X: Matrix | None
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(gram, *arguments)` for all training sets side by side."""
+        return jax.vmap(lambda own, *rest: function(own._with(X=self.X), *rest))(self._with(X=None), *arguments)
+
+    def times(self, unit: Array) -> Array:
+        if self.matrix is not None:
+            return contract("p,pq->q", unit, self.matrix)
+        coef = unit * self.inverse_spread
+        return self._against(self.X.times(coef) - (coef * self.centre).sum())
+
+    def column(self, j: Array) -> Array:
+        if self.matrix is not None:
+            return self.matrix[j]
+        return self._against((self.X.columns(j[None])[0] - self.centre[j]) * self.inverse_spread[j])
+
+    def _against(self, values: Array) -> Array:
+        weighted = self.weights * values
+        return (self.X.transposed_times(weighted) - weighted.sum() * self.centre) * self.inverse_spread
 
 
 class Columns(Node):
@@ -60,6 +91,12 @@ class Columns(Node):
         products = self.X.transposed_times(residual) - residual.sum(-1, keepdims=True) * self.centre[:, None]
         return products * self.inverse_spread[:, None]
 
+    def grams(self) -> "Gram":
+        """Every leaf but X has a leading axis of training sets, for `Gram.each` to map over."""
+        if self.gram is not None:
+            return Gram(self.gram, None, None, None, None)
+        return Gram(None, self.training.row_weights(), self.centre, self.inverse_spread, self.X)
+
     def against(self, y: Array) -> tuple[Array, Array, Array]:
         """The centre `(K,)` of y, its mean square about that `(K,)`, and its mean products `(K, p)`."""
         mean, variance, covariance = self.moments.against(self.X, y)
@@ -67,3 +104,26 @@ class Columns(Node):
             return mean, variance, covariance * self.inverse_spread
         products = covariance + mean[:, None] * self.moments.mean
         return jnp.zeros_like(mean), variance + mean**2, products * self.inverse_spread
+
+
+class Scaling(Node):
+    """Factors `(K, 1, p)` that turn a penalised coefficient into that of a unit column, or the caller's."""
+
+    spread: Array
+    to_caller: Array
+    penalised: Array | None  # without an intercept, a constant column counts but has no sd to be penalised by
+
+    @classmethod
+    def of(cls, columns: Columns, standardize: bool) -> Self:
+        if standardize and columns.centred:
+            return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
+        spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
+        spread = jnp.where(spread > 0, spread, 1)[:, None]
+        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
+
+    def factors(self, given: Array | None) -> Array | None:
+        """Each column's penalty factor, or None if all are 1."""
+        if given is None and self.penalised is None:
+            return None
+        factors = jnp.ones(self.spread.shape[-1], self.spread.dtype) * (1 if given is None else given)
+        return factors if self.penalised is None else factors * self.penalised

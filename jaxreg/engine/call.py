@@ -12,12 +12,13 @@ from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, raise_firs
 from jaxreg.core.tree import Array
 from jaxreg.engine.intake import Call
 from jaxreg.results.fit import Fit
+from jaxreg.results.path import Path
 
 
 def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     """The result of `compiled(job)`, with each fit in it told what it came from."""
     job, boundary, plan = call.job, call.boundary, call.job.plan
-    result, origin, flagged = boundary.run(compiled, job, *more)
+    result, origin, flagged = boundary.run(compiled, job, *more, solver=True)
     if not boundary.traced and flagged:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
@@ -29,6 +30,15 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
         return node._with(given=call.given, origin=origin, form=form)
 
     return jax.tree.map(describe, result, is_leaf=lambda node: isinstance(node, Fit))
+
+
+def trimmed(call: Call, result: Any) -> Any:
+    """Without the repeats that pad a default grid of unknown length, if the values are known."""
+    grid = call.job.grid
+    if call.boundary.traced or not (call.given.ragged and grid and grid.counted and not grid.named):
+        return result
+    length = int(np.argmax(np.asarray(result.grid) == result.grid[-1])) + 1
+    return result[:length] if isinstance(result, Path) else result.up_to(length)
 
 
 def require(call: Call, status: Array, what: str) -> None:

@@ -61,7 +61,7 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
     def need(sets: int, points: int, targets: int) -> float:
         """A solver works on one block; only its answers add up over the chunk."""
         lanes = cost.per_lane * (min(points, block) + points / 4 if block > 1 else points)
-        return sets * cost.per_set + targets * (sets * lanes + 3 * scored * points)
+        return sets * cost.per_set + targets * (sets * (lanes + cost.per_task) + 3 * scored * points)
 
     sets = min(sizes.sets, _MAX_SETS)
     while need(sets, block, 1) > spare and (sets > 1 or block > 1):

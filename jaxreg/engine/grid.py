@@ -11,7 +11,7 @@ from jaxreg.core.boundary import Boundary, is_traced
 from jaxreg.core.failure import Fault, raise_first
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.convert import as_array
-from jaxreg.models.base import Model
+from jaxreg.models.base import Model, Range
 from jaxreg.models.problem import Problem
 
 
@@ -25,8 +25,10 @@ class Grid(Node):
     @classmethod
     def of(cls, grid: Any, model: Model, n: int, p: int, boundary: Boundary) -> Self:
         ranges, first = model.ranges(), model.first
+        if first is None and grid is None:
+            return cls({"point": np.zeros(1, np.int32)}, (("point", 1),), False)
         if first is None and not isinstance(grid, Mapping):
-            raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; use fit or cv_loss")
+            raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
         entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
         group = [name for name in (first, *model.rivals) if name]
         if group and not model.optional and not any(name in entries or getattr(model, name) is not None for name in group):
@@ -72,12 +74,12 @@ class Grid(Node):
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
         """The model with some value for each swept setting: the largest, if it is compiled in."""
-        values = {name: given.max().item() if model.ranges()[name].fixed else given[0] for name, given in self.given.items()}
+        values = {name: given.max().item() if model.ranges().get(name, Range()).fixed else given[0] for name, given in self.given.items()}
         return model._with(**values, **({self.counted: np.ones((), dtype)} if self.counted else {}))
 
     def faults(self, model: Model) -> Iterator[Fault]:
         for name, values in self.given.items():
-            within = model.ranges()[name]
+            within = model.ranges().get(name, Range())
             yield Fault(within.excludes(values), f"{name} in grid must be {within.describe()}", ("position",))
 
     def default_values(self, problem: Problem) -> Array:
@@ -107,4 +109,4 @@ class Grid(Node):
 def simplicity(model: Model, settings: dict[str, Array]) -> list[Array]:
     """Keys that rise with a model's simplicity, the weightiest first."""
     names = sorted(settings, key=lambda name: name not in (model.first, *model.rivals))
-    return [model.ranges()[name].simpler * settings[name] for name in names]
+    return [model.ranges().get(name, Range()).simpler * settings[name] for name in names]

@@ -2,7 +2,8 @@
 
 from jaxreg.core.tree import Array
 from jaxreg.models.base import setting
-from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.models.penalised import PenalisedModel
+from jaxreg.data.columns import Scaling
 from jaxreg.penalties.power import Power
 
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreg.core.flow import each
-from jaxreg.core.linalg import contract
+from jaxreg.core.flow import each, if_any
+from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import at_rows, contiguous_chunks
@@ -13,6 +14,7 @@ from jaxreg.families import Cox, Gaussian
 from jaxreg.models.problem import Problem, Solution
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import CoxFit, LinearFit
+from jaxreg.solvers.loss import GramLoss, Loss
 
 ROW_CHUNK_ENTRIES = 1 << 20
 
@@ -97,3 +99,14 @@ class LinearProblem(Problem):
             times=sets.time[::-1],
             time_origin=self.target.origin,
         )
+
+
+def squares_by_gram(problem: LinearProblem, loss: Loss, solution: Coefficients) -> Array:
+    """The deviance on all rows, without a pass over them unless a near-perfect fit would cancel its digits."""
+    if not isinstance(loss, GramLoss):
+        return LinearProblem.deviance(problem, solution)
+    unit = divide(solution.coef, loss.columns.inverse_spread[-1])
+    total = loss.mean_square[-1, 0]
+    left = total + (unit * (contract("bp,pq->bq", unit, loss.columns.gram[-1]) - 2 * loss.products[-1])).sum(-1)
+    cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(-1))
+    return if_any(cancels, lambda: LinearProblem.deviance(problem, solution), lambda: problem.design.count * left)

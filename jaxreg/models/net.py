@@ -11,7 +11,8 @@ from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Design
 from jaxreg.models.base import setting
-from jaxreg.models.penalised import PenalisedModel, Scaling
+from jaxreg.models.penalised import PenalisedModel
+from jaxreg.data.columns import Scaling
 from jaxreg.penalties.net import Net
 
 

@@ -12,12 +12,12 @@ from jaxreg.core.flow import chunk_indices, scan
 from jaxreg.core.linalg import contract, divide, epsilon, inner
 from jaxreg.core.roots import follow_root
 from jaxreg.core.tree import Array, Node, index
-from jaxreg.data.columns import Columns
+from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
 from jaxreg.families import Family, Gaussian, as_family
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.linear import Coefficients, LinearProblem
+from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
 from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
 from jaxreg.solvers import continuation
@@ -28,7 +28,6 @@ from jaxreg.solvers.minimise import Solved, minimise
 from jaxreg.solvers.row_loss import RowLoss
 from jaxreg.solvers.steps import Steps
 
-_GRAM_BYTES = 1 << 29
 
 
 class Prepared(Node):
@@ -54,7 +53,7 @@ class PenalisedModel(Model):
     def response(self) -> Family:
         return self.family
 
-    def make_penalty(self, scaling: "Scaling") -> Penalty:
+    def make_penalty(self, scaling: Scaling) -> Penalty:
         """The penalty, for settings that broadcast against `(K, B, 1)`."""
         raise NotImplementedError
 
@@ -76,11 +75,8 @@ class PenalisedModel(Model):
         return coef
 
     def uses_gram(self, sizes: Sizes) -> bool:
-        """Gram matrices pay when a step on one costs less than a step on the rows, and they fit in memory."""
-        held = 3 * min(sizes.sets, 32) * sizes.p**2 * sizes.itemsize
         reused = sizes.points * sizes.sets * sizes.targets > 1 or sizes.p <= 600
-        tall = sizes.p <= max(0.6 * sizes.n, 128) and held <= max(1.5 * sizes.x_bytes, _GRAM_BYTES)
-        return type(self.family) is Gaussian and tall and reused
+        return type(self.family) is Gaussian and sizes.is_tall and reused
 
     def cost(self, sizes: Sizes) -> Cost:
         n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
@@ -103,29 +99,6 @@ class PenalisedModel(Model):
         return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
 
 
-class Scaling(Node):
-    """Factors `(K, 1, p)` that turn a penalised coefficient into that of a unit column, or the caller's."""
-
-    spread: Array
-    to_caller: Array
-    penalised: Array | None  # without an intercept, a constant column counts but has no sd to be penalised by
-
-    @classmethod
-    def of(cls, columns: Columns, standardize: bool) -> Self:
-        if standardize and columns.centred:
-            return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
-        spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
-        spread = jnp.where(spread > 0, spread, 1)[:, None]
-        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
-
-    def factors(self, given: Array | None) -> Array | None:
-        """Each column's penalty factor, or None if all are 1."""
-        if given is None and self.penalised is None:
-            return None
-        factors = jnp.ones(self.spread.shape[-1], self.spread.dtype) * (1 if given is None else given)
-        return factors if self.penalised is None else factors * self.penalised
-
-
 class PenalisedProblem(LinearProblem):
     loss: Loss
     null: Solved | None = None
@@ -140,6 +113,9 @@ class PenalisedProblem(LinearProblem):
         n, p = design.X.shape
         pools = type(model.family) is not Gaussian and 4 * p <= n and n * p >= 1e5 and p <= 2000
         return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
+
+    def deviance(self, solution: Coefficients) -> Array:
+        return squares_by_gram(self, self.loss, solution)
 
     def last(self) -> Self:
         return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]))

@@ -18,6 +18,12 @@ class Sizes(NamedTuple):
     x_bytes: int
     largest: float | None = None  # of a first setting that is compiled in
 
+    @property
+    def is_tall(self) -> bool:
+        """Whether a product with a Gram matrix costs less than one with the rows, and those matrices are small."""
+        held = 3 * min(self.sets, 32) * self.p**2 * self.itemsize
+        return self.p <= max(0.6 * self.n, 128) and held <= max(1.5 * self.x_bytes, 1 << 29)
+
 
 class Cost(NamedTuple):
     """A rough bill, in array entries and operations, from which the engine chooses its chunks."""
@@ -27,6 +33,7 @@ class Cost(NamedTuple):
     operations: float
     per_fit: float  # held by each returned fit
     shared: float = 0
+    per_task: float = 0  # for one training set and target
     block: int = 1  # the points that are best solved together
     streams: bool = False  # more than `block` points at once would gain nothing
     batches_targets: bool = True

@@ -18,7 +18,8 @@ from jaxreg.data.training import Training, at_rows
 from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised import PenalisedModel, PenalisedProblem, Prepared, Scaling
+from jaxreg.models.penalised import PenalisedModel, PenalisedProblem, Prepared
+from jaxreg.data.columns import Scaling
 from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
 from jaxreg.penalties.net import Net
 from jaxreg.results.fit import Fit

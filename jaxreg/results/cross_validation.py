@@ -37,6 +37,11 @@ class CrossValidation(Node):
     def converged(self) -> Array:
         return self.status == 0
 
+    def up_to(self, length: int) -> "CrossValidation":
+        """The first `length` points, which must include the chosen ones."""
+        cut = {name: value[:length] for name in ("grid", "mean", "se", "status", "path", "predictions") if (value := getattr(self, name)) is not None}
+        return self._with(**cut, fold_loss=self.fold_loss[:, :length])
+
     def __repr__(self) -> str:
         if not text.printable(self):
             return "CrossValidation(...)"

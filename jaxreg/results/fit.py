@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxreg.core.boundary import Boundary, is_traced, namespace
 from jaxreg.core.failure import Status, spoil
+from jaxreg.core.flow import each
 from jaxreg.core.tree import Array, Node, static
-from jaxreg.data.centring import narrows, split
+from jaxreg.data.centring import in_two_parts, measured_from
 from jaxreg.data.convert import as_matrix, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
@@ -36,7 +37,6 @@ class Fit(Node):
     """
 
     status: Array
-    df: Array
     _: KW_ONLY
     settings: dict[str, Array] = None  # type: ignore[assignment]
     given: Any = None
@@ -44,6 +44,7 @@ class Fit(Node):
     form: Form = static(default=Form())
 
     common: ClassVar[tuple[str, ...]] = ("given", "origin")  # fields without the axes of points and targets
+    is_costly: ClassVar[bool] = False  # predicting goes back to the training rows, so a path goes point by point
 
     @property
     def model(self) -> Any:
@@ -78,9 +79,12 @@ class Fit(Node):
             wide = [(len(values), self.status.shape[-1])] if self.form.targets else []
             offset = per_row(offset, "offset", len(values), *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
-        parts = split(values, boundary.dtype) if narrows(values, boundary.dtype) else (boundary.cast(values), None)
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        return boundary.run(_evaluate, _Method(function), self, parts, offset, options)
+        return boundary.run(_evaluate, _Method(function), self, in_two_parts(values, boundary), offset, options)
+
+    def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
+        """As `_at_rows`, for a `function` that ignores the rows."""
+        return self._at_rows(function, np.zeros((0, self.origin.shape[1]), self.origin.dtype), None, *options)
 
     def _parts(self) -> tuple[Self, dict[str, Any]]:
         """The fit without its common fields, and those fields."""
@@ -104,7 +108,7 @@ class Fit(Node):
         return spoil(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
 
     def _summary(self) -> list[str]:
-        return [text.figures(df=self.df)]
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         if not text.printable(self) or is_traced(self.status):
@@ -127,8 +131,7 @@ class _Method(Node):
 
 
 def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
-    high, low = parts
-    X = Matrix((high - fit.origin[0]) + (-fit.origin[1] if low is None else low - fit.origin[1]))
+    X = Matrix(measured_from(fit.origin, parts))
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:
@@ -136,4 +139,6 @@ def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, optio
 
     if fit.form.targets:
         one = jax.vmap(one, (-1, None if offset is None or offset.ndim == 1 else -1), -1)
-    return (jax.vmap(one, (0, None)) if fit.form.swept else one)(own, offset)
+    if not fit.form.swept:
+        return one(own, offset)
+    return each(lambda own: one(own, offset), own) if fit.is_costly else jax.vmap(one, (0, None))(own, offset)

@@ -16,6 +16,7 @@ from jaxreg.results.fit import Fit
 class LinearFit(Fit):
     """`coef (p,)` and `intercept` are in the caller's units. `df` leaves out the intercept."""
 
+    df: Array
     coef: Array
     intercept: Array
     level: Array  # the linear predictor at `origin`; predictions start from it, to keep their digits

@@ -101,7 +101,7 @@ class Path(Node):
         lines = [f"Path of {self.model!r}: {text.tally(self.fits.converged, 'fits')}"]
         if self.fits.status.ndim == 1:
             shown = np.unique(np.linspace(0, len(self) - 1, min(len(self), 8)).round().astype(int))
-            columns = self.fits.settings | {name: getattr(self.fits, name, None) for name in ("df", "deviance")}
+            columns = self.fits.settings | {name: getattr(self.fits, name, None) for name in ("df", "deviance") if not self.fits.is_costly}
             lines += text.table([str(i) for i in shown], {k: v[shown] for k, v in columns.items() if np.ndim(v) == 1})
         return "\n".join(lines)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import contract, inner
+from jaxreg.core.linalg import contract, inner, root
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
 from jaxreg.solvers.accuracy import Accuracy
@@ -93,15 +93,16 @@ class GramLoss(Loss):
 
     products: Array  # (K, 1, p), of the unit columns with y
     mean: Array  # (K, 1, 1), of y
+    mean_square: Array  # (K, 1, 1), of y about `mean`
 
     @classmethod
     def of(cls, columns: Columns, spread: Array, steps: Steps, y: Array) -> Self:
         mean, mean_square, products = columns.against(y)
-        noise = jnp.sqrt(mean_square)[:, None, None]
-        return cls(columns, spread, steps, noise, products[:, None], mean[:, None, None])
+        mean_square = mean_square[:, None, None]
+        return cls(columns, spread, steps, root(mean_square), products[:, None], mean[:, None, None], mean_square)
 
     def last(self) -> Self:
-        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:])
+        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], mean_square=self.mean_square[-1:])
 
     def at(self, coef: Array, level: Array | None = None) -> Point:
         gradient = self.spread * (contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products)

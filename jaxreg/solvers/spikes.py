@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import if_any
-from jaxreg.core.linalg import contract, divide, epsilon, root
+from jaxreg.core.linalg import contract, epsilon, whitener
 from jaxreg.core.tree import Array, Node
 
 _POWER_STEPS = 2
@@ -29,24 +29,9 @@ def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int,
     def power_step(turn: Array, basis: Array) -> Array:
         image = hessian(basis)
         against = jnp.where(turn < _POWER_STEPS, image, basis)
-        return contract("krs,ksp->krp", _whitener(contract("krp,ksp->krs", against, image)), image)
+        return contract("krs,ksp->krp", whitener(contract("krp,ksp->krs", against, image), 100 * epsilon(image)), image)
 
     return lax.fori_loop(0, _POWER_STEPS + 1, power_step, start)
-
-
-def _whitener(products: Array) -> Array:
-    """W with `W products W'` the identity, by elimination. A direction lost to rounding gets a row of zeros."""
-    rank = products.shape[-1]
-    floor = 100 * epsilon(products) * jnp.diagonal(products, axis1=1, axis2=2)
-
-    def eliminate(j: Array, both: Array) -> Array:
-        pivot = both[:, j, j, None]
-        row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
-        position = jnp.arange(rank)[:, None]
-        return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :rank, None] * row[:, None])
-
-    identity = jnp.broadcast_to(jnp.eye(rank, dtype=products.dtype), products.shape)
-    return lax.fori_loop(0, rank, eliminate, jnp.concatenate([products, identity], -1))[..., rank:]
 
 
 class Spikes(Node):

@@ -1,10 +1,11 @@
 """A triangular root of a training set's Gram matrix, as accurate as QR of its rows."""
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.core.flow import if_any, scan
-from jaxreg.core.linalg import root
+from jaxreg.core.linalg import contract, divide, root
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns
 from jaxreg.data.training import at_rows, contiguous_chunks
@@ -22,18 +23,50 @@ def unit_rows(columns: Columns, fold: Array, rows: Array | None) -> Array:
     return centred * columns.inverse_spread[fold] * root(at_rows(weights, rows))[:, None]
 
 
-def triangular_root(columns: Columns, fold: Array) -> Array:
-    """Upper triangular R with `R'R` the Gram matrix: by Cholesky where that loses nothing, else by QR."""
-    n, p = columns.X.shape
+def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
+    """The upper Cholesky factor, its inverse, and whether they have lost digits that QR would keep."""
     alive = columns.inverse_spread[fold] > 0
     lower = jnp.linalg.cholesky(columns.gram[fold] + jnp.diag(~alive))
-    inflation = (solve_triangular(lower, jnp.eye(p, dtype=lower.dtype), lower=True) ** 2).sum(0).max()
+    inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True).T
+    return lower.T * alive, inverse * alive, ~((inverse**2).sum(1).max() < digits_to_spare(lower.dtype) / 20)
+
+
+def _by_qr(columns: Columns, fold: Array) -> Array:
+    n, p = columns.X.shape
+
+    def add_rows(upper: Array, chunk: tuple[Array | None, Array]) -> tuple[Array, None]:
+        return jnp.linalg.qr(jnp.concatenate([upper, unit_rows(columns, fold, chunk[0])]), mode="r"), None
+
+    rows = contiguous_chunks(n, max(8 * p, 2048))
+    return scan(add_rows, jnp.zeros((p, p), columns.X.dtype), (rows, jnp.zeros(1 if rows is None else len(rows))))[0]
+
+
+def triangular_root(columns: Columns, fold: Array) -> Array:
+    """Upper triangular R with `R'R` the Gram matrix."""
+    upper, _, delicate = _cholesky(columns, fold)
+    return if_any(delicate, lambda: _by_qr(columns, fold), lambda: upper)
+
+
+def inverse_root(columns: Columns, fold: Array, tolerance: Array) -> Array:
+    """The inverse of R, with zeros for each column that lies within `tolerance (p,)` of the span of earlier ones."""
+    _, inverse, delicate = _cholesky(columns, fold)
+    most = columns.training.counts()[fold] - columns.centred
+
+    def set_aside(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Householder QR that skips dependent columns. Row j ends as column j's own row of R, or as zeros."""
+        waiting, upper, rank = state
+        column = waiting[:, j]
+        norm = jnp.sqrt((column**2).sum())
+        keep = (norm > tolerance[j]) & (rank < most)
+        pivot = jnp.abs(column).argmax()
+        mirror = keep * column.at[pivot].add(jnp.sign(column[pivot]) * norm)
+        waiting -= divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, waiting)
+        return waiting.at[pivot].multiply(~keep), upper.at[j].set(keep * waiting[pivot]), rank + keep
 
     def by_qr() -> Array:
-        def add_rows(upper: Array, chunk: tuple[Array | None, Array]) -> tuple[Array, None]:
-            return jnp.linalg.qr(jnp.concatenate([upper, unit_rows(columns, fold, chunk[0])]), mode="r"), None
+        start = _by_qr(columns, fold)
+        upper = jnp.triu(lax.fori_loop(0, len(start), set_aside, (start, jnp.zeros_like(start), 0))[1])
+        kept = jnp.diagonal(upper) != 0
+        return solve_triangular(upper * kept + jnp.diag(~kept), jnp.diag(kept).astype(upper.dtype))
 
-        rows = contiguous_chunks(n, max(8 * p, 2048))
-        return scan(add_rows, jnp.zeros_like(lower), (rows, jnp.zeros(1 if rows is None else len(rows))))[0]
-
-    return if_any(~(inflation < digits_to_spare(lower.dtype) / 20), by_qr, lambda: lower.T * alive)
+    return if_any(delicate, by_qr, lambda: inverse)

@@ -1,0 +1,163 @@
+"""Regression on a few directions derived from X: principal components, and partial least squares."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.boundary import is_traced
+from jaxreg.core.flow import each
+from jaxreg.core.linalg import contract, divide, epsilon, root
+from jaxreg.core.roots import tangent_of
+from jaxreg.core.tree import Array
+from jaxreg.data.columns import Columns, Gram, Scaling
+from jaxreg.data.dataset import Design
+from jaxreg.models.base import option, setting
+from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
+from jaxreg.models.linear import Coefficients
+from jaxreg.models.problem import Sizes
+from jaxreg.results.fit import Fit
+from jaxreg.results.linear import LinearFit
+from jaxreg.solvers.spectrum import Spectrum
+from jaxreg.solvers.triangular import unit_rows
+
+
+class ComponentModel(LeastSquaresModel):
+    n_components: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
+    standardize: bool = option(default=True)
+
+    first = "n_components"
+
+    def default_values(self, n: int, p: int, count: int | None) -> Array | int:
+        return counts_up_to(0, min(p, n - self.intercept), count)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if (self.n_components or 0) > min(n, p):
+            raise ValueError(f"n_components cannot exceed the {n} rows or the {p} columns of X; got {self.n_components}")
+
+
+class PCRFit(LinearFit):
+    """Adds the directions `components (k, p)`, on the standardised columns, and the variance along each."""
+
+    directions: Array
+    variances: Array
+    total_variance: Array
+
+    common = (*LinearFit.common, "directions", "variances", "total_variance")
+
+    def _used(self, values: Array) -> Array:
+        count = self.settings.get("n_components")
+        return values[: int(count)] if count is not None and not count.ndim and not is_traced(count) else values
+
+    @property
+    def components(self) -> Array:
+        return self._used(self.directions)
+
+    @property
+    def explained_variance(self) -> Array:
+        return self._used(self.variances)
+
+    @property
+    def explained_variance_ratio(self) -> Array:
+        return self.explained_variance / self.total_variance
+
+
+class PCR(ComponentModel):
+    """Least squares on the first `n_components` principal components of the centred, standardised columns.
+
+    >>> fit = jr.fit(jr.PCR(3), X, y)
+    >>> fit.components.shape, fit.explained_variance.shape
+    ((3, 10), (3,))
+    """
+
+    def uses_gram(self, sizes: Sizes) -> bool:
+        return sizes.p <= sizes.n
+
+    def factorise(self, columns: Columns, design: Design) -> Any:
+        """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
+        spread = Scaling.of(columns, self.standardize).spread[:, 0]
+        spectrum = Spectrum.of(columns, 1 / spread**2, False, 0)
+        vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
+
+        def on_basis(fold: Array) -> Array:
+            if columns.gram is not None:
+                return contract("rp,pq,sq->rs", vectors[fold] * spread[fold], columns.gram[fold], vectors[fold] * spread[fold])
+            loadings = contract("rn,np->rp", vectors[fold], unit_rows(columns, fold, None)) * spread[fold]
+            return contract("rp,sp->rs", loadings, loadings)
+
+        return vectors, spectrum.data, tangent_of(each(on_basis, jnp.arange(len(spread)))), spread
+
+    def problem_type(self) -> type[LeastSquaresProblem]:
+        return PCRProblem
+
+
+class PCRProblem(LeastSquaresProblem):
+    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+        (vectors, values, change, spread), primal = self.factors, self.columns.gram is not None
+        kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (values[:, None] > 0)
+        gains, roots = divide(kept, values[:, None]), root(self.columns.training.row_weights())[:, None]
+        seen = self.products * spread if primal else (roots * (self.response - self.null.level))[:, 0]
+        scores = contract("kp,krp->kr", seen, vectors)
+        # The derivative of a function of a matrix, by divided differences: equal eigenvalues do it no harm.
+        inverse, apart = divide(1, values), divide(1, values[:, :, None] - values[:, None])
+        inside, outside = kept * scores[:, None], ~kept * scores[:, None]
+        turn = contract("krs,kbs->kbr", change * apart, outside) - contract("krs,kbs->kbr", change, inside * inverse[:, None])
+        turn = gains * turn - ~kept * contract("krs,kbs->kbr", change * apart, inside * inverse[:, None])
+        combined = contract("kbr,krp->kbp", gains * scores[:, None] + tangent_of(turn), vectors)
+        unit = combined if primal else self.columns.transposed_times(roots * combined) * spread[:, None]
+        return self.coefficients(unit * spread[:, None], kept.sum(-1))
+
+    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+        last, most = self.last(), self.model.n_components
+        vectors, values, change, spread = (factor[0] for factor in last.factors)
+        turned = contract("rs,sp->rp", (change * divide(1, values[:, None] - values))[:most], vectors)
+        directions, variances = vectors[:most] + tangent_of(turned), (values + jnp.diagonal(change))
+        if self.columns.gram is None:
+            directions = last.columns.transposed_times(root(last.loss.weights) * directions)[0] * spread * divide(1, root(variances[:most, None]))
+        signs = jnp.sign(jnp.take_along_axis(directions, jnp.abs(directions).argmax(-1, keepdims=True), -1))
+        return PCRFit(**self.linear_fields(solution), directions=directions * signs, variances=variances[:most], total_variance=variances.sum())
+
+
+class PLS(ComponentModel):
+    """Partial least squares: each of `n_components` directions has the largest covariance with what is left of y.
+
+    >>> np.allclose(jr.fit(jr.PLS(10), X, y).coef, jr.fit(jr.OLS(), X, y).coef)
+    True
+    """
+
+    def problem_type(self) -> type[LeastSquaresProblem]:
+        return PLSProblem
+
+
+class PLSProblem(LeastSquaresProblem):
+    def worked_out(self) -> Self:
+        most = self.model.n_components
+
+        def all_counts(gram: Gram, products: Array, spread: Array, rank: Array) -> Array:
+            """Conjugate gradients, with each direction made orthogonal to all earlier ones twice over."""
+            floor = (16 * epsilon(products)) ** 2 * (products**2).sum()
+
+            def add(state: tuple[Array, Array, Array], count: Array) -> tuple[tuple[Array, Array, Array], Array]:
+                left, directions, images = state
+                direction = left * spread**2
+                for _ in range(2):
+                    direction -= contract("r,rp->p", contract("rp,p->r", images, direction), directions)
+                image = gram.times(direction)
+                square = (direction * image).sum()
+                useful = (count < rank) & ((left**2).sum() > floor) & (square > 16 * epsilon(left) * (direction**2).sum())
+                scale = divide(1, root(jnp.where(useful, square, 0)))
+                direction, image = direction * scale, image * scale
+                score = (direction * left).sum()
+                return (left - score * image, directions.at[count].set(direction), images.at[count].set(image)), score * direction
+
+            empty = jnp.zeros((max(most, 1), len(products)), products.dtype)
+            moves = lax.scan(add, (products, empty, empty), jnp.arange(most))[1]
+            return jnp.cumsum(jnp.pad(moves, ((1, 0), (0, 0))), 0)
+
+        spread = Scaling.of(self.columns, self.model.standardize).spread[:, 0]
+        return self._with(factors=self.columns.grams().each(all_counts, self.products, spread, self.ranks))
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+        count = self.values("n_components", settings)
+        return self.coefficients(self.factors[:, count], jnp.minimum(count, self.ranks[:, None]))

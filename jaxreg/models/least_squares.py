@@ -1,0 +1,109 @@
+"""What the models share that choose columns or directions for squared error."""
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.linalg import contract
+from jaxreg.core.tree import Array, index
+from jaxreg.data.columns import Columns
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training
+from jaxreg.models.base import Model, option
+from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
+from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
+from jaxreg.penalties.chosen import Chosen
+from jaxreg.solvers.implicit import differentiable
+from jaxreg.solvers.loss import GramLoss, Loss, Point
+from jaxreg.solvers.row_loss import RowLoss
+from jaxreg.solvers.steps import Steps
+
+
+class LeastSquaresModel(Model):
+    intercept: bool = option(default=True)
+
+    always_gram: ClassVar[bool] = False
+
+    def problem_type(self) -> type["LeastSquaresProblem"]:
+        raise NotImplementedError
+
+    def uses_gram(self, sizes: Sizes) -> bool:
+        return self.always_gram or sizes.is_tall
+
+    def cost(self, sizes: Sizes) -> Cost:
+        n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
+        held = 4 * p * (p if self.uses_gram(sizes) else short)
+        return Cost(held, 3 * p, 2 * n * p * short + 10 * sizes.sets * sizes.targets * held * short, p, per_task=held)
+
+    def factorise(self, columns: Columns, design: Design) -> Any:
+        """Work on the columns alone, with a leading axis of training sets."""
+        return None
+
+    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+        columns = Columns.of(design.X, training, centred=self.intercept, gram=self.uses_gram(brief.sizes))
+        return columns, self.factorise(columns, design)
+
+    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+        columns, factors = prepared
+        problem = self.problem_type()(self, brief, design, target, None, None, factors)  # type: ignore[arg-type]
+        unit, steps = jnp.ones_like(columns.centre)[:, None], Steps.of(columns, single=False)
+        if columns.gram is not None:
+            loss: Loss = GramLoss.of(columns, unit, steps, problem.response)
+        else:
+            loss = RowLoss.of(columns, unit, steps, self.response, target, False)
+        return problem._with(loss=loss, null=loss.at(jnp.zeros_like(unit))).worked_out()
+
+
+class LeastSquaresProblem(LinearProblem):
+    loss: Loss
+    null: Point
+    factors: Any
+
+    @property
+    def columns(self) -> Columns:
+        return self.loss.columns
+
+    @property
+    def products(self) -> Array:
+        """Of each unit column with y, `(K, p)`."""
+        return -self.null.gradient[:, 0]
+
+    @property
+    def ranks(self) -> Array:
+        """The most columns that each training set can support."""
+        return self.columns.training.counts() - self.columns.centred
+
+    def worked_out(self) -> Self:
+        """With the work that all points of the grid share added to `factors`."""
+        return self
+
+    def values(self, name: str, settings: dict[str, Array]) -> Array:
+        """A setting in each lane, `(B,)`."""
+        return jnp.broadcast_to(settings.get(name, getattr(self.model, name)), (lanes(settings),))
+
+    def last(self) -> Self:
+        return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]), factors=index(self.factors, np.s_[-1:]))
+
+    def deviance(self, solution: Coefficients) -> Array:
+        return squares_by_gram(self, self.loss, solution)
+
+    def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, tilt: Array = 0.0) -> Array:
+        """Coefficients that solve least squares on `mask`, with their derivatives."""
+        level = lax.stop_gradient(self.null.level) + jnp.zeros_like(unit[..., :1])
+        penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(tilt, unit.dtype))
+        return differentiable(self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[0]
+
+    def coefficients(self, unit: Array, df: Array, status: Array = np.int8(0), **found: Array) -> Coefficients:
+        """The solution, from coefficients `(K, B, p)` of the unit columns."""
+        coef = unit * self.columns.inverse_spread[:, None]
+        level = self.null.level[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
+        status = jnp.maximum(status, status_where(~jnp.isfinite(level + self.null.gradient.sum(-1)), Status.OVERFLOW))
+        return Coefficients(status, coef, level, df + jnp.zeros_like(level), found=found)
+
+
+def counts_up_to(low: int, high: int, count: int | None) -> Array:
+    """Every whole number in a range, or about `count` of them, evenly spread."""
+    return np.unique(np.linspace(low, max(low, high), count or max(high - low, 0) + 1).round().astype(np.int32))

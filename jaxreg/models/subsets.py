@@ -1,0 +1,161 @@
+"""Least squares on a subset of the columns, found exactly or greedily."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import each
+from jaxreg.core.linalg import contract, whitener
+from jaxreg.core.tree import Array
+from jaxreg.data.columns import Gram
+from jaxreg.models.base import option, setting
+from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
+from jaxreg.models.linear import Coefficients
+from jaxreg.models.problem import Cost, Sizes
+from jaxreg.solvers.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
+from jaxreg.solvers.greedy import Search
+
+_MOST_SEARCHED = 50
+_QUICK_ENUMERATION, _MOST_ENUMERATION = 2e7, 2e10
+
+
+class SubsetModel(LeastSquaresModel):
+    size: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
+    include: Any = option(default=())
+
+    first = "size"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        include = np.atleast_1d(() if self.include is None else self.include)
+        if include.ndim != 1 or (include.size and include.dtype.kind not in "iu"):
+            raise TypeError(f"include must list positions of columns, such as [0, 3]; got {self.include!r}")
+        vars(self)["include"] = tuple(sorted(set(include.tolist())))
+
+    def default_values(self, n: int, p: int, count: int | None) -> Array | int:
+        return counts_up_to(len(self.include), min(p, n - 1 - self.intercept), count)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if any(not 0 <= j < p for j in self.include):
+            raise ValueError(f"include must list columns from 0 to {p - 1}; got {list(self.include)}")
+        if not len(self.include) <= (self.size or 0) <= p:
+            raise ValueError(f"size counts the {len(self.include)} included columns, and cannot exceed the {p} of X; got {self.size}")
+
+
+class SubsetProblem(LeastSquaresProblem):
+    """`factors` holds the coefficients at every size, and whether the search finished."""
+
+    def searches(self, function: Any, *more: Array) -> Array:
+        frozen, forced = lax.stop_gradient(self), np.isin(np.arange(self.design.X.shape[1]), self.model.include)
+
+        def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
+            return function(Search(gram, products, alive, forced, rank), *more)
+
+        return frozen.columns.grams().each(one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more)
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+        size, (coefs, finished) = self.values("size", settings), self.factors
+        unit = coefs[:, size]
+        status = jnp.maximum(status_where(~finished[:, None], Status.OUT_OF_STEPS), status_where(size < len(self.model.include), Status.UNREACHABLE))
+        return self.coefficients(self.on_chosen(unit, unit != 0), (unit != 0).sum(-1), status)
+
+
+class Stepwise(SubsetModel):
+    """Least squares on `size` columns, chosen greedily by the residual sum of squares.
+
+    `direction` is "forward", "backward", or "both", which swaps columns after each addition while that helps.
+    `include` lists columns that are always in; they count towards `size`.
+
+    >>> np.flatnonzero(jr.fit(jr.Stepwise(3, include=[9]), X, y).coef).tolist()
+    [0, 1, 9]
+    """
+
+    direction: str = option(default="forward")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.direction not in ("forward", "backward", "both"):
+            raise ValueError(f'direction must be "forward", "backward" or "both"; got {self.direction!r}')
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if self.direction == "backward" and p + self.intercept > n:
+            raise ValueError('direction="backward" starts from all columns, so it needs more rows than columns; use "forward"')
+
+    def problem_type(self) -> type[LeastSquaresProblem]:
+        return StepwiseProblem
+
+
+class StepwiseProblem(SubsetProblem):
+    def worked_out(self) -> Self:
+        coefs = self.searches(lambda search: getattr(search, self.model.direction)(self.model.size))
+        return self._with(factors=(coefs, jnp.ones(len(coefs), bool)))
+
+
+class BestSubset(SubsetModel):
+    """Least squares on the `size` columns with the least residual sum of squares, by exact search.
+
+    `include` lists columns that are always in; they count towards `size`. Any size can be searched among up to
+    50 other columns, given more rows than columns. Beyond that only small sizes can, such as 4 of 200.
+
+    >>> np.flatnonzero(jr.path(jr.BestSubset(), X, y).select("bic").coef).tolist()
+    [0, 1, 2]
+    """
+
+    always_gram = True
+
+    def enumerates(self, n: int, p: int) -> bool:
+        free, size = p - len(self.include), (self.size or 0) - len(self.include)
+        work = sum(enumeration_work(free, k) for k in range(min(size, 12) + 1)) if size <= 12 else math.inf
+        branches = free <= (_MOST_SEARCHED if n > p + 1 else 24)
+        if not branches and work > _MOST_ENUMERATION:
+            raise ValueError(
+                f"an exact search for size {self.size} among {p} columns and {n} rows would not finish; ask for "
+                f"smaller sizes, give at most {_MOST_SEARCHED} columns and more rows than columns, or use jr.Stepwise"
+            )
+        return not branches or (size <= 2 and work <= _QUICK_ENUMERATION)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        self.enumerates(n, p)
+
+    def cost(self, sizes: Sizes) -> Cost:
+        operations = 1e3 * sizes.sets * sizes.targets * min(1.7**min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
+        return super().cost(sizes)._replace(operations=min(operations, 1e15), batches_targets=False)
+
+    def problem_type(self) -> type[LeastSquaresProblem]:
+        return BestSubsetProblem
+
+
+class BestSubsetProblem(SubsetProblem):
+    def worked_out(self) -> Self:
+        model, (n, p), frozen = self.model, self.design.X.shape, lax.stop_gradient(self)
+        forced = np.array(model.include, int)
+        free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
+        wanted = (jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)).any(-1)
+
+        def search(own: tuple[Array, Array]) -> tuple[Array, Array]:
+            gram, products = own[0][np.ix_(free, free)], own[1][free]
+            if len(forced):
+                whiten = whitener(own[0][np.ix_(forced, forced)][None], jitter(gram))[0]
+                loadings = contract("ij,jp->ip", whiten, own[0][np.ix_(forced, free)])
+                gram -= contract("ip,iq->pq", loadings, loadings)
+                products -= contract("ip,ij,j->p", loadings, whiten, own[1][forced])
+            if not model.enumerates(n, p):
+                masks, finished = leaps_and_bounds(gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps)
+                return masks[: most + 1], finished
+            return jnp.stack([jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]), True
+
+        masks, finished = each(search, (frozen.columns.gram, frozen.products))
+        masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
+
+        def refit(search: Search, masks: Array) -> Array:
+            return jax.vmap(lambda mask: search._with(alive=search.alive & mask).filled(model.size).coef)(masks)
+
+        return self._with(factors=(self.searches(refit, masks), finished))

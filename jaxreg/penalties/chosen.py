@@ -1,0 +1,16 @@
+"""Least squares on chosen columns, written as a penalty so that it shares the one derivative rule."""
+
+import jax.numpy as jnp
+
+from jaxreg.core.tree import Array
+from jaxreg.penalties.base import Penalty
+
+
+class Chosen(Penalty):
+    """Columns outside `mask` stay at 0. Those inside pay `lam * tilt` for each unit of coefficient."""
+
+    mask: Array
+    tilt: Array
+
+    def prox(self, point: Array, step: Array, near: Array) -> Array:
+        return jnp.where(self.mask, point - step * self.lam * self.tilt, 0)

@@ -1,0 +1,82 @@
+"""Fits that know the standard errors of their predictions."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.boundary import is_traced
+from jaxreg.core.distributions import t_radius
+from jaxreg.core.linalg import contract, root
+from jaxreg.core.tree import Array
+from jaxreg.data.matrix import Matrix
+from jaxreg.results.fit import Fit
+from jaxreg.results.linear import LinearFit
+
+
+class UncertainFit(Fit):
+    def _variance_ratio(self, X: Matrix) -> Array:
+        """The variance of each prediction over that of a row of weight 1."""
+        raise NotImplementedError
+
+    def _noise(self) -> Array:
+        """The sd of a row of weight 1."""
+        raise NotImplementedError
+
+    def _noise_df(self) -> Array:
+        raise NotImplementedError
+
+    def predict_se(self, X: Any) -> Array:
+        """The standard error of each prediction, `(m,)`."""
+        return self._at_rows(_standard_error, X)
+
+    def interval(self, X: Any, kind: str = "confidence", level: Any = 0.95, *, offset: Any = None) -> Array:
+        """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row of weight 1."""
+        if kind not in ("confidence", "prediction"):
+            raise ValueError(f'kind must be "confidence" or "prediction"; got {kind!r}')
+        return self._at_rows(_interval, X, self._offset(offset), checked_level(level), float(kind == "prediction"))
+
+
+def checked_level(level: Any) -> Any:
+    if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}")
+    return level
+
+
+def either_side(centre: Array, se: Array, level: Array, df: Array) -> Array:
+    return centre[:, None] + (t_radius(level, df) * se)[:, None] * jnp.array([-1, 1], se.dtype)
+
+
+def _standard_error(fit: UncertainFit, X: Matrix, offset: None) -> Array:
+    return fit._noise() * root(fit._variance_ratio(X))
+
+
+def _interval(fit: UncertainFit, X: Matrix, offset: Array | None, level: Array, new_row: Array) -> Array:
+    centre = fit._linear(X) + (0 if offset is None else offset)
+    return either_side(centre, fit._noise() * root(fit._variance_ratio(X) + new_row), level, fit._noise_df())
+
+
+class CovarianceFit(LinearFit, UncertainFit):
+    """A linear fit with `cov`, the covariance of the intercept and then the coefficients."""
+
+    sigma: Array
+    cov: Array
+    cov_root: Array  # (p, p); the coefficients' covariance is sigma^2 times its product with its transpose
+    centre: Array  # of the columns; there the prediction has the variance ratio `level_ratio`
+    level_ratio: Array
+
+    def _variance_ratio(self, X: Matrix) -> Array:
+        return self.level_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
+
+    def _noise(self) -> Array:
+        return self.sigma
+
+
+def covariance_fields(sigma: Array, cov_root: Array, centre: Array, origin: Array, level_ratio: Array | None) -> dict[str, Array]:
+    """The fields that `CovarianceFit` adds, for one fit. `level_ratio` is None without an intercept."""
+    rows = cov_root
+    if level_ratio is not None:
+        rows = jnp.concatenate([-contract("p,pq->q", centre + origin.sum(0), cov_root)[None], cov_root])
+    cov = contract("pr,qr->pq", rows, rows).at[0, 0].add(0 if level_ratio is None else level_ratio) * sigma**2
+    level_ratio = jnp.zeros_like(sigma) if level_ratio is None else level_ratio
+    return {"sigma": sigma, "cov": cov, "cov_root": cov_root, "centre": centre, "level_ratio": level_ratio}

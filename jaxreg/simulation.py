@@ -1,0 +1,65 @@
+"""Bias and variance along a path, by simulation."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.core.boundary import is_traced, namespace
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.convert import as_array, as_matrix
+from jaxreg.models.base import Model
+from jaxreg.results import text
+from jaxreg.verbs import path
+
+_ENTRIES_AT_ONCE = 1 << 24
+
+
+class BiasVariance(Node):
+    """`bias2`, `variance` and their sum `mse`, each `(L,)` along `grid`: means over the rows of X, without the noise."""
+
+    grid: Array | dict[str, Array]
+    bias2: Array
+    variance: Array
+    mse: Array
+
+    def __repr__(self) -> str:
+        if not text.printable(self):
+            return "BiasVariance(...)"
+        best = int(np.argmin(np.nan_to_num(self.mse, nan=np.inf)))
+        least = text.figures(bias2=self.bias2[best], variance=self.variance[best], mse=self.mse[best])
+        return f"Bias and variance at {len(self.mse)} points; the least error is at point {best}: {least}"
+
+
+def bias_variance(model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any = None, key: Any = None, draws: int = 200) -> BiasVariance:
+    """Refit `model` along `grid` to `draws` copies of `truth` plus Gaussian noise, and split its error in two.
+
+    `truth` is the true mean at each row `(n,)`, a function of X that gives it, or true coefficients `(p,)`.
+    Noise comes in pairs of opposite sign, so the bias of a linear smoother has no simulation error.
+
+    >>> split = jr.bias_variance(jr.Ridge(), X, X[:, 0], 1.0, grid=[10.0, 0.0])
+    >>> bool(split.bias2[0] > 0.5), round(float(split.variance[1]) * len(X))
+    (True, 11)
+    """
+    values = as_matrix(X)
+    (n, p), mean, sd = values.shape, as_array(truth(X) if callable(truth) else truth, "truth"), as_array(noise_sd, "noise_sd")
+    if mean.shape not in ((n,), (p,)):
+        raise ValueError(f"truth must hold the mean of each of the {n} rows, or {p} coefficients; got shape {mean.shape}")
+    if sd.shape not in ((), (n,)) or (not is_traced(sd) and not np.all(sd >= 0)):
+        raise ValueError(f"noise_sd must be one number or one for each row, and not negative; got {noise_sd}")
+    if not isinstance(draws, int | np.integer) or draws < 2:
+        raise ValueError(f"draws must be a whole number of at least 2; got {draws!r}")
+    if isinstance(model, Model) and not model.response.shifts_with_y:
+        raise ValueError("bias_variance adds Gaussian noise, which this family cannot take")
+    mean = mean if mean.shape == (n,) else (values * mean).sum(1)
+    shape = (n, (draws + 1) // 2)
+    noise = np.random.RandomState(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
+    noise = (noise if is_traced(noise) else np.asarray(noise)).astype(np.result_type(values.dtype, np.float32))
+    noise = noise * sd.astype(noise.dtype).reshape(-1, 1)
+    fits = path(model, X, mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1), grid=grid)
+    bias2, variance, size = 0, 0, max(_ENTRIES_AT_ONCE // (len(fits) * draws), 1)
+    for start in range(0, n, size):
+        predictions = fits.predict(values[start : start + size])
+        bias2 += ((predictions.mean(-1) - mean[start : start + size]) ** 2).sum(-1) / n
+        variance += predictions.var(-1).sum(-1) / n
+    return BiasVariance(fits.grid, bias2, variance, bias2 + variance)
