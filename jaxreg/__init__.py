@@ -1,26 +1,39 @@
-"""Regression in pure-functional JAX."""
+"""Regression in pure-functional JAX: a model says what to fit, and five verbs take any model."""
 
-from jaxreg import families, folds
+from jaxreg import basis, families, folds
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
 from jaxreg.data.dataset import Survival
+from jaxreg.engine.chunks import MemoryLimitError
 from jaxreg.folds import Folds
+from jaxreg.formula import design
 from jaxreg.models.base import Model
-from jaxreg.models.net import ElasticNet, Lasso
-from jaxreg.models.ridge import Ridge
-from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import Fit
-from jaxreg.results.path import Path
-from jaxreg.verbs import cross_validate, cv_loss, fit, path
+from jaxreg.models.bayesian import BayesianRidge
 from jaxreg.models.bridge import Bridge
+from jaxreg.models.components import PCR, PLS
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso, fused_signal
 from jaxreg.models.group import GroupLasso
-from jaxreg.results.tuned import Tuned
-from jaxreg.tuning import tune
-from jaxreg.models.bayesian import BayesianRidge
-from jaxreg.models.components import PCR, PLS
 from jaxreg.models.lars import Lars
+from jaxreg.models.local import LocalRegression, Loess
+from jaxreg.models.net import ElasticNet, Lasso
 from jaxreg.models.ols import OLS
+from jaxreg.models.ridge import Ridge
+from jaxreg.models.spline import SmoothingSpline
 from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
+from jaxreg.results.cross_validation import CrossValidation
+from jaxreg.results.fit import Fit
+from jaxreg.results.path import Path
+from jaxreg.results.tuned import Tuned
 from jaxreg.simulation import bias_variance
+from jaxreg.tuning import tune
+from jaxreg.verbs import cross_validate, cv_loss, fit, path
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "OLS", "PCR", "PLS", "BayesianRidge", "BestSubset", "Bridge", "ConvergenceError", "ConvergenceWarning", "CrossValidation",
+    "ElasticNet", "Fit", "Folds", "FusedLasso", "GroupLasso", "Lars", "Lasso", "LocalRegression", "Loess", "MemoryLimitError", "Model",
+    "Path", "Penalized", "Ridge", "SmoothingSpline", "Stagewise", "Stepwise", "Survival", "Tuned", "basis", "bias_variance",
+    "cross_validate", "cv_loss", "design", "families", "fit", "folds", "fused_signal", "path", "tune",
+]

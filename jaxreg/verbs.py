@@ -7,8 +7,7 @@ a row; `offset (n,)`; `tol`, the optimality violation allowed, as a share of the
 
 from typing import Any
 
-import numpy as np
-
+from jaxreg.core.boundary import namespace
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
@@ -18,7 +17,6 @@ from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
-
 
 
 def fit(
@@ -71,10 +69,10 @@ def cross_validate(
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)
     cv = trimmed(call, execute(call, run.cross_validate))
     if not call.boundary.traced:
-        if not call.form.targets and np.all(cv.status):
+        if not call.form.targets and cv.status.all():
             raise ConvergenceError(f"every point of the sweep of {call.given!r} failed: {reason(cv.status)}")
-        refits = np.maximum(cv.best.status, cv.best_1se.status)
-        warn(call, cv.status if np.any(cv.status) else refits, "points" if np.any(cv.status) else "chosen fits")
+        refits = namespace(cv.status).maximum(cv.best.status, cv.best_1se.status)
+        warn(call, cv.status if cv.status.any() else refits, "points" if cv.status.any() else "chosen fits")
     return cv
 
 

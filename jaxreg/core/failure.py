@@ -2,14 +2,14 @@
 
 import enum
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Tree
+from jaxreg.core.tree import Array, Node, Tree, static
 
 
 class ConvergenceError(RuntimeError):
@@ -33,7 +33,7 @@ class Status(enum.IntEnum):
 
 
 REASONS = {
-    Status.UNSCORED: "a held-out loss is not finite; look for wild rows, or at the loss function",
+    Status.UNSCORED: "a held-out loss is not finite; look for wild rows, empty windows or a faulty loss",
     Status.OUT_OF_STEPS: "the solver ran out of steps; raise max_steps, tol or lam",
     Status.OVERFLOW: "the arithmetic overflowed; rescale X, y or offset, or use float64",
     Status.UNBOUNDED: (
@@ -50,15 +50,15 @@ def status_where(condition: Array, status: Status) -> Array:
 
 
 def reason(status: Array) -> str:
-    return REASONS[Status(int(np.max(status)))]
+    return REASONS[Status(int(status.max()))]
 
 
-class Fault(NamedTuple):
+class Fault(Node):
     """A rule about values: `bad` marks the entries that break it, and `axes` names their axes."""
 
     bad: Array
-    message: str
-    axes: tuple[str, ...] = ()
+    message: str = static()
+    axes: tuple[str, ...] = static(default=())
 
 
 def any_fault(faults: Iterable[Fault]) -> Array:
@@ -68,11 +68,11 @@ def any_fault(faults: Iterable[Fault]) -> Array:
 def raise_first(faults: Iterable[Fault], column_names: tuple[str, ...] | None = None) -> None:
     """Raise a ValueError that locates the first broken rule."""
     for fault in faults:
-        if not np.any(bad := np.asarray(fault.bad)):
+        if not (bad := fault.bad if hasattr(fault.bad, "shape") else np.asarray(fault.bad)).any():
             continue
         places = [
             f"{axis} {position}" + (f" ({column_names[position]!r})" if column_names and axis == "column" else "")
-            for axis, position in zip(fault.axes, np.unravel_index(bad.argmax(), bad.shape))
+            for axis, position in zip(fault.axes, np.unravel_index(int(bad.argmax()), bad.shape))
         ]
         raise ValueError(fault.message + (f": first at {', '.join(places)}" if places else ""))
 

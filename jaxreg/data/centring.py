@@ -8,6 +8,10 @@ from jax import lax
 
 from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty, is_traced, namespace
 from jaxreg.core.tree import Array, Node
+from jaxreg.data.compact import Compact
+from jaxreg.data.convert import is_sparse
+from jaxreg.data.matrix import Matrix
+from jaxreg.data.sparse import Sparse
 
 _SAMPLED_AT = np.array([1 / 6, 1 / 2, 5 / 6], np.float32)
 
@@ -44,6 +48,24 @@ def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
     return (high - origin[0]) + (-origin[1] if low is None else low - origin[1])
 
 
+def is_compact(values: Array) -> bool:
+    return not is_sparse(values) and values.dtype.kind in "biu" and values.dtype.itemsize == 1 and values.size > LARGE_BYTES
+
+
+def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[Matrix, Array] | None:
+    """X and its origin, if it is to stay sparse or narrow."""
+    if is_sparse(values):
+        if boundary.traced:
+            raise TypeError("a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad")
+        return Sparse.of(values, np.asarray(live), boundary.dtype, centre)
+    if not is_compact(values):
+        return None
+    if isinstance(values, np.ndarray) and (values.ctypes.data % 64 or not values.flags.c_contiguous):
+        values, source = aligned_empty(values.shape, values.dtype), values
+        values[...] = source
+    return Compact(values, boundary.dtype), np.zeros(values.shape[1])
+
+
 class Staged(Node):
     """An array on its way into compiled code, with whatever centring the host has done."""
 
@@ -65,6 +87,13 @@ class Staged(Node):
             np.subtract(values, origin, out=centred)
         centred[~known] = 0
         return cls(centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None)
+
+    @classmethod
+    def of_matrix(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":
+        """As `of`, but sparse and narrow-integer matrices keep their form, and are not centred."""
+        if packed := pack(values, live, centre, boundary):
+            return cls(packed[0], np.stack(split(packed[1], boundary.dtype)))
+        return cls.of(values, live, centre, boundary)
 
     def finish(self, centre: bool) -> tuple[Array, Array]:
         """The values, 0 in deleted rows, and their origin `(2, ...)`."""

@@ -35,7 +35,7 @@ class Gram(Node):
     def column(self, j: Array) -> Array:
         if self.matrix is not None:
             return self.matrix[j]
-        return self._against((self.X.columns(j[None])[0] - self.centre[j]) * self.inverse_spread[j])
+        return self._against((self.X.column(j) - self.centre[j]) * self.inverse_spread[j])
 
     def _against(self, values: Array) -> Array:
         weighted = self.weights * values

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.tree import Array
+from jaxreg.data import frames
 
 
 def is_numeric(array: Array) -> bool:
@@ -15,6 +16,12 @@ def is_numeric(array: Array) -> bool:
 
 def as_array(value: Any, name: str) -> Array:
     """A numeric NumPy or JAX array."""
+    if isinstance(value, np.ndarray | jax.Array) and type(value) is not np.ma.MaskedArray and value.dtype.kind == "f":
+        return np.asarray(value) if isinstance(value, np.ndarray) else value
+    if frames.is_frame(value):
+        return frames.frame_values(value, name)
+    if hasattr(value, "to_frame"):
+        return frames.series_values(value, name)
     if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
         return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
@@ -29,14 +36,20 @@ def as_array(value: Any, name: str) -> Array:
     return array
 
 
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "tocsc")
+
+
 def data_type(value: Any, array: Array) -> list[np.dtype[Any]]:
     """The precision that `value` asks for. A list asks for none."""
     return [] if isinstance(value, list | tuple) else [array.dtype]
 
 
 def as_matrix(X: Any) -> Array:
-    """X as `(n, p)`."""
-    array = as_array(X, "X")
+    """X as `(n, p)`. A SciPy sparse matrix stays as it is."""
+    array = X if is_sparse(X) and X.ndim == 2 else as_array(X, "X")
+    if not is_numeric(array):
+        raise TypeError(f"X must hold real numbers, not {array.dtype}")
     if array.ndim not in (1, 2):
         raise ValueError(f"X must have shape (n, p), or (n,) for one predictor; got {array.shape}")
     return array[:, None] if array.ndim == 1 else array
@@ -61,6 +74,6 @@ def as_labels(value: Any, name: str) -> tuple[Array, Array]:
         distinct, codes = np.unique(labels, return_inverse=True)
     except TypeError:
         raise ValueError(f"{name} has missing labels, or labels of mixed types; fill them in") from None
-    if np.any(missing := labels != labels):
+    if np.any(missing := np.not_equal(labels, labels) if labels.dtype.kind in "fmMO" else np.False_):
         raise ValueError(f"{name} has a missing label: first at position {missing.argmax()}")
     return distinct, codes

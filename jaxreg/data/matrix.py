@@ -1,19 +1,23 @@
-"""The design matrix, behind the few operations that solvers need."""
+"""The design matrix, behind the few operations that solvers need. This file holds the dense float forms."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxreg.core.linalg import contract
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, static
 
 
 class Matrix(Node):
     """A dense float `(n, p)` matrix."""
 
     values: Array
+
+    is_dense: ClassVar[bool] = True
+    is_sparse: ClassVar[bool] = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -24,23 +28,25 @@ class Matrix(Node):
         return self.values.dtype
 
     def dense(self) -> Array:
-        return self.values
+        return self.rows(None)
 
     def rows(self, rows: Array | None) -> Array:
-        """Some rows, or all for None. A position past the end stands for the last row."""
+        """Some rows, or all for None. A position past the end stands for any row."""
         return self.values if rows is None else self.values.at[rows].get(mode="clip")
 
-    def columns(self, columns: Array) -> Array:
-        """Some columns, as the rows of an `(m, n)` array."""
-        return self.values.at[:, columns].get(mode="promise_in_bounds").T
+    def column(self, j: Array) -> Array:
+        return self.take(j[None]).dense()[:, 0]
+
+    def take(self, columns: Array) -> "Matrix":
+        return Matrix(self.values.at[:, columns].get(mode="promise_in_bounds"))
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
         """`(..., p) -> (..., n)`, or the entries of it at `rows`."""
         return contract("...p,np->...n", coef, self.rows(rows))
 
-    def transposed_times(self, residual: Array) -> Array:
-        """`(..., n) -> (..., p)`."""
-        return contract("...n,np->...p", residual, self.values)
+    def transposed_times(self, residual: Array, power: int = 1) -> Array:
+        """`(..., n) -> (..., p)`, with every entry of the matrix raised to `power`."""
+        return contract("...n,np->...p", residual, self.values**power)
 
     def bad_cells(self, locate: bool) -> Array:
         """Where NaN or infinity is: by cell if `locate`, else by row, which needs no `(n, p)` array."""
@@ -52,33 +58,49 @@ class Matrix(Node):
         """`X * scale` for a solver's steps. If `single`, float32 will do, and there will be many steps."""
         if not single:
             return Scaled(self, scale)
-        return SingleCopy(lax.optimization_barrier((self.values * scale).astype(np.float32).T), None)
+        return Scaled(Transposed(lax.optimization_barrier((self.values * scale).astype(np.float32).T)), None)
+
+
+class Transposed(Matrix):
+    """Held as `(p, n)`, so that each column is in one piece. It serves `take` and the two products."""
+
+    def take(self, columns: Array) -> Matrix:
+        return Transposed(self.values.at[columns].get(mode="promise_in_bounds"))
+
+    def times(self, coef: Array, rows: Array | None = None) -> Array:
+        return contract("...p,pn->...n", coef, self.values)
+
+    def transposed_times(self, residual: Array, power: int = 1) -> Array:
+        return contract("...n,pn->...p", residual, self.values)
+
+
+class RowSharded(Matrix):
+    """Equal runs of rows lie on different devices. Any list of rows has an equal part from each, in order."""
+
+    shards: int = static()
+
+    def rows(self, rows: Array | None) -> Array:
+        if rows is None:
+            return self.values
+        (n, p), local = self.shape, rows.reshape(self.shards, -1)
+        local = local - n // self.shards * np.arange(self.shards, dtype=np.int32)[:, None]
+        parts = jax.vmap(lambda part, rows: part.at[rows].get(mode="clip"))(self.values.reshape(self.shards, -1, p), local)
+        return parts.reshape(-1, p)
 
 
 class Scaled(Node):
-    """A matrix times a scale for each column."""
+    """A matrix times a scale for each column. Products run in the matrix's precision and come back in the caller's."""
 
-    source: Any
-    scale: Array
+    matrix: Any
+    scale: Array | None
 
-    def columns(self, columns: Array) -> Array:
-        return self.source.columns(columns) * self.scale[columns, None]
-
-    def times(self, coef: Array) -> Array:
-        return self.source.times(coef * self.scale)
-
-    def transposed_times(self, residual: Array) -> Array:
-        return self.source.transposed_times(residual) * self.scale
-
-
-class SingleCopy(Scaled):
-    """The same as a float32 `(p, n)` copy: twice as quick to multiply by, with each column in one piece."""
-
-    def columns(self, columns: Array) -> Array:
-        return self.source.at[columns].get(mode="promise_in_bounds")
+    def take(self, columns: Array) -> "Scaled":
+        return Scaled(self.matrix.take(columns), None if self.scale is None else self.scale[columns])
 
     def times(self, coef: Array) -> Array:
-        return contract("...p,pn->...n", coef.astype(np.float32), self.source).astype(coef.dtype)
+        scaled = coef if self.scale is None else coef * self.scale
+        return self.matrix.times(scaled.astype(self.matrix.dtype)).astype(coef.dtype)
 
     def transposed_times(self, residual: Array) -> Array:
-        return contract("...n,pn->...p", residual.astype(np.float32), self.source).astype(residual.dtype)
+        product = self.matrix.transposed_times(residual.astype(self.matrix.dtype)).astype(residual.dtype)
+        return product if self.scale is None else product * self.scale

@@ -21,11 +21,15 @@ class Moments(Node):
     mean: Array  # (K, p)
     variance: Array  # (K, p), exactly 0 for a constant column
     covariance: Array | None  # (K, p, p)
-    chunks: Chunks
+    chunks: Chunks  # these two serve `against`, which goes with `covariance`
     chunk_mean: Array  # (M, p)
 
     @classmethod
     def of(cls, X: Matrix, training: Training, *, covariance: bool) -> Self:
+        if not (X.is_dense or covariance):
+            weights = training.row_weights()
+            mean, square = X.transposed_times(weights), X.transposed_times(weights, power=2)
+            return cls(mean, jnp.where(square - mean**2 <= 256 * epsilon(mean) * square, 0, square - mean**2), None, None, None)
         chunks, p = training.chunks(), X.shape[1]
 
         def add_chunk(sums: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -56,7 +60,7 @@ class Moments(Node):
             mean=self.mean[-1:],
             variance=self.variance[-1:],
             covariance=None if self.covariance is None else self.covariance[-1:],
-            chunks=self.chunks._with(mix=self.chunks.mix[-1:]),
+            chunks=self.chunks and self.chunks._with(mix=self.chunks.mix[-1:]),
         )
 
     def against(self, X: Matrix, y: Array) -> tuple[Array, Array, Array]:

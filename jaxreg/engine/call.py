@@ -18,7 +18,16 @@ from jaxreg.results.path import Path
 def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     """The result of `compiled(job)`, with each fit in it told what it came from."""
     job, boundary, plan = call.job, call.boundary, call.job.plan
-    result, origin, flagged = boundary.run(compiled, job, *more, solver=True)
+
+    def run() -> Any:
+        return jax.block_until_ready(boundary.run(compiled, job, *more, solver=True))
+
+    if plan.watched:
+        sizes, chunking = plan.sizes, plan.chunking
+        groups = 1 if chunking.folds >= len(job.splits or ()) else 1 + -(-len(job.splits) // chunking.folds)
+        result, origin, flagged = progress.run_watched(run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets))
+    else:
+        result, origin, flagged = boundary.run(compiled, job, *more, solver=True)
     if not boundary.traced and flagged:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
@@ -43,7 +52,7 @@ def trimmed(call: Call, result: Any) -> Any:
 
 def require(call: Call, status: Array, what: str) -> None:
     """In a plain call: raise if the one thing asked for failed, or warn once if some of several did."""
-    if call.boundary.traced or not np.any(status):
+    if call.boundary.traced or not status.any():
         return
     if np.size(status) == 1:
         raise ConvergenceError(f"{what} of {call.given!r} failed: {reason(status)}")
@@ -51,6 +60,6 @@ def require(call: Call, status: Array, what: str) -> None:
 
 
 def warn(call: Call, status: Array, noun: str) -> None:
-    if not call.boundary.traced and np.any(status):
-        message = f"{np.count_nonzero(status)} of {np.size(status)} {noun} of {call.given!r} failed and are NaN: {reason(status)}"
+    if not call.boundary.traced and status.any():
+        message = f"{int((status > 0).sum())} of {np.size(status)} {noun} of {call.given!r} failed and are NaN: {reason(status)}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))

@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreg.core import sharding
 from jaxreg.core.boundary import Boundary, is_traced, namespace
 from jaxreg.core.tree import Array
-from jaxreg.data.centring import Staged
-from jaxreg.data.convert import as_array, as_labels, as_matrix, data_type, is_numeric, per_row
+from jaxreg.data import frames
+from jaxreg.data.centring import Staged, is_compact
+from jaxreg.data.convert import as_array, as_labels, as_matrix, data_type, is_numeric, is_sparse, per_row
 from jaxreg.data.dataset import Survival
 from jaxreg.engine import chunks
 from jaxreg.engine.grid import Grid
 from jaxreg.engine.job import Job, Plan, centres_y
 from jaxreg.engine.scores import find_score
-from jaxreg.engine.splits import make_splits
+from jaxreg.engine.splits import Cut, make_splits
 from jaxreg.families import Binomial, Cox
 from jaxreg.folds import Folds
 from jaxreg.models.base import Model
@@ -68,6 +70,7 @@ def intake(
     targets = response.shape[1] if wide else 1
     weights = None if weights is None else per_row(weights, "weights", n)
     offset = None if offset is None else per_row(offset, "offset", n, *wide)
+    frames.check_aligned(X, y=y, weights=weights, offset=offset, folds=validation and validation.folds)
     start = _start(init, p, response.shape[1:])
     folds = validation and validation.folds
     arguments = (model, values, response, event, weights, offset, tol, start, folds if isinstance(folds, Folds) else None)
@@ -84,11 +87,13 @@ def intake(
     model.check(n, p)
 
     max_memory = None if max_memory is None else chunks.parse_bytes(max_memory)
-    row_limit = chunks.rows_per_chunk(p, boundary.dtype.itemsize, max_memory)
+    row_shards, target_shards = sharding.shards(values, 0), sharding.shards(response, 1)
+    row_limit = n if row_shards > 1 else chunks.rows_per_chunk(p, boundary.dtype.itemsize, max_memory)
+    row_shards = 1 if validation and validation.key is not None and boundary.traced else row_shards
     live = np.ones(n, bool) if weights is None else weights != 0
     splits, loss, keep = None, None, ("path",) if sweep else ()
     if validation is not None:
-        splits, loss = make_splits(folds, validation.key, n, row_limit, X, y), validation.loss
+        splits, loss = make_splits(folds, validation.key, n, Cut(row_limit, row_shards), X, y, model.leaves_out_cheaply(p)), validation.loss
         keep = _keep(validation.keep, bool(wide) and targets > 1)
         live = live & splits.used()
         if isinstance(folds, int | np.integer) and not is_traced(live) and 0 < live.sum() < folds:
@@ -99,18 +104,18 @@ def intake(
     k, points, itemsize = len(splits or ()), sweep.size if sweep else 1, boundary.dtype.itemsize
     first = model.ranges().get(str(model.first))
     largest = getattr(model, str(model.first)) if first and first.fixed else None
-    sizes = Sizes(n, p, k + (splits is None or sweep is not None), points, targets, itemsize, n * p * itemsize, largest)
+    sizes = Sizes(n, p, k + (splits is None or sweep is not None), points, targets, itemsize, _bytes(values, itemsize), largest, is_sparse(values))
     cost = model.cost(sizes)
     score = find_score(loss, model.response)
     scored = 0 if splits is None else n if score.all_rows or splits.test_rows is None else splits.test_rows.shape[1]
     returned = (2 + points * ("path" in keep)) * cost.per_fit + points * (k + n * ("predictions" in keep))
-    held = sizes.x_bytes + (n + returned) * targets * itemsize
+    held = sizes.x_bytes / row_shards + (n + returned) * targets * itemsize / target_shards
     chunking = chunks.plan(cost, sizes, k, scored + n * ("predictions" in keep), held, max_memory)
-    watched = not boundary.traced and cost.operations > _WATCHED_OPERATIONS
+    watched = not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
 
     job = Job(
         model,
-        Staged.of(values, live, model.centres, boundary),
+        Staged.of_matrix(values, live, model.centres, boundary),
         Staged.of(response, live, centres_y(model), boundary),
         None if event is None else boundary.cast(event),
         None if weights is None else boundary.cast(weights),
@@ -119,9 +124,15 @@ def intake(
         sweep,
         _accuracy(tol, max_steps, sweep, boundary),
         None if start is None else boundary.cast(start),
-        Plan(sizes, chunking, row_limit, bool(wide), loss, keep, watched),
+        Plan(sizes, chunking, row_limit, bool(wide), loss, keep, row_shards, target_shards, watched),
     )
-    return Call(job, boundary, given, Form(False, bool(wide), offset is not None, None, classes))
+    return Call(job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes))
+
+
+def _bytes(values: Array, itemsize: int) -> int:
+    if is_sparse(values):  # rounded up, because it is compiled in
+        return int(2 ** (np.ceil(2 * np.log2(values.nnz + values.shape[1])) / 2)) * (itemsize + 4)
+    return values.size * (1 if is_compact(values) else itemsize)
 
 
 def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[Any, Any] | None]:
@@ -141,14 +152,14 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
 
 def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
     """Any two labels become 0 and 1, in sorted order."""
-    labels = np.asarray(y)
+    xp = namespace(y)
+    labels = xp.asarray(y)
     if is_numeric(labels):
-        known = labels[np.isfinite(labels)]
-        low, high = (known.min(), known.max()) if len(known) else (0, 1)
-        if (low >= 0 and high <= 1) or low == high or np.any((known != low) & (known != high)):
-            return y, None
-        coded = np.where(np.isfinite(labels), labels == high, labels)
-        return namespace(y).asarray(coded), (low.item(), high.item())  # type: ignore[union-attr]
+        known = xp.isfinite(labels)
+        low, high = xp.where(known, labels, np.inf).min(), xp.where(known, labels, -np.inf).max()
+        if (low >= 0 and high <= 1) or low >= high or (known & (labels != low) & (labels != high)).any():
+            return labels, None
+        return xp.where(known, labels == high, labels), (low.item(), high.item())
     distinct, codes = as_labels(labels, "y")
     if len(distinct) != 2:
         raise ValueError(f"y must hold two labels for the binomial family; got {len(distinct)}: {distinct[:5].tolist()}")

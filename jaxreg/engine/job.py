@@ -11,7 +11,7 @@ from jaxreg.core.failure import Fault, any_fault
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.centring import Staged
 from jaxreg.data.dataset import Design, Survival, Target
-from jaxreg.data.matrix import Matrix
+from jaxreg.data.matrix import Matrix, RowSharded
 from jaxreg.data.training import Training
 from jaxreg.engine.chunks import Chunking
 from jaxreg.engine.grid import Grid
@@ -32,6 +32,8 @@ class Plan(NamedTuple):
     several_targets: bool
     loss: Any = None
     keep: tuple[str, ...] = ()
+    row_shards: int = 1
+    target_shards: int = 1
     watched: bool = False  # long enough to report its progress, and to be stopped
 
 
@@ -58,12 +60,17 @@ class Job(Node):
         weights = jnp.where(live, weights, 0)
         scale = jax.lax.stop_gradient(weights.max())
         scale *= (weights / scale).sum() / count
-        design = Design(Matrix(values), origin, weights / scale, scale, count)
+        design = Design(self._matrix(values), origin, weights / scale, scale, count)
         offset = None if self.offset is None else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
         target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
         opened = OpenJob(self, design, target, family)
         invalid = any_fault(opened.faults(locate=False))
         return opened._replace(invalid=invalid)
+
+    def _matrix(self, values: Array | Matrix) -> Matrix:
+        if isinstance(values, Matrix):
+            return values
+        return RowSharded(values, self.plan.row_shards) if self.plan.row_shards > 1 else Matrix(values)
 
 
 def centres_y(model: Model) -> bool:
@@ -83,11 +90,11 @@ class OpenJob(NamedTuple):
         several = self.job.plan.several_targets
         return self.invalid | any_fault(self.target_faults(self.target)) if several else self.invalid
 
-    def brief(self) -> Brief:
+    def brief(self, splits: Splits | None) -> Brief:
         job, grid = self.job, self.job.grid
         accuracy = job.accuracy._with(max_steps=jnp.where(self.invalid, 0, job.accuracy.max_steps))
         counted = grid is not None and grid.counted is not None
-        return Brief(accuracy, {} if grid is None else grid.given, job.plan.sizes, job.plan.chunking.block, grid is not None, counted)
+        return Brief(accuracy, {} if grid is None else grid.given, splits and splits.test_rows, job.plan.sizes, job.plan.chunking.block, grid is not None, counted, job.splits is not None and job.splits.row_by_row)
 
     def training(self, splits: Splits | None, with_all_rows: bool = True) -> Training:
         if splits is None:
@@ -129,7 +136,7 @@ class OpenJob(NamedTuple):
             yield Fault(~jnp.isfinite(target.offset), "offset has NaN or infinity", ROW_AXES)
         counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
         for fault in self.family.faults(target.y):
-            yield fault._replace(bad=fault.bad & counted) if fault.axes else fault
+            yield fault._with(bad=fault.bad & counted) if fault.axes else fault
 
     def _split_faults(self, splits: Splits) -> Iterator[Fault]:
         for side in (splits.train, splits.test):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.core import progress
 from jaxreg.core.failure import Status, any_fault, spoil, status_where
-from jaxreg.core.flow import chunk_indices, each, in_chunks, scan
+from jaxreg.core.flow import chunk_indices, each, even_size, scan
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, Node, index, join
 from jaxreg.data.dataset import Target
@@ -54,16 +54,33 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
         if not (within.per or within.fixed) and np.ndim(value := getattr(model, name))
     }
 
-    def of_target(column: Array) -> Any:
-        target, start = jax.tree.map(lambda a: a[:, column] if a.ndim == 2 else a, (opened.target, job.start))
+    shards, count = job.plan.target_shards, job.plan.sizes.targets
+    own, shared = (opened.target, job.start), jax.tree.map(lambda a: a.ndim < 2, (opened.target, job.start))
+
+    def of_target(own: Any, settings: Settings) -> Any:
+        target, start = own
         bad = opened.invalid | any_fault(opened.target_faults(target))
-        return _set_aside_common(function(_Task(model._with(**index(own_settings, column)), target, start, status_where(bad, Status.BAD_INPUT))))
+        return _set_aside_common(function(_Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT))))
 
-    def of_chunk(columns: Array) -> Any:
-        return jax.vmap(of_target)(columns) if len(columns) > 1 else index(of_target(columns[0]), None)
+    def of_shard(arrays: Any, settings: Settings) -> Any:
+        def of_column(column: Array) -> Any:
+            return of_target(jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared), index(settings, column))
 
-    own, common = in_chunks(of_chunk, job.plan.sizes.targets, job.plan.chunking.targets)
-    return _put_back_common(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), own), index(common, 0))
+        def of_chunk(columns: Array) -> Any:
+            results, common = jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
+            return results, index(common, np.s_[:1])
+
+        results, common = each(of_chunk, jnp.asarray(chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets))))
+        return join(results, count // shards), index(common, (0, 0))
+
+    if shards == 1:
+        results, common = of_shard(own, own_settings)
+    else:  # each device walks through its own targets
+        arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
+        axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
+        results, common = jax.vmap(of_shard, (axes, 0))(arrays, {name: value.reshape(shards, -1) for name, value in own_settings.items()})
+        results, common = join(results, count), index(common, 0)
+    return _put_back_common(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), common)
 
 
 def _is_fit(node: Any) -> bool:
@@ -82,7 +99,7 @@ def _put_back_common(tree: Any, common: list[dict[str, Any]]) -> Any:
 
 def _poser(opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> Callable[[_Task], Problem]:
     """Do the work that targets share, and return what poses each one's problem."""
-    brief = opened.brief()
+    brief = opened.brief(splits)
     prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), brief)
     return lambda task: task.model.pose(prepared, opened.design, task.target, brief)
 
@@ -106,13 +123,20 @@ def _score(opened: OpenJob, problem: Problem, solution: Solution, splits: Splits
         if keep:
             tested = response_scale(held, at_rows(eta, held.rows) if score.all_rows else eta)
             sums += held.everywhere(jnp.where(held.weights > 0, held.weights * tested, 0))
+        if splits.row_by_row:
+
+            def of_row(row: Array) -> Array:
+                return score.function(held._replace(rows=row, weights=held.weights[row]), eta[:, row])
+
+            return sums, jax.lax.map(of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1]))
         loss = score.function(held, eta)
         return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
 
     sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
     sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
+    loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
-    status = jnp.maximum(jnp.where(test_weights.sum(-1, keepdims=True) > 0, status, 0), task.status)
+    status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
     return _Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
 
 
@@ -196,7 +220,7 @@ def cv_loss(job: Job, starts: Array | None = None) -> tuple[tuple[Array, Array, 
     splits: Any = job.splits
     grouped = job.plan.chunking.folds < len(splits)
     pose = None if grouped else _poser(opened, splits, False)
-    fold_weight = splits.test_weights(opened.design.weights).sum(-1)
+    fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: _Task) -> tuple[Array, Array, Array | None]:
         def score(some: Splits, pose: Callable[[_Task], Problem]) -> tuple[_Scores, Solution]:
@@ -217,7 +241,7 @@ def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
     opened = job.open()
     splits: Any = job.splits
     grouped = job.plan.chunking.folds < len(splits)
-    test_weights = splits.test_weights(opened.design.weights)
+    fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: _Task, problem: Problem, settings: Settings) -> CrossValidation:
         def visit(solution: Solution, chunk: Settings) -> tuple[Fit, _Scores | None]:
@@ -231,7 +255,7 @@ def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
         fits, scores = _along_grid(opened, problem, settings, visit)
         scores = _over_fold_groups(opened, of_group) if grouped else scores
         status = jnp.maximum(scores.status, fits.status)
-        mean, se = spoil(mean_and_se(scores.loss.T, test_weights.sum(-1)), status > 0)
+        mean, se = spoil(mean_and_se(scores.loss.T, fold_weight), status > 0)
         index_min, index_1se, at_edge = choose(mean, se, simplicity(problem.model, settings))
         chosen, everything = jnp.stack([index_min, index_1se]), problem.last()
         start = fits._warm_start()
@@ -241,7 +265,7 @@ def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
         if predictions is not None:
             seen = opened.design.weights * splits.test.sum(0)[splits.cell]
             predictions = spoil(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
-        fold_loss = jnp.where(test_weights.sum(-1, keepdims=True) > 0, scores.loss.T, jnp.nan)
+        fold_loss = jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan)
         kept = Path(None, fits) if "path" in job.plan.keep else None
         return CrossValidation(None, fold_loss, mean, se, status, index_min, index_1se, at_edge, best._point(0), best._point(1), kept, predictions)
 

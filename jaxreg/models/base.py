@@ -63,7 +63,6 @@ class Model(Node):
     rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
-    takes_any_matrix: ClassVar[bool] = False  # sparse and narrow-integer X stay as they are
     starts_warm: ClassVar[bool] = False  # its solver gains from a guess at the coefficients
 
     solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
@@ -146,6 +145,10 @@ class Model(Node):
             if not within.fixed and (value := getattr(self, name)) is not None:
                 axes = (within.per or "position",) * jnp.ndim(value)
                 yield Fault(within.excludes(value), f"{name} must be {within.describe()}", axes)
+
+    def leaves_out_cheaply(self, p: int) -> bool:
+        """Whether its problem can predict each row from all the others in one pass, if the brief asks."""
+        return False
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
         """The default grid if the shape of X decides it; else its length, for `Problem.default_grid` to fill."""

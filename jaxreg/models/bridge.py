@@ -1,9 +1,9 @@
 """Bridge regression."""
 
 from jaxreg.core.tree import Array
+from jaxreg.data.columns import Scaling
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.data.columns import Scaling
 from jaxreg.penalties.power import Power
 
 

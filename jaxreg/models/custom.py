@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jaxreg.core.tree import Array, Node, static
-from jaxreg.models.penalised import PenalisedModel
 from jaxreg.data.columns import Scaling
+from jaxreg.models.penalised import PenalisedModel
 from jaxreg.penalties.custom import Custom
 
 

@@ -13,11 +13,11 @@ from jaxreg.core.linalg import divide, largest
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
 from jaxreg.data.centring import Staged
+from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.models.base import Range, option, setting
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedModel, PenalisedProblem
-from jaxreg.data.columns import Scaling
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
 from jaxreg.penalties.taut_string import total_variation_prox

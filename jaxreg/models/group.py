@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.tree import Array
+from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_labels
 from jaxreg.models.base import option, setting
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.data.columns import Scaling
 from jaxreg.penalties.group import Groups
 
 

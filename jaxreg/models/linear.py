@@ -9,6 +9,7 @@ from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Design, Target
+from jaxreg.data.matrix import RowSharded
 from jaxreg.data.training import at_rows, contiguous_chunks
 from jaxreg.families import Cox, Gaussian
 from jaxreg.models.problem import Problem, Solution
@@ -48,7 +49,8 @@ class LinearProblem(Problem):
     def over_rows(self, function: Any, points: int) -> Any:
         """`function(rows)` for chunks of all rows, stacked."""
         n, p = self.design.X.shape
-        rows = contiguous_chunks(n, n if n * points <= ROW_CHUNK_ENTRIES else max(ROW_CHUNK_ENTRIES // max(points, p), 64))
+        whole = n * points <= ROW_CHUNK_ENTRIES or isinstance(self.design.X, RowSharded)
+        rows = contiguous_chunks(n, n if whole else max(ROW_CHUNK_ENTRIES // max(points, p), 64))
         return each(lambda chunk: function(chunk[0]), (rows, jnp.zeros(1 if rows is None else len(rows))))
 
     def _eta(self, solution: Coefficients, rows: Array | None) -> Array:

@@ -9,10 +9,10 @@ from jax import lax
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array
+from jaxreg.data.columns import Scaling
 from jaxreg.data.dataset import Design
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.data.columns import Scaling
 from jaxreg.penalties.net import Net
 
 

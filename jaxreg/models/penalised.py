@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import chunk_indices, scan
-from jaxreg.core.linalg import contract, divide, epsilon, inner
+from jaxreg.core.linalg import contract, divide, epsilon
 from jaxreg.core.roots import follow_root
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns, Scaling
@@ -29,7 +29,6 @@ from jaxreg.solvers.row_loss import RowLoss
 from jaxreg.solvers.steps import Steps
 
 
-
 class Prepared(Node):
     columns: Columns
     steps: Steps
@@ -42,7 +41,6 @@ class PenalisedModel(Model):
     standardize: bool = option(default=True)
 
     first = "lam"
-    takes_any_matrix = True
     starts_warm = True
 
     def __post_init__(self) -> None:
@@ -85,8 +83,8 @@ class PenalisedModel(Model):
         if self.uses_gram(sizes):
             return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=int(np.clip(p // 100, 3, 10)) * wider)
         held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
-        operations = 30 * fits * sizes.x_bytes / sizes.itemsize
-        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=3 * wider, streams=True, batches_targets=n * p < 1e5)
+        operations = 30 * fits * (sizes.x_bytes if sizes.sparse else n * p)
+        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=(1 if sizes.sparse else 3) * wider, streams=True, batches_targets=n * p < 1e5)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
@@ -111,7 +109,7 @@ class PenalisedProblem(LinearProblem):
         if columns.gram is not None:
             return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
         n, p = design.X.shape
-        pools = type(model.family) is not Gaussian and 4 * p <= n and n * p >= 1e5 and p <= 2000
+        pools = type(model.family) is not Gaussian and design.X.is_dense and 4 * p <= n and n * p >= 1e5 and p <= 2000
         return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
 
     def deviance(self, solution: Coefficients) -> Array:

@@ -17,12 +17,14 @@ class Sizes(NamedTuple):
     itemsize: int
     x_bytes: int
     largest: float | None = None  # of a first setting that is compiled in
+    sparse: bool = False
 
     @property
     def is_tall(self) -> bool:
         """Whether a product with a Gram matrix costs less than one with the rows, and those matrices are small."""
         held = 3 * min(self.sets, 32) * self.p**2 * self.itemsize
-        return self.p <= max(0.6 * self.n, 128) and held <= max(1.5 * self.x_bytes, 1 << 29)
+        cheap = not self.sparse or self.p**2 * self.itemsize <= self.x_bytes
+        return cheap and self.p <= max(0.6 * self.n, 128) and held <= max(1.5 * self.x_bytes, 1 << 29)
 
 
 class Cost(NamedTuple):
@@ -44,10 +46,12 @@ class Brief(Node):
 
     accuracy: Accuracy
     grid: dict[str, Array]  # the swept values that are known beforehand
+    test_rows: Array | None  # (folds, m), where each fold will be asked to predict, if that is not all rows
     sizes: Sizes = static()
     block: int = static()
     sweeps: bool = static()
     needs_grid: bool = static()
+    leave_one_out: bool = static()  # the one fold is all rows, and each row is to be predicted from the others
 
 
 class Solution(Node):

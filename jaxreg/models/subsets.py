@@ -150,7 +150,7 @@ class BestSubsetProblem(SubsetProblem):
             if not model.enumerates(n, p):
                 masks, finished = leaps_and_bounds(gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps)
                 return masks[: most + 1], finished
-            return jnp.stack([jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]), True
+            return jnp.stack([jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]), jnp.array(True)
 
         masks, finished = each(search, (frozen.columns.gram, frozen.products))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)

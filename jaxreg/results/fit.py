@@ -12,8 +12,9 @@ from jaxreg.core.boundary import Boundary, is_traced, namespace
 from jaxreg.core.failure import Status, spoil
 from jaxreg.core.flow import each
 from jaxreg.core.tree import Array, Node, static
-from jaxreg.data.centring import in_two_parts, measured_from
-from jaxreg.data.convert import as_matrix, per_row
+from jaxreg.data import frames
+from jaxreg.data.centring import in_two_parts, measured_from, pack
+from jaxreg.data.convert import as_matrix, is_sparse, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
 
@@ -72,15 +73,18 @@ class Fit(Node):
 
     def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
         """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
-        values = as_matrix(X)
+        values = as_matrix(frames.select(X, self.form.names))
+        frames.check_aligned(X, offset=offset)
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         if offset is not None:
-            wide = [(len(values), self.status.shape[-1])] if self.form.targets else []
-            offset = per_row(offset, "offset", len(values), *wide)
+            wide = [(values.shape[0], self.status.shape[-1])] if self.form.targets else []
+            offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        return boundary.run(_evaluate, _Method(function), self, in_two_parts(values, boundary), offset, options)
+        packed = None if self.is_costly else pack(values, np.ones(values.shape[0], bool), False, boundary)
+        rows = packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
+        return boundary.run(_evaluate, _Method(function), self._with(form=self.form._replace(names=None)), rows, offset, options)
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
@@ -126,12 +130,24 @@ def _response(fit: Fit, X: Matrix, offset: Array | None) -> Array:
     return fit.given.response.mean(_link(fit, X, offset))
 
 
+class _Shifted(Matrix):
+    """A sparse or narrow matrix less a row, without making it dense."""
+
+    origin: Array
+
+    def rows(self, rows: Array | None) -> Array:
+        return self.values.rows(rows) - self.origin
+
+    def times(self, coef: Array, rows: Array | None = None) -> Array:
+        return self.values.times(coef, rows) - (coef * self.origin).sum(-1, keepdims=True)
+
+
 class _Method(Node):
     function: Callable[..., Array] = static()
 
 
 def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
-    X = Matrix(measured_from(fit.origin, parts))
+    X = _Shifted(parts, fit.origin.sum(0)) if isinstance(parts, Matrix) else Matrix(measured_from(fit.origin, parts))
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:

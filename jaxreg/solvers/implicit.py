@@ -16,7 +16,7 @@ from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.loss import Loss, Point
 from jaxreg.solvers.newton import ActiveSystem
-from jaxreg.solvers.working_set import Layout, WorkingSet
+from jaxreg.solvers.working_set import WorkingSet
 
 
 @jax.custom_jvp
@@ -63,10 +63,10 @@ def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
 def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[Any, Any]:
     """Functions that apply the inverse of `I - J + J H`, and of its transpose."""
     p = point.coef.shape[-1]
-    working, local = WorkingSet.of_all(p), penalty
+    working, local = WorkingSet(p), penalty
     if penalty.screens and (layouts := loss.layouts(precise=True)):
         free = ((point.coef != 0) | jnp.isinf(penalty.pull(point.gradient))).any((0, 1))
-        working = WorkingSet.of_best(free, free.sum(), Layout(p, layouts[0].widths))
+        working = WorkingSet.of_best(2.0 * free, free.sum(), layouts[0])
         local = penalty if working.columns is None else penalty.take(working.columns)
     coef, local_step = working.take(point.coef), working.take(step)
     reduction = epsilon(coef) ** 0.7

@@ -82,7 +82,7 @@ def minimise(
         branches = [lambda layout=layout: work_on(WorkingSet.of_best(s.score, admitted, layout)) for layout in layouts]
         level = most(sum(admitted > layout.capacity for layout in layouts))
         coef, subgradient, moved, stiffness, resolution, steps = lax.switch(
-            level, branches or [lambda: work_on(WorkingSet.of_all(guess.shape[-1]))]
+            level, branches or [lambda: work_on(WorkingSet(guess.shape[-1]))]
         )
         point = surroundings.evaluate(coef, moved)
         worst, damping, status = violation(point, subgradient), s.damping, s.status

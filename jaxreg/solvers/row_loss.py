@@ -88,7 +88,7 @@ class RowLoss(Loss):
         return self.family.has_solution(self.y, self.weights) | (not self.columns.centred)
 
     def layouts(self, precise: bool) -> tuple[Layout, ...]:
-        return () if self.pools and not precise else layouts(*self.columns.X.shape, precise)
+        return () if self.pools and not precise else layouts(self.columns.X, precise)
 
     def _rows(self, fitted: Array, level: Array) -> _Rows:
         residual, curvature = self.family.derivatives(self.y, fitted + level + self.offset, self.weights)
@@ -137,7 +137,7 @@ class RowLoss(Loss):
             return None
         rows = self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:]))
         rows = jax.tree.map(lambda a: a.astype(np.float32) if is_float(a) else a, rows)
-        unit, own = self.steps.X.source, self.steps.own_scale[-1, 0].astype(np.float32)
+        unit, own = self.steps.X.matrix.values, self.steps.own_scale[-1, 0].astype(np.float32)
         centred = unit - contract("pn,n->p", unit, rows.tilt[0, 0])[:, None]
         products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
         return PooledHessian(divide(products * own * own[:, None], rows.strength[0]), jnp.array(True))

@@ -27,7 +27,7 @@ class Steps(Node):
     @classmethod
     def of(cls, columns: Columns, single: bool) -> Self:
         (n, p), inverse = columns.X.shape, columns.inverse_spread
-        spiked = single and min(n, p) >= _FEWEST_FOR_SPIKES
+        spiked = single and not columns.X.is_sparse and min(n, p) >= _FEWEST_FOR_SPIKES
         rank = min(_SPIKE_RANK, int(0.75 * p**0.5), n // 4)
         if columns.gram is not None:
             gram = columns.gram.astype(np.float32) if single else columns.gram

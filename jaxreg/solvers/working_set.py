@@ -14,9 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import most
-from jaxreg.core.linalg import contract
 from jaxreg.core.tree import Array
-from jaxreg.data.matrix import Scaled
+from jaxreg.data.matrix import Matrix, Scaled
 
 _ALL_COLUMNS_UP_TO = 128
 _HELD_BYTES = 1 << 28
@@ -27,18 +26,22 @@ class Layout(NamedTuple):
 
     capacity: int
     widths: tuple[int, ...]
+    masks: bool = False  # a sparse X skips columns without any copy
 
 
-def layouts(n: int, p: int, precise: bool) -> tuple[Layout, ...]:
+def layouts(X: Matrix, precise: bool) -> tuple[Layout, ...]:
     """Layouts of rising capacity. A lasso has at most n columns in use, and a few folds share about 3 n."""
+    n, p = X.shape
     if p <= _ALL_COLUMNS_UP_TO:
         return ()
+    if X.is_sparse:
+        return (Layout(p, (), masks=True),)
     usual = -(-max(4 * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
 
     def held(*shares: float) -> tuple[int, ...]:
         widths = [-(-int(usual * share) // 16) * 16 for share in shares]
-        return tuple(w for w, total in zip(widths, np.cumsum(widths)) if w < p and 4 * n * total <= _HELD_BYTES)
+        return tuple(w for w, total in zip(widths, np.cumsum(widths)) if w < p and min(X.values.itemsize, 4) * n * total <= _HELD_BYTES)
 
     if precise:
         return (Layout(p, held(1 / 8, 1 / 2)),)
@@ -48,32 +51,26 @@ def layouts(n: int, p: int, precise: bool) -> tuple[Layout, ...]:
 
 
 class WorkingSet(NamedTuple):
-    columns: Array | None  # by falling priority; None for all, in their own order
-    widths: tuple[int, ...]
-    tier: Array  # position in `widths` of the width in use; past the end for all of X
     p: int
-
-    @classmethod
-    def of_all(cls, p: int) -> "WorkingSet":
-        return cls(None, (), 0, p)
+    columns: Array | None = None  # by falling priority; None for all, in their own order
+    widths: tuple[int, ...] = ()
+    tier: Array = 0  # position in `widths` of the width in use; past the end for all of X
+    in_use: Array | None = None  # a mask of the columns taken; the others stay where they are
 
     @classmethod
     def of_best(cls, score: Array, count: Array, layout: Layout) -> "WorkingSet":
-        """At least the `count` columns of highest score."""
-        if layout == (len(score), ()):
-            return cls.of_all(len(score))
+        """At least the `count` columns of highest score, which are all above 1."""
+        if layout.capacity == len(score) and not layout.widths:
+            return cls(len(score), in_use=score > 1 if layout.masks else None)
         columns = lax.top_k(score.astype(np.float32), layout.capacity)[1]
-        return cls(columns, layout.widths, most((count > np.array(layout.widths)).sum()), len(score))
+        tier = most((count > np.array(layout.widths)).sum())
+        return cls(len(score), columns, layout.widths, tier, jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier])
 
     def take(self, values: Array) -> Array:
         return values if self.columns is None else values.at[..., self.columns].get(mode="promise_in_bounds")
 
     def take_in_use(self, values: Array) -> Array:
-        """As `take`, with 0 beyond the width in use, so that those columns stay where they are."""
-        if self.columns is None:
-            return values
-        width = jnp.array([*self.widths, self.p])[self.tier]
-        return jnp.where(jnp.arange(len(self.columns)) < width, self.take(values), 0)
+        return values if self.in_use is None else jnp.where(self.in_use, self.take(values), 0)
 
     def put(self, values: Array) -> Array:
         if self.columns is None:
@@ -83,32 +80,20 @@ class WorkingSet(NamedTuple):
 
     def products(self, X: Scaled) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
         """Multiplication by these columns of X, and by their transpose."""
-        columns = self.columns
+        if (columns := self.columns) is None:
+            X = X if self.in_use is None else X._with(matrix=X.matrix.restricted(self.in_use))
+            return X.times, X.transposed_times
 
-        def times_all(coef: Array) -> Array:
-            return X.times(self.put(coef))
+        def held(tier: int, width: int) -> Scaled:
+            unused = jax.eval_shape(X.take, columns[:width])
+            return lax.cond(self.tier == tier, lambda: X.take(columns[:width]), lambda: jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), unused))
 
-        def transposed_all(residual: Array) -> Array:
-            return self.take(X.transposed_times(residual))
-
-        if columns is None:
-            return times_all, transposed_all
-
-        def held(tier: int, width: int) -> Array:
-            block = jax.eval_shape(X.columns, columns[:width])
-            return lax.cond(self.tier == tier, lambda: X.columns(columns[:width]), lambda: lax.empty(block.shape, block.dtype))
-
-        blocks = [held(tier, width) for tier, width in enumerate(self.widths)]
-
-        def times(block: Array, coef: Array) -> Array:
-            return contract("kbm,mn->kbn", coef[..., : len(block)].astype(block.dtype), block).astype(coef.dtype)
-
-        def transposed(block: Array, residual: Array) -> Array:
-            product = contract("kbn,mn->kbm", residual.astype(block.dtype), block).astype(residual.dtype)
-            return jnp.pad(product, ((0, 0), (0, 0), (0, len(columns) - len(block))))
-
-        def at_width(within: Callable[..., Array], beyond: Callable[[Array], Array]) -> Callable[[Array], Array]:
-            branches = [partial(within, block) for block in blocks] + [beyond] * (len(columns) not in self.widths)
-            return partial(lax.switch, self.tier, branches)
-
-        return at_width(times, times_all), at_width(transposed, transposed_all)
+        times, transposed = [], []
+        for tier, width in enumerate(self.widths):
+            block, padding = held(tier, width), ((0, 0), (0, 0), (0, len(columns) - width))
+            times.append(lambda coef, block=block, width=width: block.times(coef[..., :width]))
+            transposed.append(lambda residual, block=block, padding=padding: jnp.pad(block.transposed_times(residual), padding))
+        if len(columns) not in self.widths:
+            times.append(lambda coef: X.times(self.put(coef)))
+            transposed.append(lambda residual: self.take(X.transposed_times(residual)))
+        return partial(lax.switch, self.tier, times), partial(lax.switch, self.tier, transposed)

@@ -1,0 +1,76 @@
+"""How a basis learns from x, and meets the caller's arrays."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.boundary import Boundary, is_traced
+from jaxreg.core.failure import Fault, any_fault, raise_first, spoil
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.centring import in_two_parts, measured_from, narrows, split, typical_row
+from jaxreg.data.convert import as_array, data_type
+
+
+class Basis(Node):
+    """Positions such as knots are held measured from `origin`, which is 0 unless float64 x became float32."""
+
+    origin: Array
+
+    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+        raise NotImplementedError
+
+    def _rows(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, x: Any) -> Array:
+        values = _vector(x, "x")
+        boundary = Boundary.of([self.origin.dtype], (self, values))
+        return boundary.run(_evaluate, self, in_two_parts(values, boundary))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} basis of {self(np.zeros(0)).shape[1]} columns"
+
+
+def _vector(value: Any, name: str) -> Array:
+    values = as_array(value, name)
+    if values.ndim > 2 or values.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must be one sequence of numbers; got shape {values.shape}")
+    return values.reshape(-1)
+
+
+def _evaluate(basis: Basis, parts: Any) -> Array:
+    x = measured_from(basis.origin, parts)
+    return basis._rows(x) + jnp.where(jnp.isfinite(x), 0, jnp.nan)[:, None]
+
+
+def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
+    x = measured_from(blank.origin, parts)
+    basis, faults = blank._learn(x, given and measured_from(blank.origin, given))
+    faults = [Fault(jnp.isinf(x), "x has infinity", ("row",)), Fault(jnp.isnan(x).all(), "x is NaN throughout"), *faults]
+    return spoil(basis, any_fault(faults)), faults
+
+
+def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:
+    """Fill in a basis from x, and from the knots or breaks that are `given`."""
+    values, given = _vector(x, "x"), None if given is None else _vector(given, name)
+    if not len(values):
+        raise ValueError("x must have at least one value")
+    boundary = Boundary.of(data_type(x, values), (values, given))
+    origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
+    blank = blank._with(origin=np.stack(split(np.asarray(origin), boundary.dtype)))
+    basis, faults = boundary.run(_learn, blank, in_two_parts(values, boundary), None if given is None else in_two_parts(given, boundary))
+    if not boundary.traced:
+        raise_first(faults)
+    return basis
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    if is_traced(value) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)
+
+
+def exactly_one(**options: Any) -> None:
+    if sum(value is not None for value in options.values()) != 1:
+        raise ValueError(f"give exactly one of {' and '.join(options)}")

@@ -1,0 +1,98 @@
+"""Polynomials and step functions."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.basis.base import Basis, exactly_one, learn, whole_number
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import divide
+from jaxreg.core.tree import Array, static
+
+
+class Powers(Basis):
+    degree: int = static()
+
+    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+        return self, []
+
+    def _rows(self, x: Array) -> Array:
+        return jnp.stack([(x + self.origin.sum()) ** (k + 1) for k in range(self.degree)], -1)
+
+
+class Polynomial(Basis):
+    """The three-term recurrence of the polynomials that are orthonormal on x."""
+
+    degree: int = static()
+    mean: Array = None
+    first: Array = None  # the constant polynomial
+    centres: Array = None
+    norms: Array = None
+
+    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+        known, mean, ordered = ~jnp.isnan(x), jnp.nanmean(x), jnp.sort(x)
+        x, first = jnp.where(known, x - mean, 0), 1 / jnp.sqrt(known.sum().astype(x.dtype))
+        before, current, centres, norms = 0, known * first, [], [0]
+        for _ in range(self.degree):
+            centres.append((x * current**2).sum())
+            following = (x - centres[-1]) * current - norms[-1] * before
+            norms.append(jnp.sqrt((following**2).sum()))
+            before, current = current, divide(following, norms[-1])
+        too_few = Fault((jnp.diff(ordered) > 0).sum() < self.degree, "degree must be less than the number of distinct values of x")
+        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [too_few]
+
+    def _rows(self, x: Array) -> Array:
+        columns = [0, jnp.full_like(x, self.first)]
+        for k in range(self.degree):
+            columns.append(((x - self.mean - self.centres[k]) * columns[-1] - self.norms[k - 1] * columns[-2]) / self.norms[k])
+        return jnp.stack(columns[2:], -1)
+
+
+def polynomial(x: Any, degree: int, raw: bool = False) -> Basis:
+    """Polynomials of degree 1 to `degree`, orthonormal on x; or the plain powers if `raw`.
+
+    >>> columns = jr.basis.polynomial(X[:, 0], 3)(X[:, 0])
+    >>> np.allclose(columns.T @ columns, np.eye(3))
+    True
+    """
+    return learn((Powers if raw else Polynomial)(None, whole_number(degree, "degree", 1)), x)
+
+
+class Step(Basis):
+    bins: int | None = static()
+    right: bool = static()
+    edges: Array = None
+
+    @property
+    def breaks(self) -> Array:
+        return self.edges + self.origin.sum()
+
+    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+        if given is not None:
+            edges = jnp.sort(given)
+            return self._with(edges=edges), [Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")]
+        low, high = jnp.nanmin(x), jnp.nanmax(x)
+        edges = low + np.arange(self.bins + 1, dtype=x.dtype) * ((high - low) / self.bins)  # type: ignore[operator]
+        edges = edges.at[0].set(low - (high - low) / 1000).at[-1].set(high + (high - low) / 1000)
+        return self._with(edges=edges), [Fault(low == high, "x is constant, so it cannot be cut into bins")]
+
+    def _rows(self, x: Array) -> Array:
+        bins = (x[:, None] > self.edges if self.right else x[:, None] >= self.edges).sum(-1, keepdims=True)
+        columns = (bins == np.arange(2, len(self.edges))).astype(x.dtype)
+        return jnp.where((bins > 0) & (bins < len(self.edges)), columns, jnp.nan)
+
+
+def step(x: Any, bins: int | None = None, breaks: Any = None, right: bool = True) -> Basis:
+    """An indicator for each bin but the first: `bins` of equal width, or those between `breaks`.
+
+    `breaks` includes both outer edges. Bins are closed on the `right`, or else on the left. As in R, a value in
+    no bin gives NaN; that includes the lowest of given `breaks` when bins are closed on the right.
+
+    >>> jr.basis.step([1.0, 2.0, 3.0], breaks=[0, 1, 2, 3])([1.0, 2.5]).tolist()
+    [[0.0, 0.0], [0.0, 1.0]]
+    """
+    exactly_one(bins=bins, breaks=breaks)
+    if breaks is not None and np.size(breaks) < 3:
+        raise ValueError("breaks must hold both outer edges and at least one between them")
+    return learn(Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks)

@@ -1,0 +1,209 @@
+"""Loess and kernel regression."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import each
+from jaxreg.core.linalg import epsilon, root
+from jaxreg.core.tree import Array
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training
+from jaxreg.models.base import Model, option, setting
+from jaxreg.models.problem import Brief, Cost, Problem, Sizes, Solution
+from jaxreg.models.smoother import SmootherProblem
+from jaxreg.results.fit import Fit
+from jaxreg.results.smooth import LocalFit
+from jaxreg.smoothing.local import LocalSmoother
+from jaxreg.smoothing.windows import KERNELS
+
+_MOST_TERMS = 45
+
+
+class LocalModel(Model):
+    degree: int = option(default=1)
+
+    @property
+    def reach(self) -> Array:
+        """The one number that sizes a window."""
+        raise NotImplementedError
+
+    @property
+    def refits(self) -> int:
+        return 0
+
+    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+        raise NotImplementedError
+
+    def terms(self, p: int) -> int:
+        return math.comb(p + self.degree, p)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if not isinstance(self.degree, int | np.integer) or self.degree not in (0, 1, 2):
+            raise ValueError(f"degree must be 0, 1 or 2; got {self.degree!r}")
+        if self.terms(p) > _MOST_TERMS:
+            raise ValueError(f"degree {self.degree} on the {p} columns of X has too many local terms; lower degree, or use fewer columns")
+
+    def cost(self, sizes: Sizes) -> Cost:
+        n, passes = sizes.n, 1 + self.refits * sizes.sets
+        operations = 20 * self.terms(sizes.p) * n * n * passes * sizes.points * sizes.targets
+        return Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(sizes.p), batches_targets=n < 2000)
+
+    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+        order = jnp.argsort(design.X.dense()[:, 0])
+        return training, order, jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+
+    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+        return LocalProblem(self, brief, design, target, *prepared)
+
+
+class Loess(LocalModel):
+    """At each point, a polynomial of `degree` fitted with tricube weights to the nearest `span` of the rows.
+
+    It is R's `loess(surface="direct")`: exact at every point, with several predictors divided by their trimmed
+    sd. `robust` counts bisquare refits, so `Loess(span, degree=1, robust=3)` is lowess.
+
+    >>> x = np.linspace(0, 6, 100)
+    >>> fit = jr.fit(jr.Loess(0.3), x, np.sin(x))
+    >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.interval(x).shape
+    ([1.0], (100, 2))
+    """
+
+    span: float = setting(default=0.75, kw_only=False, open=True, fixed=True)
+    degree: int = option(default=2)
+    robust: int = option(default=0)
+
+    first = "span"
+
+    @property
+    def reach(self) -> Array:
+        return self.span
+
+    @property
+    def refits(self) -> int:
+        return self.robust
+
+    def leaves_out_cheaply(self, p: int) -> bool:
+        return p == 1 and not self.robust
+
+    def default_values(self, n: int, p: int, count: int | None) -> Array | int:
+        return np.geomspace(1, min(max(4 * (self.terms(p) + 1) / n, 0.02), 0.9), count or 20)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if not isinstance(self.robust, int | np.integer) or self.robust < 0:
+            raise ValueError(f"robust counts refits, so it must be a whole number of at least 0; got {self.robust!r}")
+        if self.span * n + 1e-5 < 1:
+            raise ValueError(f"span {self.span:g} of {n} rows is less than one row; raise span")
+
+    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+        live = weights > 0
+        count = live.sum() - left_out
+        rows = count * reach
+        k = jnp.clip(jnp.floor(rows + jnp.maximum(1e-5, 2 * epsilon(rows) * rows)).astype(count.dtype), 1, count)
+        divisor = _trimmed_sd(X, live) if X.shape[1] > 1 else jnp.ones(1, X.dtype)
+        return LocalSmoother(X, weights, y, divisor, jnp.sqrt(jnp.maximum(reach, 1)), k, "tricube", self.degree)
+
+
+def _trimmed_sd(X: Array, live: Array) -> Array:
+    """Without a tenth of the rows at each end; or with them, for a column that is constant in between."""
+    count, position = live.sum(), jnp.arange(len(X))[:, None]
+    ordered = jnp.sort(jnp.where(live[:, None], X, jnp.inf), 0)
+
+    def sd(trim: Array) -> Array:
+        kept, size = (position >= trim) & (position < count - trim), count - 2 * trim
+        values = jnp.where(kept, ordered - ordered[trim], 0)
+        return root((kept * (values - values.sum(0) / size) ** 2).sum(0) / jnp.maximum(size - 1, 1))
+
+    trimmed, whole = sd(jnp.minimum(-(-count // 10), (count - 1) // 2)), sd(0)
+    return jnp.where(trimmed > 0, trimmed, jnp.where(whole > 0, whole, 1))
+
+
+class LocalRegression(LocalModel):
+    """At each point, a polynomial of `degree` fitted with weights that fall with Euclidean distance.
+
+    `bandwidth` is the sd of the "gaussian" `kernel`, and the half-width of "uniform", "epanechnikov" and
+    "tricube". `neighbors=k` in its place gives equal weights to the k nearest rows, and any tied with them.
+
+    >>> x = np.linspace(0, 6, 200)
+    >>> cv = jr.cross_validate(jr.LocalRegression(), x, np.sin(x) + 0.3 * X[:, 0], folds="loo")
+    >>> bool(0.1 < cv.best.model.bandwidth < 0.6), cv.fold_loss.shape
+    (True, (200, 30))
+    """
+
+    bandwidth: Array | None = setting(kw_only=False, open=True)
+    neighbors: int | None = setting(low=1.0, fixed=True, whole=True)
+    kernel: str = option(default="gaussian")
+
+    first = "bandwidth"
+    rivals = ("neighbors",)
+
+    @property
+    def reach(self) -> Array:
+        return self.bandwidth if self.neighbors is None else self.neighbors
+
+    def leaves_out_cheaply(self, p: int) -> bool:
+        return True
+
+    def default_values(self, n: int, p: int, count: int | None) -> Array | int:
+        return int(count or 30)
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if self.kernel not in KERNELS:
+            raise ValueError(f"kernel must be one of {', '.join(map(repr, KERNELS))}; got {self.kernel!r}")
+        if (self.neighbors or 0) > n:
+            raise ValueError(f"neighbors cannot exceed the {n} rows of X; got {self.neighbors}")
+
+    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+        one = jnp.ones(X.shape[1], X.dtype)
+        if self.neighbors is None:
+            return LocalSmoother(X, weights, y, one, reach, None, self.kernel, self.degree)
+        return LocalSmoother(X, weights, y, one, one[0], jnp.round(reach).astype(np.int32), "nearest", self.degree)
+
+
+class _Solved(Solution):
+    reach: Array
+    robustness: Array | None
+
+
+class LocalProblem(SmootherProblem):
+    order: Array
+    rank: Array
+
+    def _smoother(self, fold: Array, reach: Array) -> LocalSmoother:
+        rows = self.design.X.dense()[self.order], self.weights(fold)[self.order], self.response[self.order]
+        return self.model.smoother(*rows, reach, int(self.brief.leave_one_out))
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        """From windows that hold all rows, down to where the loneliest row still has a few neighbours."""
+        X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
+        top = root(((X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)) ** 2).sum())
+        few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
+        lonely = few.widths(X).max(where=live, initial=0)
+        top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
+        bottom = jnp.clip(lonely / 6 if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2)
+        return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
+        def one(fold: Array, model: LocalModel) -> _Solved:
+            smoother = self._smoother(fold, reach := jnp.asarray(model.reach, self.response.dtype))
+            robustness, rows = smoother.made_robust(model.refits).robustness, (smoother.weights > 0).sum() - self.brief.leave_one_out
+            failed = (smoother.k is not None and smoother.k > rows) | (robustness is not None and jnp.isnan(robustness).any())
+            return _Solved(status_where(failed, Status.UNREACHABLE), reach, robustness)
+
+        return self.in_each_lane(one, settings)
+
+    def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
+        X, own = self.design.X.rows(rows), self.rank if self.brief.leave_one_out else None
+        return each(lambda lane: self._smoother(fold, lane.reach)._with(robustness=lane.robustness).at(X, own=own).value, solution)
+
+    def summarise(self, solution: _Solved, settings: dict[str, Array]) -> Fit:
+        smoother, count = self._smoother(-1, solution.reach[0]), len(solution.reach)
+        y, level = jnp.tile(smoother.y, (count, 1)), jnp.full(count, self.target.origin.sum())
+        return LocalFit(solution.status, y, level, solution.reach, solution.robustness, smoother.X, smoother.weights, self.rank)

@@ -1,0 +1,48 @@
+"""What the smoothers share: each training set and setting is worked on alone, from the rows themselves."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.core.tree import Array, index
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training
+from jaxreg.models.problem import Problem, lanes
+
+
+class SmootherProblem(Problem):
+    design: Design
+    target: Target
+    training: Training
+
+    @property
+    def response(self) -> Array:
+        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
+
+    def last(self) -> Self:
+        return self._with(training=self.training.last())
+
+    def weights(self, fold: Array) -> Array:
+        """One training set's row weights, of mean 1 over its rows."""
+        weights = self.training.of_set(fold).row_weights()[0]
+        return weights * (weights > 0).sum()
+
+    def in_each_lane(self, function: Callable[[Array, Any], Any], settings: dict[str, Array]) -> Any:
+        """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`."""
+        count = lanes(settings)
+
+        def of_lane(lane: Array) -> Any:
+            return function(lane // count, self.model._with(**index(settings, lane % count)))
+
+        results = one_by_one(of_lane, jnp.arange(self.training.size * count))
+        return jax.tree.map(lambda a: a.reshape(self.training.size, count, *a.shape[1:]), results)
+
+
+def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """A CPU runs one lane's loop as a single kernel; an accelerator needs all lanes to fill it."""
+    if len(jax.tree.leaves(inputs)[0]) == 1:
+        return index(function(index(inputs, 0)), None)
+    return lax.map(function, inputs) if jax.default_backend() == "cpu" else jax.vmap(function)(inputs)

@@ -1,0 +1,112 @@
+"""The cubic smoothing spline."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.linalg import epsilon
+from jaxreg.core.roots import least, solve_increasing
+from jaxreg.core.tree import Array
+from jaxreg.data.dataset import Design, Target
+from jaxreg.data.training import Training, at_rows
+from jaxreg.models.base import Model, option, setting
+from jaxreg.models.problem import Brief, Cost, Problem, Sizes, Solution
+from jaxreg.models.smoother import SmootherProblem, one_by_one
+from jaxreg.results.fit import Fit
+from jaxreg.results.smooth import SplineFit
+from jaxreg.smoothing.spline import Spline
+
+_MOST_KNOTS = 2000
+
+
+class SmoothingSpline(Model):
+    """Minimise `mean(w * (y - f(x))**2) / 2 + lam / 2 * integral(f''**2)`, with a knot at every distinct x.
+
+    `df=` in place of `lam` asks for that trace. With neither, `criterion` "gcv" or "loo" picks `lam`.
+    `knots` gives inner knots to use instead. The curve is straight beyond the data.
+
+    >>> x = np.linspace(0, 6, 100)
+    >>> fit = jr.fit(jr.SmoothingSpline(df=12), x, np.sin(x))
+    >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.derivative([np.pi]).round(2).tolist()
+    ([1.0], [-1.0])
+    """
+
+    lam: Array | None = setting(kw_only=False)
+    df: Array | None = setting(low=2.0, simpler=-1)
+    criterion: str = option(default="gcv")
+    knots: Array | None = setting(low=-np.inf, per="position")
+
+    first = "lam"
+    rivals = ("df",)
+    optional = True
+
+    def check(self, n: int, p: int) -> None:
+        super().check(n, p)
+        if p != 1:
+            raise ValueError(f"SmoothingSpline takes one predictor, and X has {p} columns; use Loess for several")
+        if self.criterion not in ("gcv", "loo"):
+            raise ValueError(f'criterion must be "gcv" or "loo"; got {self.criterion!r}')
+        if self.knots is not None and not (np.ndim(self.knots) == 1 and 0 < len(self.knots) <= _MOST_KNOTS):
+            raise ValueError(f"knots must list 1 to {_MOST_KNOTS} positions; leave it out for a knot at every x, at any size")
+
+    def cost(self, sizes: Sizes) -> Cost:
+        width = 0 if self.knots is None else len(self.knots)
+        operations = (5e3 + 4 * width**2) * sizes.n * sizes.sets * sizes.points * sizes.targets
+        return Cost(sizes.n, 4 * sizes.n, operations, 2 * sizes.n, 24 * sizes.n + 6 * width**2, batches_targets=sizes.n < 2000)
+
+    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+        return training, jnp.argsort(design.X.dense()[:, 0])
+
+    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+        return SplineProblem(self, brief, design, target, *prepared)
+
+
+class _Solved(Solution):
+    lam: Array
+
+
+class SplineProblem(SmootherProblem):
+    order: Array
+
+    def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
+        knots = None if self.model.knots is None else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
+        return self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        low, high = Spline.of(*self._rows(-1)).log_lam_range()
+        return jnp.exp(jnp.linspace(high, low, count))
+
+    def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
+        def one(fold: Array, model: SmoothingSpline) -> tuple[Array, Array]:
+            spline = Spline.of(*self._rows(fold))
+            (low, high), lam, missed = spline.log_lam_range(), model.lam, False
+            if model.df is not None:
+
+                def shortfall(log_lam: Array) -> Array:
+                    return jnp.log(model.df / spline.criteria(jnp.exp(log_lam))["df"])
+
+                guess = high - 4 * jnp.log(lax.stop_gradient(model.df))
+                log_lam = solve_increasing(shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low))
+                lam, missed = jnp.exp(log_lam), ~(jnp.abs(shortfall(log_lam)) < 1e-3)
+            elif lam is None:
+                count = 48 if len(self.order) <= 5000 else 14
+                lam = jnp.exp(least(lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count))
+            return lam, status_where(missed | (spline.distinct < 2), Status.UNREACHABLE)
+
+        lam, status = self.in_each_lane(one, settings)
+        return _Solved(status, lam, found={"lam": lam} if self.model.lam is None else {})
+
+    def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
+        spline, x = Spline.of(*self._rows(fold)), at_rows(self.design.X.dense()[:, 0], rows)
+        return one_by_one(lambda lam: spline.curve(lam, x), solution.lam)
+
+    def summarise(self, solution: _Solved, settings: dict[str, Array]) -> Fit:
+        x, weights, y, knots = rows = self._rows(-1)
+        criteria, count = one_by_one(Spline.of(*rows).criteria, solution.lam), len(solution.lam)
+        criteria["leverage"] = jnp.zeros_like(criteria["leverage"]).at[:, self.order].set(criteria["leverage"], unique_indices=True)
+        status = jnp.maximum(solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW))
+        level = jnp.full(count, self.target.origin.sum())
+        return SplineFit(status, **criteria, lam=solution.lam, y=jnp.tile(y, (count, 1)), level=level, x=x, weights=weights, knots=knots)

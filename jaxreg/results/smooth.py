@@ -1,0 +1,171 @@
+"""Fitted smoothers. They keep the training rows, and go back to them to predict."""
+
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.boundary import is_traced
+from jaxreg.core.failure import ConvergenceWarning
+from jaxreg.core.linalg import root
+from jaxreg.core.tree import Array
+from jaxreg.data.matrix import Matrix
+from jaxreg.results import text
+from jaxreg.results.uncertain import UncertainFit
+from jaxreg.smoothing.spline import Spline
+
+
+class SplineFit(UncertainFit):
+    """`df` is the smoother's trace; `gcv` and `loo` estimate the mean squared error; `leverage` is `(n,)`.
+
+    Standard errors are those of the estimate at this `lam`, and leave out its bias.
+    """
+
+    df: Array
+    gcv: Array
+    loo: Array
+    leverage: Array
+    deviance: Array
+    sigma: Array
+    lam: Array
+    y: Array
+    level: Array
+    x: Array  # rising
+    weights: Array
+    knots: Array | None
+
+    common = (*UncertainFit.common, "x", "weights", "knots")
+    is_costly = True
+
+    @property
+    def training_x(self) -> Array:
+        return self.x[self.weights > 0] + self.origin.sum()
+
+    def _spline(self) -> Spline:
+        return Spline.of(self.x, self.weights, self.y, self.knots)
+
+    def _linear(self, X: Matrix) -> Array:
+        return self._spline().curve(self.lam, X.dense()[:, 0]) + self.level
+
+    def _variance_ratio(self, X: Matrix) -> Array:
+        return self._spline().variance_ratio(self.lam, X.dense()[:, 0])
+
+    def _noise(self) -> Array:
+        return self.sigma
+
+    def _noise_df(self) -> Array:
+        return (self.weights > 0).sum() - self.df
+
+    def derivative(self, x: Any, order: int = 1) -> Array:
+        """The curve's first or second derivative at x, `(m,)`."""
+        if order not in (1, 2):
+            raise ValueError(f"order must be 1 or 2; got {order!r}")
+        return self._at_rows(_slope if order == 1 else _bend, x)
+
+    def _summary(self) -> list[str]:
+        return [text.figures(df=self.df, gcv=self.gcv, loo=self.loo, sigma=self.sigma)]
+
+
+def _slope(fit: SplineFit, X: Matrix, offset: None) -> Array:
+    return fit._spline().curve(fit.lam, X.dense()[:, 0], 1)
+
+
+def _bend(fit: SplineFit, X: Matrix, offset: None) -> Array:
+    return fit._spline().curve(fit.lam, X.dense()[:, 0], 2)
+
+
+class LocalFit(UncertainFit):
+    """Fitting only sorts the rows. `df`, `leverage`, `gcv`, `loo` and `sigma` each cost a pass over them when read.
+
+    Where a window's rows do not determine the local polynomial, the prediction is NaN, with a warning.
+    """
+
+    y: Array
+    level: Array
+    reach: Array  # the bandwidth, the span or the number of neighbours
+    robustness: Array | None
+    X: Array  # in rising order of the first column
+    weights: Array
+    rank: Array  # each original row's place in that order
+
+    common = (*UncertainFit.common, "X", "weights", "rank")
+    is_costly = True
+
+    @property
+    def training_x(self) -> Array:
+        return self.X[self.weights > 0] + self.origin.sum(0)
+
+    def _smoother(self, robust: bool = True) -> Any:
+        return self.given.filled(self.settings).smoother(self.X, self.weights, self.y, self.reach)._with(robustness=self.robustness if robust else None)
+
+    def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
+        predictions = super().predict(X, offset=offset, link=link)
+        if not is_traced(predictions) and np.all(self.converged) and (lost := int(np.isnan(predictions).sum())):
+            message = f"{lost} predictions are NaN: X is missing there, or too few rows are in reach; widen the window or lower degree"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return predictions
+
+    def _linear(self, X: Matrix) -> Array:
+        return self._smoother().at(X.dense()).value + self.level
+
+    def _variance_ratio(self, X: Matrix) -> Array:
+        return self._smoother().at(X.dense(), errors=True).variance_ratio
+
+    def _noise(self) -> Array:
+        plain, live, y = self._smoother(robust=False), self.weights > 0, self._smoother().pseudo_values()
+        at = plain._with(y=y).at_own_rows(errors=True)
+        return root((self.weights * jnp.where(live, y - at.value, 0) ** 2).sum() / plain.residual_trace(at))
+
+    def _noise_df(self) -> Array:
+        return self._smoother(robust=False).residual_df()
+
+    @property
+    def leverage(self) -> Array:
+        return self._compute(_leverage)
+
+    @property
+    def df(self) -> Array:
+        return self._compute(_df)
+
+    @property
+    def gcv(self) -> Array:
+        return self._compute(_gcv)
+
+    @property
+    def loo(self) -> Array:
+        """The mean squared error when each row is left out of its own window."""
+        return self._compute(_loo)
+
+    @property
+    def sigma(self) -> Array:
+        return self._compute(_sigma)
+
+    def _summary(self) -> list[str]:
+        return [text.figures(rows=float(np.sum(self.weights > 0)), df=self.df)]
+
+
+def _leverage(fit: LocalFit, X: Matrix, offset: None) -> Array:
+    return fit._smoother(robust=False).at_own_rows().leverage[fit.rank] + 0 * fit.level
+
+
+def _df(fit: LocalFit, X: Matrix, offset: None) -> Array:
+    return _leverage(fit, X, None).sum()
+
+
+def _mean_square(fit: LocalFit, inflate: bool) -> Array:
+    at = fit._smoother().at_own_rows()
+    residual = jnp.where(fit.weights > 0, fit.y - at.value, 0) / (1 - at.leverage if inflate else 1)
+    return (fit.weights * residual**2).sum() / fit.weights.sum()
+
+
+def _gcv(fit: LocalFit, X: Matrix, offset: None) -> Array:
+    return _mean_square(fit, False) / (1 - _df(fit, X, None) / (fit.weights > 0).sum()) ** 2
+
+
+def _loo(fit: LocalFit, X: Matrix, offset: None) -> Array:
+    return _mean_square(fit, True)
+
+
+def _sigma(fit: LocalFit, X: Matrix, offset: None) -> Array:
+    return fit._noise()

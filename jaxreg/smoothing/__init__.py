@@ -1,0 +1,1 @@
+"""Linear smoothers of one training set."""
