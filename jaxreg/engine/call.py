@@ -11,7 +11,7 @@ from jaxreg.core import progress
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, raise_first, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine.intake import Call
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import map_fits
 from jaxreg.results.path import Path
 
 
@@ -25,20 +25,14 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     if plan.watched:
         sizes, chunking = plan.sizes, plan.chunking
         groups = 1 if chunking.folds >= len(job.splits or ()) else 1 + -(-len(job.splits) // chunking.folds)
-        result, origin, flagged = progress.run_watched(run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets))
+        result, flagged = progress.run_watched(run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets))
     else:
-        result, origin, flagged = boundary.run(compiled, job, *more, solver=True)
+        result, flagged = boundary.run(compiled, job, *more, solver=True)
     if not boundary.traced and flagged:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
 
-    def describe(node: Any) -> Any:
-        if not isinstance(node, Fit):
-            return node
-        form = call.form._replace(swept=node.status.ndim > call.form.targets)
-        return node._with(given=call.given, origin=origin, form=form)
-
-    return jax.tree.map(describe, result, is_leaf=lambda node: isinstance(node, Fit))
+    return map_fits(lambda fit: fit._with(given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)), result)
 
 
 def trimmed(call: Call, result: Any) -> Any:

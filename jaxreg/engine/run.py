@@ -22,10 +22,11 @@ from jaxreg.engine.splits import Splits
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Problem, Solution
 from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import Fit, map_fits
 from jaxreg.results.path import Path
 
 Settings = dict[str, Array]
+Outcome = tuple[Any, Array]  # a result, and whether a plain call must look for a fault in the input
 
 
 class _Task(NamedTuple):
@@ -83,25 +84,30 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
     return _put_back_common(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), common)
 
 
-def _is_fit(node: Any) -> bool:
-    return isinstance(node, Fit)
-
-
 def _set_aside_common(tree: Any) -> tuple[Any, list[dict[str, Any]]]:
-    fits = [node for node in jax.tree.leaves(tree, _is_fit) if _is_fit(node)]
-    return jax.tree.map(lambda node: node._parts()[0] if _is_fit(node) else node, tree, is_leaf=_is_fit), [fit._parts()[1] for fit in fits]
+    common: list[dict[str, Any]] = []
+    map_fits(lambda fit: common.append(fit._parts()[1]), tree)
+    return map_fits(lambda fit: fit._parts()[0], tree), common
 
 
 def _put_back_common(tree: Any, common: list[dict[str, Any]]) -> Any:
     parts = iter(common)
-    return jax.tree.map(lambda node: node._with(**next(parts)) if _is_fit(node) else node, tree, is_leaf=_is_fit)
+    return map_fits(lambda fit: fit._with(**next(parts)), tree)
 
 
-def _poser(opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> Callable[[_Task], Problem]:
-    """Do the work that targets share, and return what poses each one's problem."""
-    brief = opened.brief(splits)
-    prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), brief)
-    return lambda task: task.model.pose(prepared, opened.design, task.target, brief)
+class _Poser:
+    """Does the work that targets share, and then poses each one's problem."""
+
+    def __init__(self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> None:
+        self.opened, self.brief = opened, opened.brief(splits)
+        self.prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), self.brief)
+
+    def __call__(self, task: _Task) -> Problem:
+        return task.model.pose(self.prepared, self.opened.design, task.target, self.brief)
+
+    def finish(self, result: Any) -> Outcome:
+        fields = self.opened.job.model.attachments(self.prepared) | {"origin": self.opened.design.origin}
+        return map_fits(lambda fit: fit._with(**fields), result), self.opened.flagged()
 
 
 def _fits(opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, status: Array) -> Fit:
@@ -157,7 +163,7 @@ def _along_grid(opened: OpenJob, problem: Problem, settings: Settings, visit: Ca
     return _put_back_common(own if in_order else index(own, jnp.argsort(order)), index(common, 0))
 
 
-def _over_fold_groups(opened: OpenJob, function: Callable[[Splits, Callable[[_Task], Problem]], _Scores]) -> _Scores:
+def _over_fold_groups(opened: OpenJob, function: Callable[[Splits, _Poser], _Scores]) -> _Scores:
     """Scores of all folds, when they are too many to be worked on at once."""
     splits, size = opened.job.splits, opened.job.plan.chunking.folds
     groups = chunk_indices(len(splits), size)  # type: ignore[arg-type]
@@ -165,14 +171,14 @@ def _over_fold_groups(opened: OpenJob, function: Callable[[Splits, Callable[[_Ta
 
     def of_group(group: tuple[Array, Array]) -> _Scores:
         some = splits.some(group[0])  # type: ignore[union-attr]
-        return function(some._with(test=some.test * group[1][:, None]), _poser(opened, some, False))
+        return function(some._with(test=some.test * group[1][:, None]), _Poser(opened, some, False))
 
     scores = each(of_group, (groups, fresh))
     loss = scores.loss.swapaxes(0, 1).reshape(scores.loss.shape[1], -1)[:, : len(splits)]  # type: ignore[arg-type]
     return _Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))
 
 
-def _sweep(opened: OpenJob, pose: Callable[[_Task], Problem], function: Callable[[_Task, Problem, Settings], Any]) -> tuple[Any, Any]:
+def _sweep(opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Settings], Any]) -> tuple[Any, Any]:
     """The grid, which all targets share, and `function` of each target."""
     grid: Any = opened.job.grid
     if not opened.job.plan.several_targets:
@@ -191,10 +197,9 @@ def _sweep(opened: OpenJob, pose: Callable[[_Task], Problem], function: Callable
     return grid.public(settings), _for_each_target(opened, lambda task: function(task, pose(task), settings))
 
 
-def fit(job: Job) -> tuple[Fit, Array, Array]:
-    """Like every function below, it also returns the origin of X and whether the input was invalid."""
+def fit(job: Job) -> Outcome:
     opened = job.open()
-    pose = _poser(opened, None)
+    pose = _Poser(opened, None)
 
     def of_target(task: _Task) -> Fit:
         problem = pose(task)
@@ -202,28 +207,29 @@ def fit(job: Job) -> tuple[Fit, Array, Array]:
         progress.advance()
         return _fits(opened, problem, solution, {}, task.status)._point(0)
 
-    return _for_each_target(opened, of_target), opened.design.origin, opened.flagged()
+    return pose.finish(_for_each_target(opened, of_target))
 
 
-def path(job: Job) -> tuple[Path, Array, Array]:
+def path(job: Job) -> Outcome:
     opened = job.open()
 
     def of_target(task: _Task, problem: Problem, settings: Settings) -> Fit:
         return _along_grid(opened, problem, settings, lambda solution, chunk: _fits(opened, problem, solution, chunk, task.status))
 
-    return Path(*_sweep(opened, _poser(opened, None), of_target)), opened.design.origin, opened.flagged()
+    pose = _Poser(opened, None)
+    return pose.finish(Path(*_sweep(opened, pose, of_target)))
 
 
-def cv_loss(job: Job, starts: Array | None = None) -> tuple[tuple[Array, Array, Array | None], Array, Array]:
+def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
     """The loss, its status, and each fold's coefficients for a later call to take as `starts`."""
     opened = job.open()
     splits: Any = job.splits
     grouped = job.plan.chunking.folds < len(splits)
-    pose = None if grouped else _poser(opened, splits, False)
+    pose = None if grouped else _Poser(opened, splits, False)
     fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: _Task) -> tuple[Array, Array, Array | None]:
-        def score(some: Splits, pose: Callable[[_Task], Problem]) -> tuple[_Scores, Solution]:
+        def score(some: Splits, pose: _Poser) -> tuple[_Scores, Solution]:
             problem = pose(task)
             solution = problem.solve({}, None if grouped or job.plan.several_targets else starts)
             progress.advance()
@@ -234,10 +240,10 @@ def cv_loss(job: Job, starts: Array | None = None) -> tuple[tuple[Array, Array, 
         return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef
 
     loss, status, coef = _for_each_target(opened, of_target)
-    return (loss.mean(), status, coef), opened.design.origin, opened.flagged()
+    return (loss.mean(), status, coef), opened.flagged()
 
 
-def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
+def cross_validate(job: Job) -> Outcome:
     opened = job.open()
     splits: Any = job.splits
     grouped = job.plan.chunking.folds < len(splits)
@@ -248,7 +254,7 @@ def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
             scores = None if grouped else _score(opened, problem, solution, splits, task)
             return _fits(opened, problem, solution, chunk, task.status), scores
 
-        def of_group(some: Splits, pose: Callable[[_Task], Problem]) -> _Scores:
+        def of_group(some: Splits, pose: _Poser) -> _Scores:
             problem = pose(task)
             return _along_grid(opened, problem, settings, lambda solution, _: _score(opened, problem, solution, some, task))
 
@@ -269,5 +275,6 @@ def cross_validate(job: Job) -> tuple[CrossValidation, Array, Array]:
         kept = Path(None, fits) if "path" in job.plan.keep else None
         return CrossValidation(None, fold_loss, mean, se, status, index_min, index_1se, at_edge, best._point(0), best._point(1), kept, predictions)
 
-    grid, cv = _sweep(opened, _poser(opened, None if grouped else splits), of_target)
-    return cv._with(grid=grid, path=None if cv.path is None else cv.path._with(grid=grid)), opened.design.origin, opened.flagged()
+    pose = _Poser(opened, None if grouped else splits)
+    grid, cv = _sweep(opened, pose, of_target)
+    return pose.finish(cv._with(grid=grid, path=None if cv.path is None else cv.path._with(grid=grid)))

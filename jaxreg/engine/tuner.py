@@ -62,7 +62,7 @@ class _State(NamedTuple):
     count: Array
 
 
-def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array, Array, Array], Array, Array]:
+def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array, Array, Array], Array]:
     """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
     import optax  # slow to import, and needed only here
 
@@ -80,7 +80,7 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
         return {name: value - lax.stop_gradient(value - jnp.clip(value, ranges[name].low, ranges[name].high)) for name, value in values.items()}
 
     def objective(position: Array, starts: Array | None) -> tuple[Array, Any]:
-        (loss, status, coef), _, flagged = run.cv_loss(job._with(model=model._with(**settings(position))), starts)
+        (loss, status, coef), flagged = run.cv_loss(job._with(model=model._with(**settings(position))), starts)
         scaled = divide(loss, lax.stop_gradient(jnp.abs(loss)))
         value = lax.stop_gradient(jnp.sign(loss) * jnp.log(jnp.abs(loss)) - scaled) + scaled if own_optimizer else loss
         if own_optimizer:
@@ -129,4 +129,4 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
     found = jnp.isfinite(end.best.loss)
     history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
     values = jax.tree.map(lambda value: jnp.where(found, value, jnp.nan), (settings(end.best.position), end.best.loss))
-    return (*values, jnp.where(found, 0, status), history, end.count), origin, flagged
+    return (*values, jnp.where(found, 0, status), history, end.count), flagged

@@ -166,6 +166,10 @@ class Model(Node):
         """The work on X that every target and every point of the grid shares."""
         raise NotImplementedError
 
+    def attachments(self, prepared: Any) -> dict[str, Any]:
+        """Large fields that all its fits share, which are added after the loops so that they are held once."""
+        return {}
+
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         raise NotImplementedError
 

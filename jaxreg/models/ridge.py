@@ -79,6 +79,9 @@ class Ridge(PenalisedModel):
         factorised = Factorised(prepared, spectrum, penalty)
         return factorised.for_many_targets(design, brief) if gaussian and brief.sizes.targets >= _MANY_TARGETS else factorised
 
+    def attachments(self, prepared: Any) -> dict[str, Any]:
+        return {} if prepared.hat is None else {"hat": prepared.hat}
+
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         if type(self.family) is Gaussian:
             return RidgeProblem.of(self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None))

@@ -191,7 +191,7 @@ class RidgeProblem(PenalisedProblem):
             loo=loo.sum(0) + unknown,
             lam=lam,
             held_leverage=None if hat else leverage + unknown,
-            hat=hat,
+            hat=None,
             log_volume=jnp.where(spectrum.data * spectrum.prior > 0, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(-1),
             penalty_squares=design.count * lam * (last.factorised.penalty * unit**2).sum(-1),
             free=jnp.zeros_like(lam) + ((spectrum.data > 0) & (spectrum.prior == 0)).sum() + intercept,

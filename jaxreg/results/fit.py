@@ -122,6 +122,10 @@ class Fit(Node):
         return "\n".join([f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])])
 
 
+def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:
+    return jax.tree.map(lambda node: function(node) if isinstance(node, Fit) else node, tree, is_leaf=lambda node: isinstance(node, Fit))
+
+
 def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
     return fit._linear(X) if offset is None else fit._linear(X) + offset
 

@@ -1,0 +1,65 @@
+# The R peers. Arguments: a folder of float64 files, the peer's name, and its options.
+arguments <- commandArgs(TRUE)
+folder <- arguments[1]
+read <- function(name) {
+  file <- file.path(folder, paste0(name, ".f64"))
+  readBin(file, "double", file.size(file) / 8)
+}
+y <- read("y")
+dense <- function() matrix(read("X"), length(y))
+
+glmnet_calls <- function(X, family) {
+  suppressMessages(library(glmnet))
+  response <- if (family == "cox") survival::Surv(y, read("event")) else y
+  run <- function(parallel, ...) function() {
+    cv <- cv.glmnet(X, response, family = family, lambda = read("grid"), foldid = read("fold") + 1, parallel = parallel, ...)
+    fit <- cv$glmnet.fit
+    if (is.matrix(X)) function() cbind(fit$lambda, if (family == "cox") 0 else fit$a0, t(as.matrix(fit$beta))) else cv$cvm
+  }
+  forks <- requireNamespace("doMC", quietly = TRUE)
+  if (forks) doMC::registerDoMC(parallel::detectCores())
+  tall <- is.matrix(X) && nrow(X) > ncol(X)
+  calls <- list(run(forks, type.gaussian = if (tall) "covariance" else "naive"))
+  if (family == "binomial" && tall) calls <- c(calls, run(forks, type.logistic = "modified.Newton"))
+  if (forks && length(X) < 1e5) calls <- c(calls, run(FALSE))
+  calls
+}
+
+calls <- switch(arguments[2],
+  glmnet = glmnet_calls(dense(), arguments[3]),
+  glmnet_sparse = glmnet_calls(
+    Matrix::sparseMatrix(read("row") + 1, p = read("start"), x = read("values"), dims = c(length(y), length(read("start")) - 1)),
+    "gaussian"
+  ),
+  leaps = {
+    X <- dense()
+    loadNamespace("leaps")
+    list(function() summary(leaps::regsubsets(X, y, nvmax = ncol(X), really.big = TRUE))$rss)
+  },
+  loess = {
+    x <- read("x")
+    list(function() fitted(loess(y ~ x, span = 0.3, surface = arguments[3], statistics = "none")))
+  },
+  lowess = {
+    x <- read("x")
+    list(function() lowess(x, y, f = 0.3, delta = 0)$y[order(order(x))])
+  },
+  spline = {
+    x <- read("x")
+    list(function() fitted(smooth.spline(x, y)))
+  }
+)
+
+best <- Inf
+for (call in calls) {
+  for (turn in 1:3) {
+    seconds <- system.time(result <- call())[["elapsed"]]
+    if (seconds < best) {
+      best <- seconds
+      answer <- result
+    }
+    if (seconds > 1) break
+  }
+}
+answer <- as.matrix(if (is.function(answer)) answer() else answer)
+writeBin(c(best, ncol(answer), t(answer)), file.path(folder, "answer.f64"))

@@ -1,0 +1,56 @@
+"""Time one Python entry in a process of its own. Arguments: the data folder, module, function, JSON options."""
+
+import importlib
+import json
+import resource
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+REPEAT_SECONDS = 2.0
+
+
+def peak_bytes():
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, ru_maxrss starts from the parent's
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def timed(call):
+    start = time.perf_counter()
+    result = call()
+    return (time.perf_counter() - start) / getattr(call, "share", 1), result
+
+
+def measure(call, compiles):
+    """The first time, the best of the repeats that fit in about two seconds, and the result."""
+    deadline = time.perf_counter() + REPEAT_SECONDS
+    first, result = timed(call)
+    times, deadline = ([], time.perf_counter() + REPEAT_SECONDS) if compiles else ([first], deadline)
+    while not times or time.perf_counter() < deadline:
+        del result
+        seconds, result = timed(call)
+        times.append(seconds)
+    return min(times), first, result
+
+
+def main(folder, module, function, options):
+    data = {file.stem: np.load(file) for file in Path(folder).glob("*.npy")}
+    warnings.simplefilter("error" if module == "ours" else "ignore", RuntimeWarning)
+    calls = getattr(importlib.import_module(module), function)(data, **json.loads(options))
+    if module == "ours":
+        calls = [calls]
+        importlib.import_module("jax").numpy.ones(1).block_until_ready()
+    before = peak_bytes()
+    warm, first, answer = min((measure(call, module == "ours") for call in calls), key=lambda outcome: outcome[0])
+    memory = peak_bytes() - before
+    answer = answer() if callable(answer) else answer
+    np.savez(Path(folder, "answer.npz"), warm=warm, first=first, memory=memory, answer=np.nan if answer is None else answer)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,23 @@
+import os
+
+import jax
+
+# The tests spend their time compiling, not running.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if jax.__version_info__[:2] == (0, 10):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["MPLBACKEND"] = "Agg"
+
+import pytest
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,86 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import close, problem, weights
+from scipy import sparse
+
+import jaxreg as jr
+
+SHARDED = Path(__file__).with_name("sharded.py")
+
+
+def same_sweep(model, X, dense, y, **options):
+    options = {"grid": 5, "folds": 3, "tol": 1e-10} | options
+    ours, expected = jr.cross_validate(model, X, y, **options), jr.cross_validate(model, dense, y, **options)
+    close(ours.fold_loss, expected.fold_loss)
+    close(ours.best.predict(X), expected.best.predict(dense))
+
+
+@pytest.mark.parametrize("model, shape", [(jr.Lasso(), (80, 400)), (jr.Ridge(), (300, 12))], ids=["wide lasso", "tall ridge"])
+def test_sparse_equals_dense(model, shape):
+    X, y = problem(*shape)
+    X *= np.random.default_rng(0).random(shape) < np.linspace(1, 0, shape[1]) ** 4
+    X[:, 0] += 1.7e9
+    same_sweep(model, sparse.csr_array(X), X, y, weights=weights(len(y)) * (np.arange(len(y)) > 0))
+
+
+def test_genotypes_with_free_covariates_equal_floats():
+    rng = np.random.default_rng(0)
+    X = rng.binomial(2, 0.3, (120, 10_001)).astype(np.int8)
+    model = jr.Lasso(family="binomial", penalty_factor=np.arange(10_001) > 1)
+    same_sweep(model, X, X.astype(float), X[:, 5] + X[:, 0] + rng.normal(size=120) > 1, grid=[0.2, 0.1])
+
+
+def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
+    X, y = problem(400, 30)
+    Y = y[:, None] + np.random.default_rng(0).normal(size=(400, 5))
+    options = {"grid": 7, "folds": 5, "tol": 1e-10, "keep": ("path", "predictions")}
+    whole, cut = (jr.cross_validate(jr.Lasso(), X, Y, max_memory=limit, **options) for limit in (None, "350kB"))
+    close(cut.fold_loss, whole.fold_loss)
+    close(cut.predictions, whole.predictions)
+    close(cut.path.coef, whole.path.coef)
+    with pytest.raises(jr.MemoryLimitError, match=r"needs at least 0\.\d MB"):
+        jr.cross_validate(jr.Lasso(), X, Y, max_memory=1000, **options)
+
+
+@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread")
+def test_a_long_call_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    x = np.random.default_rng(0).random(150_000)
+    interrupt, started = threading.Timer(8, os.kill, (os.getpid(), signal.SIGINT)), time.monotonic()
+    interrupt.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            jr.cross_validate(jr.Loess(), x, x)
+    finally:
+        interrupt.cancel()
+    assert time.monotonic() - started < 60 and "jaxreg [" in capsys.readouterr().err
+
+
+def devices(count):
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+
+
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_four_devices(axes):
+    subprocess.run([sys.executable, SHARDED, axes], env=devices(4), check=True)
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [subprocess.Popen([sys.executable, SHARDED, "Explicit", address, str(rank)], env=devices(1)) for rank in range(2)]
+    try:
+        assert [process.wait(150) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
