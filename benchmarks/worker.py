@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-REPEAT_SECONDS = 2.0
+REPEAT_SECONDS = 1.0
 
 
 def peak_bytes():
@@ -27,7 +27,7 @@ def timed(call):
 
 
 def measure(call, compiles):
-    """The first time, the best of the repeats that fit in about two seconds, and the result."""
+    """The first time, the best of the repeats that fit in about a second, and the result."""
     deadline = time.perf_counter() + REPEAT_SECONDS
     first, result = timed(call)
     times, deadline = ([], time.perf_counter() + REPEAT_SECONDS) if compiles else ([first], deadline)

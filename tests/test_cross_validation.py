@@ -47,7 +47,7 @@ def test_fold_weights_multiply_and_unused_rows_are_used_nowhere():
 
 def test_mean_se_and_choice_follow_glmnet():
     w, grid = weights(60), np.random.default_rng(0).permutation(np.geomspace(10, 1e-3, 15))
-    cv = jr.cross_validate(jr.Ridge(), X, y, grid=grid, folds=LABELS, weights=w)
+    cv = jr.cross_validate(jr.Ridge(), X, y + 4 * np.cos(np.arange(60) ** 2), grid=grid, folds=LABELS, weights=w)
     fold_weight = np.bincount(LABELS, w)
     close(cv.mean, np.average(cv.fold_loss, 0, fold_weight))
     close(cv.se, np.sqrt(np.average((cv.fold_loss - cv.mean) ** 2, 0, fold_weight) / 3))

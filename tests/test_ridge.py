@@ -62,6 +62,8 @@ def test_many_targets_equal_one_at_a_time(shape):
         cv = jr.cross_validate(jr.Ridge(), X, Y, **options)
     assert cv.best.converged.tolist() == [True, True, False] + [True] * 6
     close(cv.best.predict(X)[:, 1], Y[:, 1])
+    with pytest.warns(jr.ConvergenceWarning):
+        close(jr.cross_validate(jr.Ridge(), X, Y, **options | {"keep": ()}).fold_loss[..., 3:], cv.fold_loss[..., 3:], 1e-9)
     for target in (0, 8):
         alone = jr.cross_validate(jr.Ridge(), X, Y[:, target], **options)
         close(cv.fold_loss[..., target], alone.fold_loss, 1e-9)

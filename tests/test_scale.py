@@ -24,7 +24,7 @@ def same_sweep(model, X, dense, y, **options):
     close(ours.best.predict(X), expected.best.predict(dense))
 
 
-@pytest.mark.parametrize("model, shape", [(jr.Lasso(), (80, 400)), (jr.Ridge(), (300, 12))], ids=["wide lasso", "tall ridge"])
+@pytest.mark.parametrize("model, shape", [(jr.ElasticNet(), (80, 400)), (jr.Ridge(), (300, 12))], ids=["wide net", "tall ridge"])
 def test_sparse_equals_dense(model, shape):
     X, y = problem(*shape)
     X *= np.random.default_rng(0).random(shape) < np.linspace(1, 0, shape[1]) ** 4

@@ -57,6 +57,11 @@ def each(function: Callable[[Any], Any], inputs: Any) -> Any:
     return scan(lambda _, entry: (None, function(entry)), None, inputs)[1]
 
 
+def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Map a long loop of small steps. A CPU keeps one lane's in cache; an accelerator needs them all to fill it."""
+    return each(function, inputs) if jax.default_backend() == "cpu" else jax.vmap(function)(inputs)
+
+
 def in_chunks(function: Callable[[Array], Any], length: int, limit: int) -> Any:
     """Call `function` on chunks of the positions `0..length`, and join the results' leading axes."""
     return join(each(function, jnp.asarray(chunk_indices(length, even_size(length, limit)))), length)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 
+from jaxreg.core.flow import one_by_one
 from jaxreg.core.linalg import contract, divide, root
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
@@ -23,8 +23,8 @@ class Gram(Node):
     X: Matrix | None
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(gram, *arguments)` for all training sets side by side."""
-        return jax.vmap(lambda own, *rest: function(own._with(X=self.X), *rest))(self._with(X=None), *arguments)
+        """`function(gram, *arguments)` for every training set."""
+        return one_by_one(lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments))
 
     def times(self, unit: Array) -> Array:
         if self.matrix is not None:

@@ -71,7 +71,8 @@ class Transposed(Matrix):
         return contract("...p,pn->...n", coef, self.values)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
-        return contract("...n,pn->...p", residual, self.values)
+        # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
+        return contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values).reshape(*residual.shape[:-1], -1)
 
 
 class RowSharded(Matrix):

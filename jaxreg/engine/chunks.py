@@ -73,7 +73,9 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
             f"this job needs at least {needed / 1e6:,.1f} MB, and {source} {limit / 1e6:,.1f} MB; "
             "use float32, keep fewer results or targets, or raise max_memory"
         )
-    room = min(spare, sets * cost.per_set + comfortable_bytes() / sizes.itemsize)
+    # Chunks of targets should be wide enough to repay reading what they share.
+    ample = max(comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26))
+    room = min(spare, need(sets, block, 1) + ample)
     points = block
     while not cost.streams and points < sizes.points and need(sets, points + block, 1) <= room:
         points += block

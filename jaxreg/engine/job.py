@@ -94,7 +94,7 @@ class OpenJob(NamedTuple):
         job, grid = self.job, self.job.grid
         accuracy = job.accuracy._with(max_steps=jnp.where(self.invalid, 0, job.accuracy.max_steps))
         counted = grid is not None and grid.counted is not None
-        return Brief(accuracy, {} if grid is None else grid.given, splits and splits.test_rows, job.plan.sizes, job.plan.chunking.block, grid is not None, counted, job.splits is not None and job.splits.row_by_row)
+        return Brief(accuracy, {} if grid is None else grid.given, splits and splits.test_rows, splits and splits.test_weights(self.design.weights), job.plan.sizes, job.plan.chunking.block, grid is not None, counted, job.splits is not None and job.splits.row_by_row)
 
     def training(self, splits: Splits | None, with_all_rows: bool = True) -> Training:
         if splits is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.core import progress
 from jaxreg.core.failure import Status, any_fault, spoil, status_where
-from jaxreg.core.flow import chunk_indices, each, even_size, scan
+from jaxreg.core.flow import chunk_indices, each, even_size, if_any, scan
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, Node, index, join
 from jaxreg.data.dataset import Target
@@ -117,7 +117,7 @@ def _fits(opened: OpenJob, problem: Problem, solution: Solution, settings: Setti
     return problem.summarise(solution, settings)._with(settings=settings | found)._marked(status, opened.differentiable_inputs())
 
 
-def _score(opened: OpenJob, problem: Problem, solution: Solution, splits: Splits, task: _Task) -> _Scores:
+def _score(opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, splits: Splits, task: _Task) -> _Scores:
     score, target = find_score(opened.job.plan.loss, opened.family), task.target
     test_weights, keep = splits.test_weights(opened.design.weights), "predictions" in opened.job.plan.keep
 
@@ -139,7 +139,10 @@ def _score(opened: OpenJob, problem: Problem, solution: Solution, splits: Splits
         return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
 
     sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
-    sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
+    if not keep and opened.job.plan.loss in (None, "deviance", "mse") and (quick := problem.squared_errors(solution, settings)):
+        loss = if_any(~quick[1], lambda: scan(of_fold, None, jnp.arange(len(splits)))[1], lambda: quick[0])
+    else:
+        sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
     status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
@@ -233,7 +236,7 @@ def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
             problem = pose(task)
             solution = problem.solve({}, None if grouped or job.plan.several_targets else starts)
             progress.advance()
-            return _score(opened, problem, solution, some, task), solution
+            return _score(opened, problem, solution, {}, some, task), solution
 
         scores, solution = score(splits, pose) if pose else (_over_fold_groups(opened, lambda *group: score(*group)[0]), None)
         coef = None if job.plan.several_targets else getattr(solution, "coef", None)
@@ -251,12 +254,12 @@ def cross_validate(job: Job) -> Outcome:
 
     def of_target(task: _Task, problem: Problem, settings: Settings) -> CrossValidation:
         def visit(solution: Solution, chunk: Settings) -> tuple[Fit, _Scores | None]:
-            scores = None if grouped else _score(opened, problem, solution, splits, task)
+            scores = None if grouped else _score(opened, problem, solution, chunk, splits, task)
             return _fits(opened, problem, solution, chunk, task.status), scores
 
         def of_group(some: Splits, pose: _Poser) -> _Scores:
             problem = pose(task)
-            return _along_grid(opened, problem, settings, lambda solution, _: _score(opened, problem, solution, some, task))
+            return _along_grid(opened, problem, settings, lambda solution, chunk: _score(opened, problem, solution, chunk, some, task))
 
         fits, scores = _along_grid(opened, problem, settings, visit)
         scores = _over_fold_groups(opened, of_group) if grouped else scores

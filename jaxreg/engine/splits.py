@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
+from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.core.flow import even_size
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.convert import as_labels
@@ -37,7 +37,8 @@ class Splits(Node):
 
     def used(self) -> Array:
         """The rows that are in some fold."""
-        return ((self.train != 0) | (self.test != 0)).any(0)[self.cell]
+        cells = ((self.train != 0) | (self.test != 0)).any(0)
+        return namespace(cells, self.cell).asarray(cells)[self.cell]
 
     def some(self, folds: Array) -> Self:
         test_rows = None if self.test_rows is None else self.test_rows[folds]

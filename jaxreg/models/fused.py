@@ -20,7 +20,7 @@ from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedModel, PenalisedProblem
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
-from jaxreg.penalties.taut_string import total_variation_prox
+from jaxreg.penalties.taut_string import local_guess, total_variation_prox
 from jaxreg.solvers.continuation import meet_bound
 from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.minimise import Solved
@@ -129,5 +129,6 @@ def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
 def _fused_signal(staged: Staged, fusion: Array, sparsity: Array) -> tuple[Array, Array]:
     y, origin = staged.finish(True)
     invalid = any_fault(_signal_faults(y, fusion, sparsity))
-    signal = soft_threshold(total_variation_prox(y, jnp.where(invalid, jnp.nan, fusion)) + origin.sum(), sparsity)
+    width = jnp.where(invalid, jnp.nan, fusion)
+    signal = soft_threshold(total_variation_prox(y, width, local_guess(y, width)) + origin.sum(), sparsity)
     return spoil(signal, invalid, (y, fusion, sparsity)), invalid

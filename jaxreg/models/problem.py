@@ -47,6 +47,7 @@ class Brief(Node):
     accuracy: Accuracy
     grid: dict[str, Array]  # the swept values that are known beforehand
     test_rows: Array | None  # (folds, m), where each fold will be asked to predict, if that is not all rows
+    test_weights: Array | None
     sizes: Sizes = static()
     block: int = static()
     sweeps: bool = static()
@@ -94,6 +95,10 @@ class Problem(Node):
     def predict(self, solution: Any, fold: Array, rows: Array | None) -> Array:
         """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
         raise NotImplementedError
+
+    def squared_errors(self, solution: Any, settings: dict[str, Array]) -> tuple[Array, Array] | None:
+        """Each fold's held-out mean squared error `(folds, B)` and whether to trust it, if there is a short cut."""
+        return None
 
     def summarise(self, solution: Any, settings: dict[str, Array]) -> Fit:
         """The fits, with a leading axis B, from the last training set's solution."""

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxreg.core.flow import one_by_one
 from jaxreg.core.tree import Array, index
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
@@ -39,10 +39,3 @@ class SmootherProblem(Problem):
 
         results = one_by_one(of_lane, jnp.arange(self.training.size * count))
         return jax.tree.map(lambda a: a.reshape(self.training.size, count, *a.shape[1:]), results)
-
-
-def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """A CPU runs one lane's loop as a single kernel; an accelerator needs all lanes to fill it."""
-    if len(jax.tree.leaves(inputs)[0]) == 1:
-        return index(function(index(inputs, 0)), None)
-    return lax.map(function, inputs) if jax.default_backend() == "cpu" else jax.vmap(function)(inputs)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each, if_any
-from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, root
+from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, root
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
@@ -32,6 +32,9 @@ class Factorised(Node):
     penalty: Array  # (K, p), on unit columns
     hat: Hat | None = None
     tested: Array | None = None  # (folds, r, m): each direction's prediction at each fold's test rows
+    overlap: Array | None = None  # (folds, r): the mean square of each of those
+    coupling: Array | None = None  # (folds, r, r): their mean products, over the gap between their eigenvalues
+    strongest: Array | None = None  # (folds, r), of each direction's couplings
 
     def for_many_targets(self, design: Design, brief: Brief) -> Self:
         """With the products of rows and directions done once, so that no fold needs coefficients."""
@@ -46,7 +49,14 @@ class Factorised(Node):
                 rows = contract("mp,np->mn", rows * spectrum.reach[fold] ** 2, unit_rows(columns, fold, None))
             return contract("rp,mp->rm", spectrum.directions[fold], rows)
 
-        return ahead._with(tested=each(of_fold, jnp.arange(len(brief.test_rows))))
+        tested = each(of_fold, jnp.arange(len(brief.test_rows)))
+        if spectrum.free is not None:
+            return ahead._with(tested=tested)
+        shares, data = divide(brief.test_weights, brief.test_weights.sum(-1, keepdims=True)), spectrum.data[: len(tested)]
+        products = each(lambda own: gram(own[0].T * root(own[1])[:, None]), (tested, shares))
+        apart = (data[:, None] > 0) & (data[:, :, None] > 0) & ~jnp.eye(data.shape[1], dtype=bool)
+        coupling = jnp.where(apart, products / (data[:, None] - data[:, :, None]), 0)
+        return ahead._with(tested=tested, overlap=jnp.diagonal(products, axis1=1, axis2=2), coupling=coupling, strongest=jnp.abs(coupling).max(-1))
 
 
 def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | None) -> Hat:
@@ -105,6 +115,23 @@ class RidgeProblem(PenalisedProblem):
         if isinstance(solution, _Spectral):
             return contract("br,rm->bm", solution.loadings, self.factorised.tested[fold]) + solution.centre
         return super().predict(solution, fold, rows)
+
+    def squared_errors(self, solution: Coefficients, settings: dict[str, Array]) -> tuple[Array, Array] | None:
+        """Since `g_i g_j = (g_i - g_j) / (a_j - a_i)` for gains `g = 1 / (a + lam)`, one product serves every lam."""
+        known, brief = self.factorised, self.brief
+        if not isinstance(solution, _Spectral) or known.coupling is None:
+            return None
+        folds = len(known.coupling)
+        deviation = at_rows(self.response, brief.test_rows) - solution.centre[:folds]
+        weighted = divide(brief.test_weights, brief.test_weights.sum(-1, keepdims=True)) * deviation
+        components, loadings = self._components()[:folds, 0], solution.loadings[:folds]
+        linear = contract("krs,ks->kr", known.coupling, components) - contract("krm,km->kr", known.tested, weighted)
+        total = inner(weighted, deviation)
+        errors = total + (loadings * (loadings * known.overlap[:, None] + 2 * linear[:, None])).sum(-1)
+        # Close eigenvalues, or a near-perfect fit, cancel too many digits.
+        terms = total + contract("kbr,kr->kb", jnp.abs(loadings), known.strongest) * largest(components)
+        accurate = epsilon(errors) * terms <= (1e-10 if errors.dtype == np.float64 else 1e-4) * errors
+        return errors, accurate | jnp.isnan(total)
 
     def _centre(self) -> Array:
         return self.loss.mean if self._primal else inner(self.loss.weights, self.response) * self.loss.columns.centred

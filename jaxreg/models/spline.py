@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import one_by_one
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.roots import least, solve_increasing
 from jaxreg.core.tree import Array
@@ -14,7 +15,7 @@ from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training, at_rows
 from jaxreg.models.base import Model, option, setting
 from jaxreg.models.problem import Brief, Cost, Problem, Sizes, Solution
-from jaxreg.models.smoother import SmootherProblem, one_by_one
+from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import SplineFit
 from jaxreg.smoothing.spline import Spline

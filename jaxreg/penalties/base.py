@@ -26,6 +26,11 @@ class Penalty(Node):
     def is_convex(self) -> Array:
         return True
 
+    @property
+    def columns_per_row(self) -> int:
+        """About the most columns that ten folds use between them on wide data, for each row of it."""
+        return 10
+
     def size(self, coef: Array) -> Array:
         """The penalty without `lam`, `(..., 1)`."""
         raise NotImplementedError

@@ -21,6 +21,10 @@ class Net(Penalty):
     def _mix(self) -> Array:
         return 1.0 if self.l1_ratio is None else self.l1_ratio
 
+    @property
+    def columns_per_row(self) -> int:
+        return 4 if self.l1_ratio is None else 6
+
     def _weights(self) -> tuple[Array, Array]:
         strength = self.lam if self.factor is None else self.lam * self.factor
         return strength * self._mix, strength * (1 - self._mix)

@@ -12,6 +12,7 @@ from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array
 
 _GUESSED_ROUNDS = 12
+_WINDOW, _MARGIN = 8192, 512
 _ONE_SUM_UP_TO = 1024  # longer running sums carry their rounding error in a second term
 
 
@@ -21,6 +22,19 @@ def total_variation_prox(signal: Array, width: Array, near: Array | None = None)
     # One correction to each segment's level restores its last digits, and is linear in the inputs.
     excess = (signal - level) + width * jnp.diff(side)
     return level + _at(_by_segment(excess, start).add(excess), start) / (end - start).astype(signal.dtype)
+
+
+def local_guess(signal: Array, width: Array) -> Array | None:
+    """For one long signal, the answers on overlapping windows: each fits the cache, and takes few rounds."""
+    if len(signal) < 4 * _WINDOW:
+        return None
+    signal, width = lax.stop_gradient((signal, width))
+    padded = jnp.pad(signal, (_MARGIN, _MARGIN + -len(signal) % _WINDOW), mode="edge")
+
+    def window(start: Array) -> Array:
+        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[3][_MARGIN:-_MARGIN]
+
+    return lax.map(window, jnp.arange(0, len(signal), _WINDOW)).reshape(-1)[: len(signal)]
 
 
 def _at(values: Array, positions: Array) -> Array:

@@ -43,7 +43,9 @@ class ActiveBasis(Node):
         scale = wanted * divide(1, root(1 - (overlap**2).sum()))
         row = scale * jnp.where(is_j, 1, jnp.where(self.active, 0, gram.column(j)) - contract("r,rp->p", overlap, self.table))
         joins = is_j & wanted
-        table = self.table.at[:, j].set(jnp.where(wanted, 0, overlap)).at[self.size].set(row)
+        # In this order each write follows every read of the table, so it is not copied.
+        table = self.table.at[self.size].set(row)
+        table = table.at[:, jnp.where(wanted, j, len(row))].set(scale * (jnp.arange(len(table)) == self.size), mode="drop")
         solution = jnp.where(joins, 0, self.solution) + row * scale * (right - self.solution[j])
         squares = jnp.where(joins, 0, self.squares) + row**2
         return type(self)(table, self.active | joins, jnp.where(joins, right, self.right), solution, squares, self.size + wanted)

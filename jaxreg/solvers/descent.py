@@ -14,7 +14,8 @@ from jaxreg.solvers.spikes import Spikes
 
 _MOMENTUM_DELAY = 5.0
 _LOOK_AHEAD = 0.5  # take the gradient halfway to Nesterov's point: steps half as long again stay stable
-_CAUTION, _DECAY = 0.9, 0.95  # the stiffness follows this share of the curvature met, and falls no faster
+_CAUTION = 0.9  # the stiffness follows this share of the curvature that the steps meet
+_DECAY, _GROWTH = 0.95, 1.4  # and changes by no more than this at a review, unless the objective rose
 STEPS_PER_REVIEW = 4  # reductions cost as much as a step, and on a GPU each test waits for the host
 
 
@@ -96,7 +97,7 @@ def descend(
         at, move, gradient_move, used, probe = lax.fori_loop(0, STEPS_PER_REVIEW, take_step, state)
 
         value = penalty.value(at.coef)
-        bend = jnp.where(penalty.moving(at.coef), at.gradient - used, 0)
+        bend = jnp.where(move != 0, at.gradient - used, 0)
         climb = (at.gradient + run.best.gradient) * (at.coef - run.best.coef)
         sums = climb, probe**2 * inverse_step, bend**2 * step, (used + at.subgradient) * move
         climb, length, bend, uphill, violation = totals(sums, [at.violations(penalty, spread)])
@@ -104,7 +105,7 @@ def descend(
         worse = ~(rise <= 16 * eps * jnp.abs(value))
         met = jnp.sqrt(divide(bend, length))
         above_rounding = length > rounding * run.stiffness * hessian.strength
-        change = jnp.where(above_rounding, jnp.clip(_CAUTION * met, _DECAY, 4), 1)
+        change = jnp.where(above_rounding, jnp.clip(_CAUTION * met, _DECAY, _GROWTH), 1)
         change = jnp.where(worse & (run.momentum_age == 0), jnp.fmax(change, 2), change)
         restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import if_any, most
+from jaxreg.core.flow import most
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Gram
@@ -61,8 +61,10 @@ def walk(kind: str, gram: Gram, products: Array, price: Array, rank: Array, stop
         coef = coef.at[j].multiply(~leaves) if kind == "lasso" else coef
         correlation = s.correlation - move * jnp.where(basis.active, basis.right, direction)
         basis = basis.add(gram, j, signs[to_join[:, j].argmin(), 0] * price[j], ~leaves & ~ends)
-        if kind != "lar":
-            basis = if_any(leaves, lambda: basis.drop(gram, j, leaves), lambda: basis)
+        if traced_through:
+            basis = basis.drop(gram, j, leaves)
+        elif kind != "lar":  # a loop of one turn or none, since a branch would copy the table
+            basis, _ = lax.while_loop(lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, most(leaves)))
         return basis, coef, correlation, s.lam - move
 
     def advance(s: _Walk) -> _Walk:

@@ -64,7 +64,7 @@ def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[A
     """Functions that apply the inverse of `I - J + J H`, and of its transpose."""
     p = point.coef.shape[-1]
     working, local = WorkingSet(p), penalty
-    if penalty.screens and (layouts := loss.layouts(precise=True)):
+    if layouts := loss.layouts(penalty, precise=True):
         free = ((point.coef != 0) | jnp.isinf(penalty.pull(point.gradient))).any((0, 1))
         working = WorkingSet.of_best(2.0 * free, free.sum(), layouts[0])
         local = penalty if working.columns is None else penalty.take(working.columns)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxreg.core.linalg import contract, inner, root
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
+from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.descent import Quadratic
 from jaxreg.solvers.steps import Steps
@@ -70,7 +71,7 @@ class Loss(Node):
     def has_solution(self) -> Array:
         return jnp.ones(self.noise.shape, bool)
 
-    def layouts(self, precise: bool) -> tuple[Layout, ...]:
+    def layouts(self, penalty: Penalty, precise: bool) -> tuple[Layout, ...]:
         return ()
 
     def at(self, coef: Array, level: Array | None = None) -> Point:

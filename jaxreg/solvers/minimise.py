@@ -54,7 +54,7 @@ def minimise(
     forecast: tuple[Array, Array] | None = None,
 ) -> Solved:
     """Solve to `tolerance (K, B, 1)`, or as far as rounding allows. `forecast` guesses the answer and its gradient."""
-    layouts = loss.layouts(accuracy.precise) if penalty.screens else ()
+    layouts = loss.layouts(penalty, accuracy.precise)
     shortcut = loss.shortcut(start.point, accuracy)
     guess, expected_gradient = forecast or (start.point.coef, start.point.gradient)
 
@@ -170,4 +170,4 @@ def _runs_off(loss: Loss, penalty: Penalty, before: Point, after: Point, violati
     leap = largest(jnp.where(loss.weights > 0, leap, 0))
     cost = penalty.value(after.coef) - penalty.value(before.coef)
     gain = violation * largest((after.coef - before.coef) * loss.spread)
-    return (violation < 500 * resolution) & (leap > 0.5) & (jnp.abs(cost) <= 0.1 * gain)
+    return (violation < jnp.maximum(500 * resolution, 1e-9 * loss.noise)) & (leap > 0.5) & (jnp.abs(cost) <= 0.1 * gain)

@@ -20,6 +20,7 @@ from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Target
 from jaxreg.families import Family, Gaussian
 from jaxreg.families.base import Curvature
+from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.descent import Quadratic
 from jaxreg.solvers.loss import Expansion, Loss, Point, Surroundings, in_range
@@ -87,8 +88,10 @@ class RowLoss(Loss):
     def has_solution(self) -> Array:
         return self.family.has_solution(self.y, self.weights) | (not self.columns.centred)
 
-    def layouts(self, precise: bool) -> tuple[Layout, ...]:
-        return () if self.pools and not precise else layouts(self.columns.X, precise)
+    def layouts(self, penalty: Penalty, precise: bool) -> tuple[Layout, ...]:
+        if not penalty.screens or (self.pools and not precise):
+            return ()
+        return layouts(self.columns.X, penalty.columns_per_row, precise)
 
     def _rows(self, fitted: Array, level: Array) -> _Rows:
         residual, curvature = self.family.derivatives(self.y, fitted + level + self.offset, self.weights)

@@ -29,14 +29,14 @@ class Layout(NamedTuple):
     masks: bool = False  # a sparse X skips columns without any copy
 
 
-def layouts(X: Matrix, precise: bool) -> tuple[Layout, ...]:
-    """Layouts of rising capacity. A lasso has at most n columns in use, and a few folds share about 3 n."""
+def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...]:
+    """Layouts of rising capacity."""
     n, p = X.shape
     if p <= _ALL_COLUMNS_UP_TO:
         return ()
     if X.is_sparse:
         return (Layout(p, (), masks=True),)
-    usual = -(-max(4 * n, 512) // 128) * 128
+    usual = -(-max(columns_per_row * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
 
     def held(*shares: float) -> tuple[int, ...]:
@@ -67,7 +67,10 @@ class WorkingSet(NamedTuple):
         return cls(len(score), columns, layout.widths, tier, jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier])
 
     def take(self, values: Array) -> Array:
-        return values if self.columns is None else values.at[..., self.columns].get(mode="promise_in_bounds")
+        if self.columns is None:
+            return values
+        # Lane by lane: a plain gather would put the lanes innermost, and every later step would pay to undo that.
+        return jnp.take_along_axis(values, jnp.broadcast_to(self.columns, (*values.shape[:-1], len(self.columns))), -1, mode="promise_in_bounds")
 
     def take_in_use(self, values: Array) -> Array:
         return values if self.in_use is None else jnp.where(self.in_use, self.take(values), 0)
