@@ -45,7 +45,12 @@ def regression(n, p, kind="ar", rho=0.5, family="gaussian", group=1, dtype="floa
     residual = y - y.mean() if family != "cox" else cox_residual(y, data["event"], np.zeros((1, n)))[0]
     top = np.sqrt(((residual @ X / n).reshape(-1, group) ** 2).mean(1)).max()
     grid = top * np.geomspace(1, 1e-3 if n > p else 1e-2, POINTS)
-    return data | {"X": X.astype(dtype), "y": y.astype(dtype), "grid": grid, "fold": rng.permutation(n) % FOLDS}
+    return data | {
+        "X": X.astype(dtype),
+        "y": y.astype(dtype),
+        "grid": grid,
+        "fold": rng.permutation(n) % FOLDS,
+    }
 
 
 def cox_residual(time, event, eta):
@@ -66,10 +71,18 @@ def violation(data, answer, family="gaussian", group=1):
     if family == "cox":
         residual = cox_residual(y, data["event"], eta)
     else:
-        residual = y - {"gaussian": lambda e: e, "poisson": np.exp, "binomial": lambda e: 1 / (1 + np.exp(-e))}[family](eta)
+        residual = y - {
+            "gaussian": lambda e: e,
+            "poisson": np.exp,
+            "binomial": lambda e: 1 / (1 + np.exp(-e)),
+        }[family](eta)
     pull, coef = (residual @ X / len(y)).reshape(len(coef), -1, group), coef.reshape(len(coef), -1, group)
-    size, reach, limit = (np.linalg.norm(a, axis=-1, keepdims=True) for a in (coef, pull, lam * np.ones(group)))
-    excess = np.where(size > 0, pull - limit * coef / (size + 1e-300), pull * np.maximum(1 - limit / (reach + 1e-300), 0))
+    size, reach, limit = (
+        np.linalg.norm(a, axis=-1, keepdims=True) for a in (coef, pull, lam * np.ones(group))
+    )
+    excess = np.where(
+        size > 0, pull - limit * coef / (size + 1e-300), pull * np.maximum(1 - limit / (reach + 1e-300), 0)
+    )
     return np.abs(excess).max() / data["grid"][0]
 
 
@@ -87,7 +100,9 @@ def steps(n):
 def many_targets(n, p, targets):
     rng = np.random.default_rng(0)
     X = columns(rng, n, p, "ar", 0.5)
-    y = X @ (rng.normal(size=(p, targets)) * rng.uniform(0, 1, targets) / np.sqrt(p)) + rng.normal(size=(n, targets))
+    y = X @ (rng.normal(size=(p, targets)) * rng.uniform(0, 1, targets) / np.sqrt(p)) + rng.normal(
+        size=(n, targets)
+    )
     return {"X": X, "y": y, "grid": np.geomspace(100, 1e-3, 20), "fold": np.arange(n) * 5 // n}
 
 
@@ -111,7 +126,11 @@ def sparse(n, p, density):
     y = signal + rng.normal(size=n) * signal.std() / 2
     sd = np.sqrt(np.bincount(column, values**2, p) / n)
     top = np.abs(np.bincount(column, values * (y - y.mean())[row], p) / n / sd).max()
-    parts = {"values": values, "row": row.astype(np.int32), "start": np.searchsorted(column, np.arange(p + 1)).astype(np.int32)}
+    parts = {
+        "values": values,
+        "row": row.astype(np.int32),
+        "start": np.searchsorted(column, np.arange(p + 1)).astype(np.int32),
+    }
     return parts | {"y": y, "grid": top * np.geomspace(1, 0.02, POINTS), "fold": rng.permutation(n) % FOLDS}
 
 

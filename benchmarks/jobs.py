@@ -36,13 +36,19 @@ def sweep(n, p, kind="ar", rho=0.5, dtype="float64", family="gaussian", group=1)
 def versus(data, ours, peers=None, comparable=np.asarray, **options):
     entries = {}
     for name, peer in (peers or {}).items():
-        entries[name] = ("R", peer[0], dict(enumerate(peer[1:]))) if isinstance(peer, tuple) else ("peers", peer, options)
+        entries[name] = (
+            ("R", peer[0], dict(enumerate(peer[1:]))) if isinstance(peer, tuple) else ("peers", peer, options)
+        )
     return Job(data, ("ours", ours, options), entries, None, comparable)
 
 
 def gradient(n, p, per_column):
     options = {"per_column": per_column}
-    return Job(partial(regression, n, p), ("ours", "value_and_gradient", options), {"value alone": ("ours", "value", options)})
+    return Job(
+        partial(regression, n, p),
+        ("ours", "value_and_gradient", options),
+        {"value alone": ("ours", "value", options)},
+    )
 
 
 LASSO_SHAPES = {
@@ -63,7 +69,9 @@ JOBS = {
     **{f"lasso32/{name}": sweep(*shape, dtype="float32") for name, shape in LASSO_SHAPES.items()},
     "ridge/20000x500": versus(tall, "ridge", {"RidgeCV(cv=10)": "sklearn_ridge"}),
     "ridge/20000x500-loo": versus(tall, "ridge_loo", {"RidgeCV": "sklearn_ridge_loo"}),
-    "small/lasso-fit-100x10": versus(partial(regression, 100, 10), "small_fit", {"scikit-learn": "sklearn_small_fit"}),
+    "small/lasso-fit-100x10": versus(
+        partial(regression, 100, 10), "small_fit", {"scikit-learn": "sklearn_small_fit"}
+    ),
     "glm/logistic-10000x200": sweep(10_000, 200, rho=0.8, family="binomial"),
     "glm/poisson-10000x200": sweep(10_000, 200, family="poisson"),
     "glm/cox-5000x100": sweep(5000, 100, family="cox"),
@@ -79,27 +87,44 @@ JOBS = {
     "gradient/5000x500-each": gradient(5000, 500, True),
     "gradient/500x10000-one": gradient(500, 10_000, False),
     "gradient/500x10000-each": gradient(500, 10_000, True),
-    "classical/ols-50000x300": versus(partial(regression, 50_000, 300), "ols", {"statsmodels": "statsmodels_ols"}),
+    "classical/ols-50000x300": versus(
+        partial(regression, 50_000, 300), "ols", {"statsmodels": "statsmodels_ols"}
+    ),
     "classical/lars-20000x500": versus(tall, "lars", {"lars_path": "sklearn_lars"}),
     "classical/lars-cv-20000x500": versus(tall, "lars_cv", {"LassoLarsCV": "sklearn_lars_cv"}),
     "classical/subsets-500x40": versus(partial(regression, 500, 40), "subsets", {"leaps": ("leaps",)}),
-    "classical/pcr-2000x200": versus(partial(regression, 2000, 200), "components", {"GridSearchCV": "sklearn_components"}, name="PCR"),
-    "classical/pls-2000x200": versus(partial(regression, 2000, 200), "components", {"GridSearchCV": "sklearn_components"}, name="PLS"),
+    "classical/pcr-2000x200": versus(
+        partial(regression, 2000, 200), "components", {"GridSearchCV": "sklearn_components"}, name="PCR"
+    ),
+    "classical/pls-2000x200": versus(
+        partial(regression, 2000, 200), "components", {"GridSearchCV": "sklearn_components"}, name="PLS"
+    ),
     "smooth/loess-20000": versus(points, "loess", {"R direct": ("loess", "direct")}),
     "smooth/loess-20000-approximate": versus(points, "loess", {"R interpolated": ("loess", "interpolate")}),
     "smooth/loess-200000": versus(partial(datasets.curve, 200_000), "loess"),
-    "smooth/lowess-20000": versus(points, "lowess", {"R lowess": ("lowess",), "statsmodels": "statsmodels_lowess"}),
-    "smooth/spline-100000": versus(partial(datasets.curve, 100_000), "spline", {"smooth.spline": ("spline",)}),
+    "smooth/lowess-20000": versus(
+        points, "lowess", {"R lowess": ("lowess",), "statsmodels": "statsmodels_lowess"}
+    ),
+    "smooth/spline-100000": versus(
+        partial(datasets.curve, 100_000), "spline", {"smooth.spline": ("spline",)}
+    ),
     "smooth/spline-10000": versus(partial(datasets.curve, 10_000), "spline", {"SciPy": "scipy_spline"}),
-    "smooth/bandwidth-2000": versus(partial(datasets.curve, 2000), "bandwidth", {"KernelReg": "statsmodels_bandwidth"}),
+    "smooth/bandwidth-2000": versus(
+        partial(datasets.curve, 2000), "bandwidth", {"KernelReg": "statsmodels_bandwidth"}
+    ),
     "scale/targets-5000x500x2000": versus(
-        partial(datasets.many_targets, 5000, 500, 2000), "ridge", {"himalaya": "himalaya"}, lambda mean: mean.min(0)
+        partial(datasets.many_targets, 5000, 500, 2000),
+        "ridge",
+        {"himalaya": "himalaya"},
+        lambda mean: mean.min(0),
     ),
     "scale/targets-5000x500x20000": versus(partial(datasets.many_targets, 5000, 500, 20_000), "ridge"),
     "scale/targets-3600x2000x20000": versus(partial(datasets.many_targets, 3600, 2000, 20_000), "ridge"),
     "scale/int8-5000x10000": versus(partial(datasets.genotypes, 5000, 10_000), "curve_only"),
     "scale/int8-5000x100000": versus(partial(datasets.genotypes, 5000, 100_000), "curve_only"),
-    "scale/sparse-100000x100000": versus(partial(datasets.sparse, 100_000, 100_000, 0.001), "sparse", {"glmnet": ("glmnet_sparse",)}),
+    "scale/sparse-100000x100000": versus(
+        partial(datasets.sparse, 100_000, 100_000, 0.001), "sparse", {"glmnet": ("glmnet_sparse",)}
+    ),
     "scale/walk-forward-100000x200": versus(partial(regression, 100_000, 200), "walk_forward"),
     "scale/walk-forward-1000000x200": versus(partial(regression, 1_000_000, 200), "walk_forward"),
 }

@@ -28,7 +28,9 @@ def sklearn_sweep(data):
 
     def answer():
         """LassoCV keeps no path, so its accuracy is read from the same solver, untimed."""
-        return np.column_stack([grid, np.full(len(grid), y.mean()), lasso_path(X, y - y.mean(), alphas=grid)[1].T])
+        return np.column_stack(
+            [grid, np.full(len(grid), y.mean()), lasso_path(X, y - y.mean(), alphas=grid)[1].T]
+        )
 
     def call():
         LassoCV(alphas=grid, cv=_splits(data), n_jobs=-1).fit(X, y)
@@ -49,7 +51,9 @@ def adelie_sweep(data, family="gaussian", group=1):
         return np.column_stack([state.lmdas, state.intercepts, state.betas.toarray()])
 
     def call(threads):
-        adelie.cv_grpnet(X, glm, n_folds=10, min_ratio=grid[-1] / grid[0], seed=0, n_threads=threads, **options)
+        adelie.cv_grpnet(
+            X, glm, n_folds=10, min_ratio=grid[-1] / grid[0], seed=0, n_threads=threads, **options
+        )
         return answer
 
     return [partial(call, 1), partial(call, 2)]
@@ -81,7 +85,13 @@ def himalaya(data):
 
     def call():
         alphas = data["grid"] * np.sum(fold != 0)
-        options = {"cv": _splits(data), "score_func": l2_neg_loss, "n_targets_batch": 500, "n_alphas_batch": 5, "fit_intercept": True}
+        options = {
+            "cv": _splits(data),
+            "score_func": l2_neg_loss,
+            "n_targets_batch": 500,
+            "n_alphas_batch": 5,
+            "fit_intercept": True,
+        }
         return -solve_ridge_cv_svd(X, y, alphas=alphas, **options)[2][0] / np.sum(fold == 0)
 
     return [call]
@@ -93,7 +103,11 @@ def cvxpy_fused(data):
 
     X, y = data["X"], data["y"] - data["y"].mean()
     upper = np.linalg.cholesky(X.T @ X / len(y)).T
-    target, coef, lam = np.linalg.solve(upper.T, X.T @ y / len(y)), cvxpy.Variable(X.shape[1]), cvxpy.Parameter(nonneg=True)
+    target, coef, lam = (
+        np.linalg.solve(upper.T, X.T @ y / len(y)),
+        cvxpy.Variable(X.shape[1]),
+        cvxpy.Parameter(nonneg=True),
+    )
     penalty = (cvxpy.norm1(coef) + cvxpy.norm1(cvxpy.diff(coef))) / 2
     problem = cvxpy.Problem(cvxpy.Minimize(cvxpy.sum_squares(upper @ coef - target) / 2 + lam * penalty))
 
@@ -102,7 +116,10 @@ def cvxpy_fused(data):
         problem.solve(solver=solver)
         return coef.value
 
-    calls = [lambda solver=solver: np.array([solved(value, solver) for value in data["grid"][::33]]) for solver in ("OSQP", "CLARABEL")]
+    calls = [
+        lambda solver=solver: np.array([solved(value, solver) for value in data["grid"][::33]])
+        for solver in ("OSQP", "CLARABEL")
+    ]
     for call in calls:
         call.share = 4 / 1100
     return calls
@@ -118,7 +135,9 @@ def statsmodels_ols(data):
     import statsmodels.api as sm
 
     X = sm.add_constant(data["X"])
-    return [lambda method=method: sm.OLS(data["y"], X).fit(method=method).bse[1:] for method in ("qr", "pinv")]
+    return [
+        lambda method=method: sm.OLS(data["y"], X).fit(method=method).bse[1:] for method in ("qr", "pinv")
+    ]
 
 
 def sklearn_lars(data):
@@ -147,7 +166,9 @@ def sklearn_components(data, name):
 
     pcr = make_pipeline(StandardScaler(), PCA(svd_solver="covariance_eigh"), LinearRegression())
     model, setting = (pcr, "pca__n_components") if name == "PCR" else (PLSRegression(), "n_components")
-    search = GridSearchCV(model, {setting: range(1, 51)}, cv=_splits(data), scoring="neg_mean_squared_error", n_jobs=-1)
+    search = GridSearchCV(
+        model, {setting: range(1, 51)}, cv=_splits(data), scoring="neg_mean_squared_error", n_jobs=-1
+    )
     return [lambda: -search.fit(data["X"], data["y"]).cv_results_["mean_test_score"]]
 
 

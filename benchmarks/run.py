@@ -25,7 +25,9 @@ def launch(command, limit):
     """None on success, else why there is no result."""
     if not shutil.which(command[0]):
         return "missing"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
         try:
             errors = process.communicate(timeout=limit)[1]
         except BaseException as error:
@@ -42,7 +44,14 @@ def measure(entry, folder, data, programs, limit=None):
     place, function, options = entry
     if place != "R":
         module = "peers" if place == "adelie" else place
-        command = [programs.get(place, sys.executable), HERE / "worker.py", folder, module, function, json.dumps(options)]
+        command = [
+            programs.get(place, sys.executable),
+            HERE / "worker.py",
+            folder,
+            module,
+            function,
+            json.dumps(options),
+        ]
         return launch(command, limit) or dict(np.load(folder / "answer.npz"))
     if shutil.which(programs["R"]):
         for name, values in data.items():
@@ -74,16 +83,34 @@ def run(name, job, programs):
             return False
         fastest, timed, others = np.inf, [], []
         for peer, entry in job.peers.items() if programs else ():
-            result = measure(entry, folder, data, programs, None if np.isinf(fastest) else PATIENCE * fastest + START_UP_SECONDS)
+            result = measure(
+                entry,
+                folder,
+                data,
+                programs,
+                None if np.isinf(fastest) else PATIENCE * fastest + START_UP_SECONDS,
+            )
             if isinstance(result, str):
                 others.append(f"{peer} {result}")
                 continue
             fastest = min(fastest, result["warm"])
             timed.append((float(result["warm"]), peer, accuracy(job, data, result["answer"], ours["answer"])))
     (seconds, peer, error), *slower = sorted(timed) or [(None, "", "")]
-    cells = [name, f"{ours['warm']:.3g}", f"{ours['first']:.2f}", f"{ours['memory'] / 1e6:.0f}", accuracy(job, data, ours["answer"], None), peer]
+    cells = [
+        name,
+        f"{ours['warm']:.3g}",
+        f"{ours['first']:.2f}",
+        f"{ours['memory'] / 1e6:.0f}",
+        accuracy(job, data, ours["answer"], None),
+        peer,
+    ]
     cells += [f"{seconds:.3g}", error, f"**{seconds / ours['warm']:.3g}**"] if peer else ["", "", ""]
-    print("|", " | ".join([*cells, ", ".join([f"{peer} {seconds:.3g}" for seconds, peer, _ in slower] + others)]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([*cells, ", ".join([f"{peer} {seconds:.3g}" for seconds, peer, _ in slower] + others)]),
+        "|",
+        flush=True,
+    )
     return True
 
 
@@ -92,7 +119,9 @@ def main():
     parser.add_argument("jobs", nargs="*", default=["lasso/", "ridge/"], help='starts of job names, or "all"')
     parser.add_argument("--list", action="store_true", help="name the jobs and stop")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
-    parser.add_argument("--adelie", default=sys.executable, metavar="PYTHON", help="an interpreter that has adelie")
+    parser.add_argument(
+        "--adelie", default=sys.executable, metavar="PYTHON", help="an interpreter that has adelie"
+    )
     parser.add_argument("--rscript", default="Rscript")
     args = parser.parse_args()
     chosen = [name for name in JOBS if "all" in args.jobs or name.startswith(tuple(args.jobs))]
@@ -100,7 +129,9 @@ def main():
         sys.exit("\n".join(JOBS))
     describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
     subprocess.run([sys.executable, "-c", describe], check=True)
-    print("| Job | Warm, s | First call, s | Memory, MB | Violation | Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |")
+    print(
+        "| Job | Warm, s | First call, s | Memory, MB | Violation | Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |"
+    )
     print("|---" * 10 + "|", flush=True)
     programs = {} if args.alone else {"adelie": args.adelie, "R": args.rscript}
     sys.exit(sum(not run(name, JOBS[name], programs) for name in chosen))

@@ -25,7 +25,9 @@ def against_random_search():
     seconds, losses = time.perf_counter() - start, []
     while time.perf_counter() - start < 11 * seconds:
         losses.append(trial(rng))
-    print(f"Five block penalties: tune reaches {tuned.loss:.4f} in {seconds:.2f} s ({len(tuned.history)} evaluations).")
+    print(
+        f"Five block penalties: tune reaches {tuned.loss:.4f} in {seconds:.2f} s ({len(tuned.history)} evaluations)."
+    )
     print(f"  Random search reaches {min(losses):.4f} in ten times as long ({len(losses)} trials).")
 
 
@@ -43,7 +45,9 @@ def on_fresh_rows(n=200, p=300, seeds=10):
     tuned, best, chosen = np.mean(errors, 0)
     wins = sum(row[0] < row[1] for row in errors)
     print(f"One factor per column, {n} x {p}, {seeds} seeds, noise variance 1: test error {tuned:.3f}.")
-    print(f"  The best single lam gives {best:.3f} ({1 - tuned / best:.1%} more; beaten on {wins} seeds), and CV's {chosen:.3f}.")
+    print(
+        f"  The best single lam gives {best:.3f} ({1 - tuned / best:.1%} more; beaten on {wins} seeds), and CV's {chosen:.3f}."
+    )
 
 
 if __name__ == "__main__":

@@ -56,10 +56,24 @@ def design(formula: str, frame: Any, *, context: Mapping[str, Any] | None = None
     right, y = getattr(matrices, "rhs", matrices), None
     if right is not matrices:
         name = formula.partition("~")[0].strip().strip("`")
-        y = frame[name].to_numpy() if name in frame.columns else np.squeeze(np.asarray(matrices.lhs, float), axis=1 if matrices.lhs.shape[1] == 1 else ())
+        y = (
+            frame[name].to_numpy()
+            if name in frame.columns
+            else np.squeeze(np.asarray(matrices.lhs, float), axis=1 if matrices.lhs.shape[1] == 1 else ())
+        )
     X = _columns(right)
-    widths = {str(term): len(columns) for term, columns in right.model_spec.term_indices.items() if str(term) != "1"}
-    return FormulaDesign(X, y, list(X.columns), np.repeat(np.arange(len(widths)), list(widths.values())), list(widths), right.model_spec, context)
+    widths = {
+        str(term): len(columns) for term, columns in right.model_spec.term_indices.items() if str(term) != "1"
+    }
+    return FormulaDesign(
+        X,
+        y,
+        list(X.columns),
+        np.repeat(np.arange(len(widths)), list(widths.values())),
+        list(widths),
+        right.model_spec,
+        context,
+    )
 
 
 def _as_pandas(frame: Any) -> Any:
@@ -71,7 +85,11 @@ def _as_pandas(frame: Any) -> Any:
 
     def converted(series: Any) -> Any:
         levels = getattr(series.dtype, "categories", None)
-        return pandas.Categorical(series.to_list(), levels.to_list()) if hasattr(levels, "to_list") else series.to_numpy()
+        return (
+            pandas.Categorical(series.to_list(), levels.to_list())
+            if hasattr(levels, "to_list")
+            else series.to_numpy()
+        )
 
     return pandas.DataFrame({series.name: converted(series) for series in frame.get_columns()})
 
@@ -86,13 +104,17 @@ def _evaluate(formula: Any, frame: Any, context: Mapping[str, Any]) -> Any:
             return formulaic.model_matrix(formula, _as_pandas(frame), context=context, na_action="raise")
         except formulaic.errors.DataMismatchWarning as warning:
             levels = str(warning).partition(": ")[2].partition(". They")[0]
-            raise ValueError(f"frame has levels that the design never saw: {levels}; drop or recode those rows") from None
+            raise ValueError(
+                f"frame has levels that the design never saw: {levels}; drop or recode those rows"
+            ) from None
         except formulaic.errors.FormulaicError as error:
             raise ValueError(f"formula cannot be evaluated on this frame: {error}") from error
         except ValueError as error:
             if "null" not in str(error):
                 raise
-            raise ValueError(f"frame has a missing value, or one outside a term's range ({error}); drop the row or fill it in") from error
+            raise ValueError(
+                f"frame has a missing value, or one outside a term's range ({error}); drop the row or fill it in"
+            ) from error
 
 
 def _cut(x: Any, breaks: Any = None, right: bool = True, bins: int | None = None) -> basis.Basis:

@@ -31,7 +31,9 @@ class BiasVariance(Node):
         return f"Bias and variance at {len(self.mse)} points; the least error is at point {best}: {least}"
 
 
-def bias_variance(model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any = None, key: Any = None, draws: int = 200) -> BiasVariance:
+def bias_variance(
+    model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any = None, key: Any = None, draws: int = 200
+) -> BiasVariance:
     """Refit `model` along `grid` to `draws` copies of `truth` plus Gaussian noise, and split its error in two.
 
     `truth` is the true mean at each row `(n,)`, a function of X that gives it, or true coefficients `(p,)`.
@@ -42,9 +44,15 @@ def bias_variance(model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any 
     (True, 11)
     """
     values = as_matrix(X)
-    (n, p), mean, sd = values.shape, as_array(truth(X) if callable(truth) else truth, "truth"), as_array(noise_sd, "noise_sd")
+    (n, p), mean, sd = (
+        values.shape,
+        as_array(truth(X) if callable(truth) else truth, "truth"),
+        as_array(noise_sd, "noise_sd"),
+    )
     if mean.shape not in ((n,), (p,)):
-        raise ValueError(f"truth must hold the mean of each of the {n} rows, or {p} coefficients; got shape {mean.shape}")
+        raise ValueError(
+            f"truth must hold the mean of each of the {n} rows, or {p} coefficients; got shape {mean.shape}"
+        )
     if sd.shape not in ((), (n,)) or (not is_traced(sd) and not np.all(sd >= 0)):
         raise ValueError(f"noise_sd must be one number or one for each row, and not negative; got {noise_sd}")
     if not isinstance(draws, int | np.integer) or draws < 2:
@@ -54,9 +62,16 @@ def bias_variance(model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any 
     mean = mean if mean.shape == (n,) else (values * mean).sum(1)
     shape = (n, (draws + 1) // 2)
     noise = np.random.RandomState(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
-    noise = (noise if is_traced(noise) else np.asarray(noise)).astype(np.result_type(values.dtype, np.float32))
+    noise = (noise if is_traced(noise) else np.asarray(noise)).astype(
+        np.result_type(values.dtype, np.float32)
+    )
     noise = noise * sd.astype(noise.dtype).reshape(-1, 1)
-    fits = path(model, X, mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1), grid=grid)
+    fits = path(
+        model,
+        X,
+        mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1),
+        grid=grid,
+    )
     bias2, variance, size = 0, 0, max(_ENTRIES_AT_ONCE // (len(fits) * draws), 1)
     for start in range(0, n, size):
         predictions = fits.predict(values[start : start + size])

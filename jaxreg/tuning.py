@@ -15,11 +15,26 @@ from jaxreg.models.base import Model
 from jaxreg.results.tuned import Tuned
 from jaxreg.verbs import cross_validate, fit
 
+_SPARSER = 3.0  # times the best lam
+
 
 def tune(
-    model: Model, X: Any, y: Any, *, params: Any = None, folds: Any = 10, loss: Any = None, key: Any = None,
-    optimizer: Any = None, blocks: Any = None, max_updates: int = 200, weights: Any = None, offset: Any = None,
-    tol: Any = None, max_steps: int | None = None, max_memory: Any = None,
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    params: Any = None,
+    folds: Any = 10,
+    loss: Any = None,
+    key: Any = None,
+    optimizer: Any = None,
+    blocks: Any = None,
+    max_updates: int = 200,
+    weights: Any = None,
+    offset: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    max_memory: Any = None,
 ) -> Tuned:
     """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
 
@@ -36,45 +51,88 @@ def tune(
         raise TypeError(f"model must be a jaxreg model, such as jr.Lasso(); got {model!r}")
     names, p = _names(model, params), as_matrix(X).shape[1]
     if not find_score(loss, model.response).smooth:
-        raise ValueError(f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate")
+        raise ValueError(
+            f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate"
+        )
     if not isinstance(max_updates, int | np.integer) or max_updates < 2:
         raise ValueError(f"max_updates must be a whole number of at least 2; got {max_updates!r}")
-    common = {"weights": weights, "offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory}
-    model, first, rival_start = model.freed(), str(model.first), {}
-    unset = all(getattr(model, name) is None for name in (first, *model.rivals))
+    common = {
+        "weights": weights,
+        "offset": offset,
+        "tol": tol,
+        "max_steps": max_steps,
+        "max_memory": max_memory,
+    }
+    model, first = model.freed(), str(model.first)
+    model = model._with(**{name: model.in_effect(name, p) for name in names})
+    follows = {name: _blocks(blocks, p) if model.ranges()[name].per == "column" else None for name in names}
+    if blocks is not None and all(labels is None for labels in follows.values()):
+        raise ValueError(
+            "blocks ties entries of a per-column setting, such as penalty_factor; name one in params"
+        )
+    counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
+    many = tuple(
+        name
+        for name in names
+        if optimizer is None
+        and model.ranges()[name].per
+        and counts.get(name, np.size(getattr(model, name))) > tuner.MANY
+    )
+    second_start, unset = {}, all(getattr(model, name) is None for name in (first, *model.rivals))
     if first in names or (unset and not model.optional):
-        best = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common).best.settings[first]
-        own = getattr(model, first)
+        cv = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common)
+        best, own = cv.best.settings[first], getattr(model, first)
         if own is not None and (is_traced(own) or np.all(own > 0)):
-            model, rival_start = model._with(**{first: own + 0 * best}), {first: best}
+            model, second_start = model._with(**{first: own + 0 * best}), {first: best}
         else:
             model = model.freed(first).filled({first: best})
-    model = model._with(**{name: model.in_effect(name, p) for name in names})
+        if many:
+            # Many factors are eased from a sparser model, where the columns that only fit noise are out and stay out.
+            model = model._with(**{first: best})
+            second_start = {first: namespace(best).maximum(cv.best_1se.settings[first], _SPARSER * best)}
+            names = tuple(dict.fromkeys((first, *names)))
     if missing := [name for name in names if getattr(model, name) is None]:
         raise ValueError(f"give {missing[0]} a value to start tuning from")
 
     call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
-    follows = {name: _blocks(blocks, p) if model.ranges()[name].per == "column" else None for name in names}
-    if blocks is not None and all(labels is None for labels in follows.values()):
-        raise ValueError("blocks ties entries of a per-column setting, such as penalty_factor; name one in params")
-    shapes = [np.shape(getattr(model, name)) if follows[name] is None else (int(follows[name].max()) + 1,) for name in names]
-    search = tuner.Search(follows, jax.tree.map(call.boundary.cast, rival_start), tuple(zip(names, shapes)), optimizer, int(max_updates))
+    shapes = tuple(
+        (name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names
+    )
+    search = tuner.Search(
+        follows, jax.tree.map(call.boundary.cast, second_start), shapes, many, optimizer, int(max_updates)
+    )
     settings, value, status, history, count = execute(call, tuner.tune, search)
     require(call, status, "a fold's fit")
     tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
     if is_traced(used) or not used.all():
-        common["weights"] = namespace(used, call.job.weights).where(used, 1 if weights is None else call.job.weights, 0)
-    return Tuned(tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)])
+        common["weights"] = namespace(used, call.job.weights).where(
+            used, 1 if weights is None else call.job.weights, 0
+        )
+    return Tuned(
+        tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)]
+    )
 
 
 def _names(model: Model, params: Any) -> tuple[str, ...]:
     ranges = model.ranges()
-    names = (model.first,) if params is None else (params,) if isinstance(params, str) else tuple(dict.fromkeys(params))
+    names = (
+        (model.first,)
+        if params is None
+        else (params,)
+        if isinstance(params, str)
+        else tuple(dict.fromkeys(params))
+    )
     smooth = [name for name, within in ranges.items() if not within.fixed and within.low > -np.inf]
     for name in names or (None,):
         if name not in smooth:
-            discrete = f"{name} is discrete, so use cross_validate; " if name in ranges and ranges[name].fixed else ""
-            raise ValueError(f"{discrete}params of {type(model).__name__} may name {', '.join(smooth) or 'nothing'}; got {name!r}")
+            discrete = (
+                f"{name} is discrete, so use cross_validate; "
+                if name in ranges and ranges[name].fixed
+                else ""
+            )
+            raise ValueError(
+                f"{discrete}params of {type(model).__name__} may name {', '.join(smooth) or 'nothing'}; got {name!r}"
+            )
         value, least = getattr(model, name), ranges[name].tuned_above
         if value is not None and not is_traced(value) and np.any(value < np.floor(least)):
             raise ValueError(f"{name} has a derivative only above {np.floor(least):g}; start it there")

@@ -20,8 +20,16 @@ from jaxreg.results.path import Path
 
 
 def fit(
-    model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None, tol: Any = None,
-    max_steps: int | None = None, init: Fit | None = None, max_memory: Any = None,
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    init: Fit | None = None,
+    max_memory: Any = None,
 ) -> Fit:
     """Fit `model` at its own settings, to the precision of the data. `init` is an earlier fit to start from.
 
@@ -36,8 +44,16 @@ def fit(
 
 
 def path(
-    model: Model, X: Any, y: Any, *, grid: Any = None, weights: Any = None, offset: Any = None, tol: Any = None,
-    max_steps: int | None = None, max_memory: Any = None,
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    grid: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    max_memory: Any = None,
 ) -> Path:
     """Fit `model` at each point of `grid`: values of its first setting, a count, or a dict of either by name.
 
@@ -51,8 +67,19 @@ def path(
 
 
 def cross_validate(
-    model: Model, X: Any, y: Any, *, grid: Any = None, folds: Any = 10, loss: Any = None, key: Any = None,
-    keep: Any = None, weights: Any = None, offset: Any = None, tol: Any = None, max_steps: int | None = None,
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    grid: Any = None,
+    folds: Any = 10,
+    loss: Any = None,
+    key: Any = None,
+    keep: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
     max_memory: Any = None,
 ) -> CrossValidation:
     """Score every point of `grid` on held-out rows, and refit the two chosen ones on all rows.
@@ -77,8 +104,18 @@ def cross_validate(
 
 
 def cv_loss(
-    model: Model, X: Any, y: Any, *, folds: Any = 10, loss: Any = None, key: Any = None, weights: Any = None,
-    offset: Any = None, tol: Any = None, max_steps: int | None = None, max_memory: Any = None,
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 10,
+    loss: Any = None,
+    key: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    max_memory: Any = None,
 ) -> Array:
     """The mean held-out loss at the model's own settings: one number, differentiable in them and in the data.
 
@@ -86,7 +123,9 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss))
+    call = intake(
+        model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss)
+    )
     value, status, _ = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

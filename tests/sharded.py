@@ -13,13 +13,17 @@ import jaxreg as jr
 axes, *cluster = sys.argv[1:]
 if cluster:
     address, rank = cluster
-    jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address)
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
 jax.config.update("jax_enable_x64", True)
 mesh = jax.make_mesh((jax.device_count(),), ("part",), axis_types=(getattr(AxisType, axes),))
 
 
 def spread(values, *spec):
-    return jax.make_array_from_callback(values.shape, NamedSharding(mesh, PartitionSpec(*spec)), lambda part: values[part])
+    return jax.make_array_from_callback(
+        values.shape, NamedSharding(mesh, PartitionSpec(*spec)), lambda part: values[part]
+    )
 
 
 def sweep(X, y):

@@ -23,8 +23,14 @@ def test_ols_matches_statsmodels(intercept):
     close(fit.p_value / peer.pvalues[-8:], np.ones(8))
     close(fit.cov, peer.cov_params())
     close(fit.conf_int(0.9), peer.conf_int(0.1)[-8:])
-    close([fit.r2, fit.adj_r2, fit.f, fit.loglik, fit.sigma], [peer.rsquared, peer.rsquared_adj, peer.fvalue, peer.llf, peer.scale**0.5])
-    close(fit.interval(X[:5], "prediction"), peer.get_prediction(design[:5], weights=np.ones(5)).conf_int(obs=True))
+    close(
+        [fit.r2, fit.adj_r2, fit.f, fit.loglik, fit.sigma],
+        [peer.rsquared, peer.rsquared_adj, peer.fvalue, peer.llf, peer.scale**0.5],
+    )
+    close(
+        fit.interval(X[:5], "prediction"),
+        peer.get_prediction(design[:5], weights=np.ones(5)).conf_int(obs=True),
+    )
     close(fit.leverage.sum(), 8 + intercept)
 
 
@@ -32,7 +38,9 @@ def test_ols_matches_statsmodels(intercept):
 def test_p_values_hold_on_many_rows(dtype, tol):
     X, y = (a.astype(dtype) for a in problem(300_000, 6))
     fit = jr.fit(jr.OLS(), X, y)
-    close(fit.p_value[3:] / (2 * stats.t.sf(np.abs(fit.t[3:].astype(float)), fit.df_residual)), np.ones(3), tol)
+    close(
+        fit.p_value[3:] / (2 * stats.t.sf(np.abs(fit.t[3:].astype(float)), fit.df_residual)), np.ones(3), tol
+    )
 
 
 def test_ols_is_stable_and_names_a_dependent_column():
@@ -53,12 +61,18 @@ def test_best_subsets_match_brute_force():
         X[:, 10] = X[:, 3] + X[:, 4] if seed == 3 else X[:, 10]
         path = jr.path(jr.BestSubset(include=[7]), X, y)
         others = [j for j in range(11) if j != 7]
-        close(path.deviance, [min(rss(X, y, (7, *c)) for c in itertools.combinations(others, k)) for k in range(11)])
+        close(
+            path.deviance,
+            [min(rss(X, y, (7, *c)) for c in itertools.combinations(others, k)) for k in range(11)],
+        )
 
 
 def test_small_subsets_of_wide_data_and_the_limit():
     X, y = problem(20, 28)
-    close(jr.fit(jr.BestSubset(3), X, y).deviance, min(rss(X, y, c) for c in itertools.combinations(range(28), 3)))
+    close(
+        jr.fit(jr.BestSubset(3), X, y).deviance,
+        min(rss(X, y, c) for c in itertools.combinations(range(28), 3)),
+    )
     with pytest.raises(ValueError, match="Stepwise"):
         jr.path(jr.BestSubset(), *problem(200, 80))
 
@@ -74,7 +88,9 @@ def test_stepwise_is_greedy(direction, shape):
         else:
             close(rss(X, y, smaller), min(rss(X, y, larger - {j}) for j in larger))
     both = jr.path(jr.Stepwise(direction="both"), X, y, grid=np.arange(1, 9))
-    assert direction == "backward" or ((both.deviance <= path.deviance + 1e-9).all() and (both.deviance < path.deviance - 1e-6).any())
+    assert direction == "backward" or (
+        (both.deviance <= path.deviance + 1e-9).all() and (both.deviance < path.deviance - 1e-6).any()
+    )
 
 
 @pytest.mark.parametrize("shape", [(40, 25), (25, 200)])
@@ -114,20 +130,30 @@ def test_components_match_scikit_learn(shape):
     close(fit.components, pca.components_)
     close(fit.explained_variance_ratio, pca.explained_variance_ratio_)
     close(fit.predict(X), linear_model.LinearRegression().fit(pca.transform(Z), y).predict(pca.transform(Z)))
-    expected = refit_losses(lambda rows: cross_decomposition.PLSRegression(4).fit(X[rows], y[rows]), X, y, labels)
+    expected = refit_losses(
+        lambda rows: cross_decomposition.PLSRegression(4).fit(X[rows], y[rows]), X, y, labels
+    )
     close(jr.cross_validate(jr.PLS(), X, y, folds=labels).fold_loss[:, 4], expected)
 
 
 def test_bayesian_ridge_maximises_the_evidence():
     X, y = problem()
-    fit, contrasts = jr.fit(jr.BayesianRidge(standardize=False), X, y), np.linalg.svd(np.ones((60, 1)))[0][:, 1:].T
+    fit, contrasts = (
+        jr.fit(jr.BayesianRidge(standardize=False), X, y),
+        np.linalg.svd(np.ones((60, 1)))[0][:, 1:].T,
+    )
 
     def evidence(noise, prior):
-        return stats.multivariate_normal.logpdf(contrasts @ y, cov=noise * np.eye(59) + prior * contrasts @ X @ X.T @ contrasts.T)
+        return stats.multivariate_normal.logpdf(
+            contrasts @ y, cov=noise * np.eye(59) + prior * contrasts @ X @ X.T @ contrasts.T
+        )
 
     noise, prior = fit.model.noise_var, fit.model.prior_var
     close(fit.log_evidence, evidence(noise, prior) - np.log(60) / 2)
-    assert all(evidence(noise * a, prior * b) < evidence(noise, prior) for a, b in [(0.999, 1), (1.001, 1), (1, 0.999), (1, 1.001)])
+    assert all(
+        evidence(noise * a, prior * b) < evidence(noise, prior)
+        for a, b in [(0.999, 1), (1.001, 1), (1, 0.999), (1, 1.001)]
+    )
     design = sm.add_constant(X)
     cov = np.linalg.inv(design.T @ design / noise + np.diag([0] + [1 / prior] * 8))
     close(fit.cov, cov)

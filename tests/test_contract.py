@@ -44,9 +44,13 @@ def test_lowers_for_accelerators_at_full_precision(model):
     assert not rough_products(everything, *data(model))
 
 
-@pytest.mark.parametrize("shape, family", [((400, 60), "gaussian"), ((50, 2000), "gaussian"), ((2000, 60), "binomial")])
+@pytest.mark.parametrize(
+    "shape, family", [((400, 60), "gaussian"), ((50, 2000), "gaussian"), ((2000, 60), "binomial")]
+)
 def test_each_form_of_the_solver_lowers_at_full_precision(shape, family):
-    assert not rough_products(lambda X, y: jr.cross_validate(jr.Lasso(family=family), X, y), *problem(*shape, family=family))
+    assert not rough_products(
+        lambda X, y: jr.cross_validate(jr.Lasso(family=family), X, y), *problem(*shape, family=family)
+    )
     assert rough_products(lambda X: X.T @ X, np.ones(shape))
 
 
@@ -63,7 +67,11 @@ def test_results_are_numpy_and_survive_pickle_and_weight_zero_deletes(model):
     close(restored.predict(X), fit.predict(X), 0)
 
 
-@pytest.mark.parametrize("model", [m for m in MODELS if isinstance(m, jr.OLS | jr.Stepwise | jr.Lars | jr.SmoothingSpline | jr.Loess)], ids=repr)
+@pytest.mark.parametrize(
+    "model",
+    [m for m in MODELS if isinstance(m, jr.OLS | jr.Stepwise | jr.Lars | jr.SmoothingSpline | jr.Loess)],
+    ids=repr,
+)
 def test_several_targets(model):
     X, y = data(model)
     Y = np.column_stack([y, 2 - y[::-1]])

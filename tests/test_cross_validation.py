@@ -15,7 +15,12 @@ LABELS = np.arange(60) % 4
 def test_all_forms_of_folds_agree_with_refits():
     expected = refit_losses(lambda rows: jr.fit(jr.Ridge(0.1), X[rows], y[rows]), X, y, LABELS)
     test = np.arange(4)[:, None] == LABELS
-    for folds in (LABELS, np.array(list("abcd"))[LABELS], model_selection.PredefinedSplit(LABELS), jr.Folds(1.0 * ~test, test)):
+    for folds in (
+        LABELS,
+        np.array(list("abcd"))[LABELS],
+        model_selection.PredefinedSplit(LABELS),
+        jr.Folds(1.0 * ~test, test),
+    ):
         close(jr.cross_validate(jr.Ridge(), X, y, grid=GRID, folds=folds).fold_loss[:, 1], expected)
     traced = jax.jit(lambda folds: jr.cv_loss(jr.Ridge(0.1), X, y, folds=folds))(jr.Folds(~test, test))
     close(traced, expected.mean(), 1e-4)
@@ -23,7 +28,10 @@ def test_all_forms_of_folds_agree_with_refits():
 
 def test_leave_one_out_runs_in_groups_of_folds():
     cv = jr.cross_validate(jr.Lasso(), X, y, grid=GRID, folds="loo", tol=1e-10, keep="predictions")
-    close(cv.fold_loss[:, 1], refit_losses(lambda rows: jr.fit(jr.Lasso(0.1), X[rows], y[rows]), X, y, np.arange(60)))
+    close(
+        cv.fold_loss[:, 1],
+        refit_losses(lambda rows: jr.fit(jr.Lasso(0.1), X[rows], y[rows]), X, y, np.arange(60)),
+    )
     close((cv.predictions - y) ** 2, cv.fold_loss.T)
 
 
@@ -36,7 +44,10 @@ def test_a_key_gives_the_same_folds_traced_or_not(x64):
 
 
 def test_fold_weights_multiply_and_unused_rows_are_used_nowhere():
-    train, test = np.stack([weights(60, k) * (LABELS != k) for k in range(2)]), np.stack([LABELS == k for k in range(2)])
+    train, test = (
+        np.stack([weights(60, k) * (k != LABELS) for k in range(2)]),
+        np.stack([k == LABELS for k in range(2)]),
+    )
     train[:, -1], spoiled = 0, y.copy()
     spoiled[-1] = np.nan
     cv = jr.cross_validate(jr.Ridge(), X, spoiled, grid=GRID, folds=jr.Folds(train, test))
@@ -47,7 +58,9 @@ def test_fold_weights_multiply_and_unused_rows_are_used_nowhere():
 
 def test_mean_se_and_choice_follow_glmnet():
     w, grid = weights(60), np.random.default_rng(0).permutation(np.geomspace(10, 1e-3, 15))
-    cv = jr.cross_validate(jr.Ridge(), X, y + 4 * np.cos(np.arange(60) ** 2), grid=grid, folds=LABELS, weights=w)
+    cv = jr.cross_validate(
+        jr.Ridge(), X, y + 4 * np.cos(np.arange(60) ** 2), grid=grid, folds=LABELS, weights=w
+    )
     fold_weight = np.bincount(LABELS, w)
     close(cv.mean, np.average(cv.fold_loss, 0, fold_weight))
     close(cv.se, np.sqrt(np.average((cv.fold_loss - cv.mean) ** 2, 0, fold_weight) / 3))
@@ -56,7 +69,9 @@ def test_mean_se_and_choice_follow_glmnet():
 
 
 def test_a_dict_grid_is_a_row_major_product():
-    cv = jr.cross_validate(jr.ElasticNet(), X, y, grid={"lam": GRID, "l1_ratio": [0.9, 0.1]}, folds=LABELS, tol=1e-10)
+    cv = jr.cross_validate(
+        jr.ElasticNet(), X, y, grid={"lam": GRID, "l1_ratio": [0.9, 0.1]}, folds=LABELS, tol=1e-10
+    )
     close(cv.grid["lam"], np.repeat(GRID, 2))
     close(cv.grid["l1_ratio"], [0.9, 0.1] * 3)
     close(cv.mean[3], jr.cv_loss(jr.ElasticNet(0.1, l1_ratio=0.1), X, y, folds=LABELS))
@@ -68,7 +83,9 @@ def test_a_custom_loss_sees_all_rows_on_the_response_scale():
         return (weights * jnp.abs(prediction / y - 1)).sum() / weights.sum()
 
     offset = weights(60)
-    cv = jr.cross_validate(jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss=own, offset=offset, keep="predictions")
+    cv = jr.cross_validate(
+        jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss=own, offset=offset, keep="predictions"
+    )
     close(cv.mean, np.abs(cv.predictions / (y + 50) - 1).mean(1))
     mae = jr.cross_validate(jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss="mae", offset=offset)
     close(mae.mean, np.abs(cv.predictions - y - 50).mean(1))
@@ -79,8 +96,14 @@ def test_auc_with_ties_and_weights():
     X, w = X[:, :2].round(), weights(60)
     options = {"grid": [5.0, 0.02], "folds": LABELS, "weights": w, "loss": "auc"}
     cv = jr.cross_validate(jr.Lasso(family="binomial"), X, y, keep="predictions", **options)
-    rows = [LABELS == k for k in range(4)]
-    close(cv.fold_loss, [[1 - metrics.roc_auc_score(y[r], p[r].round(12), sample_weight=w[r]) for p in cv.predictions] for r in rows])
+    rows = [k == LABELS for k in range(4)]
+    close(
+        cv.fold_loss,
+        [
+            [1 - metrics.roc_auc_score(y[r], p[r].round(12), sample_weight=w[r]) for p in cv.predictions]
+            for r in rows
+        ],
+    )
     with pytest.raises(ValueError, match="fold 1"):
         jr.cross_validate(jr.Lasso(family="binomial"), X, y * (LABELS != 1), **options)
 
@@ -89,11 +112,24 @@ def test_concordance_counts_comparable_pairs():
     X, time = problem(family="cox")
     time, event, w = np.ceil(time / 5), np.arange(60) % 3 > 0, weights(60)
     cv = jr.cross_validate(
-        jr.Lasso(family="cox"), X, jr.Survival(time, event), grid=[0.05], folds=LABELS, weights=w, loss="concordance", keep="predictions"
+        jr.Lasso(family="cox"),
+        X,
+        jr.Survival(time, event),
+        grid=[0.05],
+        folds=LABELS,
+        weights=w,
+        loss="concordance",
+        keep="predictions",
     )
     comparable = event[:, None] & ((time[:, None] < time) | ((time[:, None] == time) & ~event))
     wrong = (1 - np.sign(cv.predictions[0][:, None] - cv.predictions[0])) / 2
-    close(cv.fold_loss[:, 0], [np.average(wrong, weights=comparable * np.outer(w * (LABELS == k), w * (LABELS == k))) for k in range(4)])
+    close(
+        cv.fold_loss[:, 0],
+        [
+            np.average(wrong, weights=comparable * np.outer(w * (k == LABELS), w * (k == LABELS)))
+            for k in range(4)
+        ],
+    )
 
 
 @pytest.mark.parametrize("shape", [(60, 8), (40, 300)])
@@ -113,7 +149,9 @@ def test_fold_makers():
     classes, groups, time = rng.random(90) < 0.2, rng.integers(0, 12, 90), rng.integers(0, 40, 90)
     assert np.ptp(jr.folds.stratified(classes, 5).test[:, classes].sum(1)) <= 1
     folds = jr.folds.grouped(groups, 4)
-    assert (folds.test.sum(0) == 1).all() and not any(set(groups[a]) & set(groups[b]) for a, b in zip(folds.train, folds.test))
+    assert (folds.test.sum(0) == 1).all() and not any(
+        set(groups[a]) & set(groups[b]) for a, b in zip(folds.train, folds.test)
+    )
     days = np.datetime64("2020-01-01") + time
     folds = jr.folds.walk_forward(days, 3, gap=np.timedelta64(2, "D"), window=np.timedelta64(6, "D"))
     for train, test in zip(folds.train, folds.test):

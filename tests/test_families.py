@@ -8,11 +8,16 @@ from scipy import optimize, special
 import jaxreg as jr
 
 
-@pytest.mark.parametrize("family, peer", [("binomial", sm.families.Binomial()), ("poisson", sm.families.Poisson())])
+@pytest.mark.parametrize(
+    "family, peer", [("binomial", sm.families.Binomial()), ("poisson", sm.families.Poisson())]
+)
 def test_no_penalty_matches_statsmodels(family, peer):
     X, y = problem(150, family=family)
     offset = weights(150) / 3
-    fit, expected = jr.fit(jr.Ridge(0.0, family=family), X, y, offset=offset), sm.GLM(y, sm.add_constant(X), peer, offset).fit()
+    fit, expected = (
+        jr.fit(jr.Ridge(0.0, family=family), X, y, offset=offset),
+        sm.GLM(y, sm.add_constant(X), peer, offset).fit(),
+    )
     close([fit.intercept, *fit.coef], expected.params)
     close([fit.deviance, fit.aic, fit.df], [expected.deviance, expected.aic, 8])
 
@@ -24,7 +29,10 @@ def test_sweeps_meet_their_tolerance(family, shape):
         X, y = problem(*shape, seed, correlation, family)
         w = weights(len(y))
         cv = jr.cross_validate(jr.Lasso(family=family), X, y, weights=w, grid=25, folds=3)
-        assert (net_violation(cv.path, X, y, cv.grid[:, None], w=w) <= np.minimum(1e-4 * cv.grid[0], 1e-2 * cv.grid)).all()
+        assert (
+            net_violation(cv.path, X, y, cv.grid[:, None], w=w)
+            <= np.minimum(1e-4 * cv.grid[0], 1e-2 * cv.grid)
+        ).all()
         assert net_violation(cv.best, X, y, cv.best.model.lam, w=w) < 1e-11
 
 
@@ -39,7 +47,9 @@ def test_cox_matches_statsmodels(ties):
     close(fit.aic, 16 - 2 * expected.llf)
     if ties == "breslow":
         risk = np.exp(X @ fit.coef)
-        hazard = [sum(1 / risk[time >= t].sum() for t in time[event & (time <= until)]) for until in (0.5, 10, 30)]
+        hazard = [
+            sum(1 / risk[time >= t].sum() for t in time[event & (time <= until)]) for until in (0.5, 10, 30)
+        ]
         close(fit.survival(X[:4], [0.5, 10, 30]), np.exp(-np.outer(risk[:4], hazard)))
 
 
@@ -56,7 +66,10 @@ def test_huber_matches_scipy(delta):
 
 def test_huge_counts_and_two_labels():
     X, y = problem(family="poisson")
-    close(jr.fit(jr.Lasso(1e8, family="poisson"), X, 1e9 * y).coef, jr.fit(jr.Lasso(0.1, family="poisson"), X, y).coef)
+    close(
+        jr.fit(jr.Lasso(1e8, family="poisson"), X, 1e9 * y).coef,
+        jr.fit(jr.Lasso(0.1, family="poisson"), X, y).coef,
+    )
     X, y = problem(family="binomial")
     model = jr.Lasso(0.02, family="binomial")
     for labels in (y > 0, 2 * y - 1, np.where(y, "yes", "no")):

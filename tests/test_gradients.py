@@ -16,7 +16,10 @@ MODELS = {
     "lasso bound": (lambda t: jr.Lasso(bound=1.5 * t), (60, 8)),
     "limits": (lambda t: jr.ElasticNet(0.05, l1_ratio=t / 2, upper=0.4 * t), (60, 8)),
     "huber": (lambda t: jr.Lasso(0.05, family=jr.families.Huber(t)), (60, 8)),
-    "groups": (lambda t: jr.GroupLasso(0.2, groups=np.arange(8) // 2, group_weights=t ** np.arange(4.0)), (60, 8)),
+    "groups": (
+        lambda t: jr.GroupLasso(0.2, groups=np.arange(8) // 2, group_weights=t ** np.arange(4.0)),
+        (60, 8),
+    ),
     "fused bound": (lambda t: jr.FusedLasso(bound=(t, 1.6 * t**2)), (60, 8)),
     "bridge": (lambda t: jr.Bridge(0.1, q=1.4 * t), (60, 8)),
     "stagewise lars": (lambda t: jr.Lars(0.02 * t, kind="stagewise"), (30, 8)),
@@ -40,7 +43,11 @@ def test_reverse_mode_matches_differences(name):
         return (fit.predict(X[:9] + 0.1) * dy[:9]).sum()
 
     both = jax.jit(jax.value_and_grad(loss))
-    close(both(1.0)[1], slope(lambda t: both(t)[0], 1.0, 1e-6 if shape else 1e-5), 2e-2 if name == "gcv spline" else 1e-4)
+    close(
+        both(1.0)[1],
+        slope(lambda t: both(t)[0], 1.0, 1e-6 if shape else 1e-5),
+        2e-2 if name == "gcv spline" else 1e-4,
+    )
 
 
 def test_forward_mode_and_second_derivatives_of_cv_loss():
@@ -63,14 +70,18 @@ def test_tune_ends_where_the_gradient_vanishes():
     assert tuned.loss == tuned.history.min() < 0.97 * tuned.history[0] and len(tuned.history) < 200
     factors = tuned.model.penalty_factor
     assert (factors == factors[::3][blocks]).all() and factors.argmin() == 0
-    gradient = jax.grad(lambda v: jr.cv_loss(tuned.model.replace(penalty_factor=factors * jnp.exp(v)[blocks]), X, y, folds=4))
+    gradient = jax.grad(
+        lambda v: jr.cv_loss(tuned.model.replace(penalty_factor=factors * jnp.exp(v)[blocks]), X, y, folds=4)
+    )
     assert np.abs(gradient(np.zeros(4))).max() < 2e-3
 
 
 def test_tune_takes_any_optimiser_and_escapes_a_flat_start():
     X, y = problem()
     grid_best = jr.cross_validate(jr.Lasso(), X, y, folds=4, keep=()).mean.min()
-    tuned = jax.jit(lambda lam: jr.tune(jr.Lasso(lam), X, y, folds=4, optimizer=optax.adam(0.05), max_updates=30))(100.0)
+    tuned = jax.jit(
+        lambda lam: jr.tune(jr.Lasso(lam), X, y, folds=4, optimizer=optax.adam(0.05), max_updates=30)
+    )(100.0)
     assert tuned.loss <= grid_best * (1 + 1e-4) < tuned.history[0]
 
 

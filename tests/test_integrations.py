@@ -22,7 +22,9 @@ def test_frames_are_matched_by_name(library):
     frame = library.DataFrame(COLUMNS)
     fit = jr.fit(jr.OLS(), frame, library.Series(y), weights=library.Series(np.ones(60)))
     assert "\nc  " in repr(fit)
-    close(fit.predict(library.DataFrame({"text": ["x"] * 60} | dict(reversed(COLUMNS.items())))), fit.predict(X))
+    close(
+        fit.predict(library.DataFrame({"text": ["x"] * 60} | dict(reversed(COLUMNS.items())))), fit.predict(X)
+    )
     assert jr.cv_loss(jr.OLS(), frame, y, folds=library.Series(list("pq") * 30)) > 0
     with pytest.raises(ValueError, match="lacks the column 'd'"):
         fit.predict(frame[["a", "b", "c"]])
@@ -48,7 +50,11 @@ def test_formulas(library):
     assert "g[T.v]" in repr(jr.fit(jr.OLS(), made.X, made.y))
     with pytest.raises(ValueError, match=r"never saw.*'q'"):
         made.transform(library.DataFrame(columns | {"g": ["q"] * 60}))
-    for gap in ({"x": np.r_[np.nan, X[1:, 0]]}, {"g": [None] + columns["g"][1:]}, {"y": np.r_[np.nan, y[1:]]}):
+    for gap in (
+        {"x": np.r_[np.nan, X[1:, 0]]},
+        {"g": [None] + columns["g"][1:]},
+        {"y": np.r_[np.nan, y[1:]]},
+    ):
         with pytest.raises(ValueError, match="missing"):
             jr.design("y ~ x + g", library.DataFrame(columns | gap))
 
@@ -67,12 +73,20 @@ def test_plots_draw_the_results():
 def test_estimators_in_a_pipeline_and_a_search():
     grid = [0.02, 0.2, 1.0]
     ours, theirs = (
-        model_selection.GridSearchCV(pipeline.Pipeline([("scale", preprocessing.StandardScaler()), ("fit", last)]), {name: grid}, cv=3)
-        for last, name in ((Regressor(jr.Lasso()), "fit__model__lam"), (linear_model.Lasso(tol=1e-12), "fit__alpha"))
+        model_selection.GridSearchCV(
+            pipeline.Pipeline([("scale", preprocessing.StandardScaler()), ("fit", last)]), {name: grid}, cv=3
+        )
+        for last, name in (
+            (Regressor(jr.Lasso()), "fit__model__lam"),
+            (linear_model.Lasso(tol=1e-12), "fit__alpha"),
+        )
     )
     close(ours.fit(X, y).cv_results_["mean_test_score"], theirs.fit(X, y).cv_results_["mean_test_score"])
     classifier = Classifier(jr.Ridge(0.1, standardize=False)).fit(X, y > 1)
-    close(classifier.predict_proba(X), linear_model.LogisticRegression(C=1 / 6, tol=1e-12).fit(X, y > 1).predict_proba(X))
+    close(
+        classifier.predict_proba(X),
+        linear_model.LogisticRegression(C=1 / 6, tol=1e-12).fit(X, y > 1).predict_proba(X),
+    )
 
 
 @parametrize_with_checks([Regressor(), Classifier()])

@@ -6,26 +6,43 @@ from scipy import optimize
 import jaxreg as jr
 
 
-@pytest.mark.parametrize("shape, family", [((80, 12), "gaussian"), ((50, 400), "gaussian"), ((80, 12), "binomial")])
+@pytest.mark.parametrize(
+    "shape, family", [((80, 12), "gaussian"), ((50, 400), "gaussian"), ((80, 12), "binomial")]
+)
 def test_sparse_group_optimality(shape, family):
     X, y = problem(*shape, family=family)
     groups = np.random.default_rng(0).integers(0, shape[1] // 3, shape[1])
     labels, sizes = np.unique(groups, return_counts=True)
     group_weights = np.sqrt(sizes) * (labels != groups[-1])
-    path = jr.path(jr.GroupLasso(groups=groups, group_weights=group_weights, l1_ratio=0.2, family=family), X, y, grid=8, tol=1e-9)
+    path = jr.path(
+        jr.GroupLasso(groups=groups, group_weights=group_weights, l1_ratio=0.2, family=family),
+        X,
+        y,
+        grid=8,
+        tol=1e-9,
+    )
     assert path.df[0] == 0 < path.df[1]
     for fit in path:
         (coef, pull), lam = standardised(fit, X, y), fit.model.lam
-        pull = np.where(coef != 0, pull - 0.2 * lam * np.sign(coef), pull - np.clip(pull, -0.2 * lam, 0.2 * lam))
+        pull = np.where(
+            coef != 0, pull - 0.2 * lam * np.sign(coef), pull - np.clip(pull, -0.2 * lam, 0.2 * lam)
+        )
         for label, weight in zip(labels, 0.8 * lam * group_weights):
             b, g = coef[groups == label], pull[groups == label]
-            assert (np.linalg.norm(g - weight * b / np.linalg.norm(b)) if b.any() else np.linalg.norm(g) - weight) < 1e-8
+            assert (
+                np.linalg.norm(g - weight * b / np.linalg.norm(b)) if b.any() else np.linalg.norm(g) - weight
+            ) < 1e-8
 
 
 @pytest.mark.parametrize("n", [1, 2, 50, 5000])
 def test_fused_signal_satisfies_its_dual(n):
     rng = np.random.default_rng(n)
-    for y in (rng.normal(size=n), rng.integers(0, 3, n) * 1.0, np.linspace(0, 3, n) ** 3, rng.normal(size=n).cumsum()):
+    for y in (
+        rng.normal(size=n),
+        rng.integers(0, 3, n) * 1.0,
+        np.linspace(0, 3, n) ** 3,
+        rng.normal(size=n).cumsum(),
+    ):
         for fusion in (0.0, 0.3, 20.0):
             f = jr.fused_signal(y, fusion)
             dual, jumps = np.cumsum(f - y), np.diff(f)
@@ -59,7 +76,11 @@ def test_bridge_across_its_range():
         used = np.abs(coef) > 1e-9
         assert used[:2].all() and (q > 1 or not used.all())
         close(pull[used] + 1, 0.1 * q * np.sign(coef[used]) * np.abs(coef[used]) ** (q - 1) + 1, 1e-8)
-    expected = optimize.minimize(lambda b: np.mean((y - y.mean() - Z @ b) ** 2) / 2 + 0.1 * (np.abs(b) ** 1.5).sum(), np.ones(8), tol=1e-12)
+    expected = optimize.minimize(
+        lambda b: np.mean((y - y.mean() - Z @ b) ** 2) / 2 + 0.1 * (np.abs(b) ** 1.5).sum(),
+        np.ones(8),
+        tol=1e-12,
+    )
     close(jr.fit(jr.Bridge(0.1, q=1.5), X, y).coef * X.std(0), expected.x, 1e-4)
 
 

@@ -12,7 +12,9 @@ def hat_and_coef(X, y, w, lam, factor):
     w = w / w.sum()
     design = np.column_stack([np.ones(len(y)), X])
     sd = np.sqrt(w @ (X - w @ X) ** 2)
-    inverse = np.linalg.pinv(np.vstack([design * w[:, None] ** 0.5, np.diag(np.r_[0, sd * (lam * factor) ** 0.5])]))
+    inverse = np.linalg.pinv(
+        np.vstack([design * w[:, None] ** 0.5, np.diag(np.r_[0, sd * (lam * factor) ** 0.5])])
+    )
     solve = inverse[:, : len(y)] * w**0.5
     return np.diag(design @ solve), solve @ y
 
@@ -63,7 +65,11 @@ def test_many_targets_equal_one_at_a_time(shape):
     assert cv.best.converged.tolist() == [True, True, False] + [True] * 6
     close(cv.best.predict(X)[:, 1], Y[:, 1])
     with pytest.warns(jr.ConvergenceWarning):
-        close(jr.cross_validate(jr.Ridge(), X, Y, **options | {"keep": ()}).fold_loss[..., 3:], cv.fold_loss[..., 3:], 1e-9)
+        close(
+            jr.cross_validate(jr.Ridge(), X, Y, **options | {"keep": ()}).fold_loss[..., 3:],
+            cv.fold_loss[..., 3:],
+            1e-9,
+        )
     for target in (0, 8):
         alone = jr.cross_validate(jr.Ridge(), X, Y[:, target], **options)
         close(cv.fold_loss[..., target], alone.fold_loss, 1e-9)

@@ -24,7 +24,9 @@ def same_sweep(model, X, dense, y, **options):
     close(ours.best.predict(X), expected.best.predict(dense))
 
 
-@pytest.mark.parametrize("model, shape", [(jr.ElasticNet(), (80, 400)), (jr.Ridge(), (300, 12))], ids=["wide net", "tall ridge"])
+@pytest.mark.parametrize(
+    "model, shape", [(jr.ElasticNet(), (80, 400)), (jr.Ridge(), (300, 12))], ids=["wide net", "tall ridge"]
+)
 def test_sparse_equals_dense(model, shape):
     X, y = problem(*shape)
     X *= np.random.default_rng(0).random(shape) < np.linspace(1, 0, shape[1]) ** 4
@@ -43,7 +45,9 @@ def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
     X, y = problem(400, 30)
     Y = y[:, None] + np.random.default_rng(0).normal(size=(400, 5))
     options = {"grid": 7, "folds": 5, "tol": 1e-10, "keep": ("path", "predictions")}
-    whole, cut = (jr.cross_validate(jr.Lasso(), X, Y, max_memory=limit, **options) for limit in (None, "350kB"))
+    whole, cut = (
+        jr.cross_validate(jr.Lasso(), X, Y, max_memory=limit, **options) for limit in (None, "350kB")
+    )
     close(cut.fold_loss, whole.fold_loss)
     close(cut.predictions, whole.predictions)
     close(cut.path.coef, whole.path.coef)
@@ -51,7 +55,9 @@ def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
         jr.cross_validate(jr.Lasso(), X, Y, max_memory=1000, **options)
 
 
-@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread")
+@pytest.mark.skipif(
+    threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread"
+)
 def test_a_long_call_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     x = np.random.default_rng(0).random(150_000)
@@ -78,7 +84,10 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = [subprocess.Popen([sys.executable, SHARDED, "Explicit", address, str(rank)], env=devices(1)) for rank in range(2)]
+    processes = [
+        subprocess.Popen([sys.executable, SHARDED, "Explicit", address, str(rank)], env=devices(1))
+        for rank in range(2)
+    ]
     try:
         assert [process.wait(150) for process in processes] == [0, 0]
     finally:

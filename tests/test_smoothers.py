@@ -47,7 +47,10 @@ def test_spline_chooses_lam():
     path = jr.path(jr.SmoothingSpline(), x, y)
     assert path.df[0] < 2.1 and path.df[-1] > 50
     for criterion in ("gcv", "loo"):
-        assert getattr(jr.fit(jr.SmoothingSpline(criterion=criterion), x, y), criterion) <= getattr(path, criterion).min() + 1e-10
+        assert (
+            getattr(jr.fit(jr.SmoothingSpline(criterion=criterion), x, y), criterion)
+            <= getattr(path, criterion).min() + 1e-10
+        )
     close(jr.path(jr.SmoothingSpline(), x, y, grid={"df": [2.0, 6.5, 60.0]}).df, [2, 6.5, 60])
 
 
@@ -56,7 +59,10 @@ def test_spline_on_very_many_random_points(n, dtype, tol):
     """So smooth a curve is the same on 200 knots."""
     x, y = (a.astype(dtype) for a in curve(n))
     basis = interpolate.BSpline(np.r_[[0] * 3, np.linspace(0, 6, 200), [6] * 3], np.eye(202), 3)
-    rows, nodes = basis.design_matrix(x, basis.t, 3), (basis.t[3:-4, None] + 3 / 199 * (1 + np.array([-1, 1]) / 3**0.5)).ravel()
+    rows, nodes = (
+        basis.design_matrix(x, basis.t, 3),
+        (basis.t[3:-4, None] + 3 / 199 * (1 + np.array([-1, 1]) / 3**0.5)).ravel(),
+    )
     penalty = basis(nodes, 2).T @ basis(nodes, 2) * 3 / 199
     expected = basis(NEW) @ np.linalg.solve((rows.T @ rows).toarray() / n + 1e-2 * penalty, rows.T @ y / n)
     close(jr.fit(jr.SmoothingSpline(1e-2), x, y).predict(NEW), expected, tol)
@@ -81,7 +87,11 @@ def test_loess_matches_a_loop(n, p, span):
 
     def weigh(offsets):
         distance = np.linalg.norm(offsets / divisor, axis=1)
-        return w / w.mean() * np.clip(1 - (distance / np.sort(distance)[int(n * span + 1e-5) - 1]) ** 3, 0, None) ** 3
+        return (
+            w
+            / w.mean()
+            * np.clip(1 - (distance / np.sort(distance)[int(n * span + 1e-5) - 1]) ** 3, 0, None) ** 3
+        )
 
     fit, hat = jr.fit(jr.Loess(span), X, y, weights=w), smoother_rows(X, X, 2, weigh)
     close(fit.predict(X), hat @ y)
@@ -95,7 +105,11 @@ def test_loess_matches_a_loop(n, p, span):
 def test_robust_loess_is_lowess():
     x, y = curve()
     y[::13] += 4
-    close(jr.fit(jr.Loess(0.3, degree=1, robust=3), x, y).predict(x), lowess(y, x, 0.3, 3, return_sorted=False), 1e-5)
+    close(
+        jr.fit(jr.Loess(0.3, degree=1, robust=3), x, y).predict(x),
+        lowess(y, x, 0.3, 3, return_sorted=False),
+        1e-5,
+    )
 
 
 KERNELS = {
@@ -113,10 +127,15 @@ def test_kernels(kernel):
     close(jr.fit(jr.LocalRegression(0.6, kernel=kernel), x, y).predict(NEW), rows @ y)
 
 
-@pytest.mark.parametrize("model", [jr.LocalRegression(0.4), jr.LocalRegression(neighbors=9, degree=0), jr.Loess(0.4)], ids=repr)
+@pytest.mark.parametrize(
+    "model", [jr.LocalRegression(0.4), jr.LocalRegression(neighbors=9, degree=0), jr.Loess(0.4)], ids=repr
+)
 def test_leave_one_out_in_one_pass_equals_refits(model):
     x, y = curve(30)
-    close(jr.cv_loss(model, x, y, folds="loo"), refit_losses(lambda rows: jr.fit(model, x[rows], y[rows]), x, y, np.arange(30)).mean())
+    close(
+        jr.cv_loss(model, x, y, folds="loo"),
+        refit_losses(lambda rows: jr.fit(model, x[rows], y[rows]), x, y, np.arange(30)).mean(),
+    )
 
 
 def test_far_queries_are_right_or_flagged():

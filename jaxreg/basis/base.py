@@ -47,7 +47,11 @@ def _evaluate(basis: Basis, parts: Any) -> Array:
 def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
     x = measured_from(blank.origin, parts)
     basis, faults = blank._learn(x, given and measured_from(blank.origin, given))
-    faults = [Fault(jnp.isinf(x), "x has infinity", ("row",)), Fault(jnp.isnan(x).all(), "x is NaN throughout"), *faults]
+    faults = [
+        Fault(jnp.isinf(x), "x has infinity", ("row",)),
+        Fault(jnp.isnan(x).all(), "x is NaN throughout"),
+        *faults,
+    ]
     return spoil(basis, any_fault(faults)), faults
 
 
@@ -59,7 +63,12 @@ def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:
     boundary = Boundary.of(data_type(x, values), (values, given))
     origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
     blank = blank._with(origin=np.stack(split(np.asarray(origin), boundary.dtype)))
-    basis, faults = boundary.run(_learn, blank, in_two_parts(values, boundary), None if given is None else in_two_parts(given, boundary))
+    basis, faults = boundary.run(
+        _learn,
+        blank,
+        in_two_parts(values, boundary),
+        None if given is None else in_two_parts(given, boundary),
+    )
     if not boundary.traced:
         raise_first(faults)
     return basis

@@ -39,13 +39,21 @@ class Polynomial(Basis):
             following = (x - centres[-1]) * current - norms[-1] * before
             norms.append(jnp.sqrt((following**2).sum()))
             before, current = current, divide(following, norms[-1])
-        too_few = Fault((jnp.diff(ordered) > 0).sum() < self.degree, "degree must be less than the number of distinct values of x")
-        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [too_few]
+        too_few = Fault(
+            (jnp.diff(ordered) > 0).sum() < self.degree,
+            "degree must be less than the number of distinct values of x",
+        )
+        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [
+            too_few
+        ]
 
     def _rows(self, x: Array) -> Array:
         columns = [0, jnp.full_like(x, self.first)]
         for k in range(self.degree):
-            columns.append(((x - self.mean - self.centres[k]) * columns[-1] - self.norms[k - 1] * columns[-2]) / self.norms[k])
+            columns.append(
+                ((x - self.mean - self.centres[k]) * columns[-1] - self.norms[k - 1] * columns[-2])
+                / self.norms[k]
+            )
         return jnp.stack(columns[2:], -1)
 
 
@@ -71,7 +79,9 @@ class Step(Basis):
     def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
         if given is not None:
             edges = jnp.sort(given)
-            return self._with(edges=edges), [Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")]
+            return self._with(edges=edges), [
+                Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")
+            ]
         low, high = jnp.nanmin(x), jnp.nanmax(x)
         edges = low + np.arange(self.bins + 1, dtype=x.dtype) * ((high - low) / self.bins)  # type: ignore[operator]
         edges = edges.at[0].set(low - (high - low) / 1000).at[-1].set(high + (high - low) / 1000)
@@ -95,4 +105,6 @@ def step(x: Any, bins: int | None = None, breaks: Any = None, right: bool = True
     exactly_one(bins=bins, breaks=breaks)
     if breaks is not None and np.size(breaks) < 3:
         raise ValueError("breaks must hold both outer edges and at least one between them")
-    return learn(Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks)
+    return learn(
+        Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks
+    )

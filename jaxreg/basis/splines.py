@@ -47,7 +47,10 @@ class BSpline(Basis):
         return self._with(edges=jnp.concatenate([low[None], knots, high[None]])), [
             Fault(low == high, "x is constant, so it has no spline basis"),
             Fault(~((knots >= low) & (knots <= high)), "knots must lie within the range of x", ("position",)),
-            Fault(repeats > max(self.degree, 1), "x has so many ties that its knots pile up; lower df, or give distinct knots"),
+            Fault(
+                repeats > max(self.degree, 1),
+                "x has so many ties that its knots pile up; lower df, or give distinct knots",
+            ),
         ]
 
     def _rows(self, x: Array) -> Array:
@@ -74,7 +77,9 @@ class NaturalSpline(BSpline):
             mirror = contract("i,ij->j", curvature[end], mixture)
             mirror = mirror / jnp.abs(mirror).max()
             mirror = mirror.at[0].add(jnp.where(mirror[0] < 0, -1, 1) * jnp.sqrt((mirror**2).sum()))
-            mixture = (mixture - 2 * contract("ij,j->i", mixture, mirror)[:, None] * mirror / (mirror**2).sum())[:, 1:]
+            mixture = (
+                mixture - 2 * contract("ij,j->i", mixture, mirror)[:, None] * mirror / (mirror**2).sum()
+            )[:, 1:]
         return basis._with(mixture=mixture), faults
 
     def _rows(self, x: Array) -> Array:
@@ -90,7 +95,12 @@ def bspline(x: Any, df: int | None = None, knots: Any = None, degree: int = 3) -
     """
     exactly_one(df=df, knots=knots)
     degree = whole_number(degree, "degree", 1)
-    return learn(BSpline(None, degree, None if df is None else whole_number(df, "df", degree) - degree), x, "knots", knots)
+    return learn(
+        BSpline(None, degree, None if df is None else whole_number(df, "df", degree) - degree),
+        x,
+        "knots",
+        knots,
+    )
 
 
 def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
@@ -101,4 +111,6 @@ def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
     True
     """
     exactly_one(df=df, knots=knots)
-    return learn(NaturalSpline(None, 3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots)
+    return learn(
+        NaturalSpline(None, 3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots
+    )

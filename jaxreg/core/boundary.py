@@ -21,14 +21,18 @@ def _probe() -> Array:
     return jnp.zeros(())
 
 
-def _compile(function: Callable[..., Any], structure: Any, shapes: Any, outermost: bool, mesh: Any) -> Callable[..., Any]:
+def _compile(
+    function: Callable[..., Any], structure: Any, shapes: Any, outermost: bool, mesh: Any
+) -> Callable[..., Any]:
     def jaxreg(*leaves: Array) -> Any:
         return function(*structure.unflatten(leaves))
 
     traceable = jaxreg if mesh is None else with_automatic_axes(jaxreg, mesh)
     # JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
     old_emitters = outermost and jax.__version_info__[:2] == (0, 10)
-    return jax.jit(traceable, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None)
+    return jax.jit(
+        traceable, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None
+    )
 
 
 # A compiled solver holds about a thousand memory mappings, and Linux ends a process that passes 65,530.
@@ -72,7 +76,9 @@ class Boundary(NamedTuple):
         leaves, structure = jax.tree.flatten(arguments)
         shapes = (self.dtype, *[getattr(leaf, "shape", ()) for leaf in leaves])
         mesh = None if self.on_host else explicit_mesh(leaves)
-        program = (_solver_program if solver else _small_program)(function, structure, shapes, not self.traced, mesh and mesh.abstract_mesh)
+        program = (_solver_program if solver else _small_program)(
+            function, structure, shapes, not self.traced, mesh and mesh.abstract_mesh
+        )
         with self.precision():
             result = program(*leaves)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result) if self.on_host else result

@@ -76,7 +76,9 @@ def whitener(products: Array, tolerance: Array) -> Array:
         pivot = both[:, j, j, None]
         row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
         position = jnp.arange(size)[:, None]
-        return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None])
+        return jnp.where(
+            position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None]
+        )
 
     identity = jnp.broadcast_to(jnp.eye(size, dtype=products.dtype), products.shape)
     return lax.fori_loop(0, size, eliminate, jnp.concatenate([products, identity], -1))[..., size:]

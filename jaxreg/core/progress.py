@@ -65,7 +65,9 @@ def run_watched(call: Callable[[], Any], pieces: int) -> Any:
                 if visible and (elapsed := time.monotonic() - started) > _QUIET_SECONDS:
                     share, drawn = min(_watch.done / pieces, 1), True
                     bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
-                    print(f"\rjaxreg [{bar}] {share:4.0%} {elapsed:5.0f} s", end="", file=sys.stderr, flush=True)
+                    print(
+                        f"\rjaxreg [{bar}] {share:4.0%} {elapsed:5.0f} s", end="", file=sys.stderr, flush=True
+                    )
         except KeyboardInterrupt:
             _watch.stopped = True
             wait([result])

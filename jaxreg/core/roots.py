@@ -57,17 +57,23 @@ def find_root(
         done = s.done | (jnp.abs(value) <= tolerance) | narrow | (following == s.at) | jnp.isnan(s.at)
         done |= s.turn >= _MAX_TURNS
         at = jnp.where(done, s.at, following)
-        return _Search(at, low, high, low_value, high_value, value, s.stride * growth, done, s.turn + 1, state)
+        return _Search(
+            at, low, high, low_value, high_value, value, s.stride * growth, done, s.turn + 1, state
+        )
 
     zero = jnp.zeros_like(guess)
-    start = _Search(guess, zero - jnp.inf, zero + jnp.inf, zero, zero, zero, zero + stride, zero > 0, 0, state)
+    start = _Search(
+        guess, zero - jnp.inf, zero + jnp.inf, zero, zero, zero, zero + stride, zero > 0, 0, state
+    )
     end = lax.while_loop(lambda s: ~s.done.all(), advance, start)
     return end.at, end.state
 
 
 def follow_root(function: Callable[[Array], Array], at: Array) -> Array:
     """A root of an elementwise `function`, unchanged, with the derivative that keeps it a root."""
-    return lax.custom_root(function, at, lambda _, at: at, lambda slope, change: divide(change, slope(jnp.ones_like(change))))
+    return lax.custom_root(
+        function, at, lambda _, at: at, lambda slope, change: divide(change, slope(jnp.ones_like(change)))
+    )
 
 
 @jax.custom_jvp
@@ -105,16 +111,29 @@ def least(function: Callable[[Array], Array], low: Array, high: Array, count: in
         inside = (points[left] < x) & (points[right] > x) & ~unknown[left] & ~unknown[right]
         wider = jnp.where(x - points[left] > points[right] - x, points[left], points[right]) - x
         _, second, third = lax.top_k(-values, 3)[1]
-        a, b, rise_a, rise_b = points[second] - x, points[third] - x, values[second] - values[best], values[third] - values[best]
+        a, b, rise_a, rise_b = (
+            points[second] - x,
+            points[third] - x,
+            values[second] - values[best],
+            values[third] - values[best],
+        )
         move = (a * a * rise_b - b * b * rise_a) / (2 * (a * rise_b - b * rise_a))
         trusted = (x + move > points[left]) & (x + move < points[right]) & (turn % 5 != (count + 4) % 5)
-        finished = (turn >= count) & (~inside | (jnp.abs(wider) < resolution) | ((jnp.abs(move) < resolution) & (jnp.abs(b) < 0.1)))
-        at = jnp.where(turn < count, points[turn], x + jnp.where(trusted & (jnp.abs(move) >= resolution), move, 0.382 * wider))
+        finished = (turn >= count) & (
+            ~inside | (jnp.abs(wider) < resolution) | ((jnp.abs(move) < resolution) & (jnp.abs(b) < 0.1))
+        )
+        at = jnp.where(
+            turn < count,
+            points[turn],
+            x + jnp.where(trusted & (jnp.abs(move) >= resolution), move, 0.382 * wider),
+        )
         value = jnp.nan_to_num(lax.stop_gradient(function(at)), nan=jnp.inf, posinf=jnp.inf)
         return points.at[turn].set(at), values.at[turn].set(value), jnp.where(finished, len(points), turn + 1)
 
     points = jnp.pad(grid, (0, 30))
-    points, values, _ = lax.while_loop(lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0))
+    points, values, _ = lax.while_loop(
+        lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0)
+    )
     at = points[values.argmin()]
     followed = follow_root(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1], at)
     return jnp.where((at > grid[0]) & (at < grid[-1]), followed, at)

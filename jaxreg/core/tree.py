@@ -62,5 +62,3 @@ def index(tree: Tree, where: Any) -> Tree:
 def join(tree: Tree, length: int) -> Tree:
     """Merge the two leading axes of chunked results, and drop the padding after `length`."""
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])[:length], tree)
-
-

@@ -49,14 +49,21 @@ def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
 
 
 def is_compact(values: Array) -> bool:
-    return not is_sparse(values) and values.dtype.kind in "biu" and values.dtype.itemsize == 1 and values.size > LARGE_BYTES
+    return (
+        not is_sparse(values)
+        and values.dtype.kind in "biu"
+        and values.dtype.itemsize == 1
+        and values.size > LARGE_BYTES
+    )
 
 
 def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[Matrix, Array] | None:
     """X and its origin, if it is to stay sparse or narrow."""
     if is_sparse(values):
         if boundary.traced:
-            raise TypeError("a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad")
+            raise TypeError(
+                "a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad"
+            )
         return Sparse.of(values, np.asarray(live), boundary.dtype, centre)
     if not is_compact(values):
         return None
@@ -86,7 +93,9 @@ class Staged(Node):
         with np.errstate(over="ignore"):
             np.subtract(values, origin, out=centred)
         centred[~known] = 0
-        return cls(centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None)
+        return cls(
+            centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None
+        )
 
     @classmethod
     def of_matrix(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":

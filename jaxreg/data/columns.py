@@ -24,7 +24,9 @@ class Gram(Node):
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(gram, *arguments)` for every training set."""
-        return one_by_one(lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments))
+        return one_by_one(
+            lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments)
+        )
 
     def times(self, unit: Array) -> Array:
         if self.matrix is not None:
@@ -119,7 +121,11 @@ class Scaling(Node):
             return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
         spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
         spread = jnp.where(spread > 0, spread, 1)[:, None]
-        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
+        return cls(
+            spread,
+            spread * columns.inverse_spread[:, None],
+            (columns.sd > 0)[:, None] if standardize else None,
+        )
 
     def factors(self, given: Array | None) -> Array | None:
         """Each column's penalty factor, or None if all are 1."""

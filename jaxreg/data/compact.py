@@ -44,14 +44,21 @@ class Compact(Matrix):
             fresh = start + jnp.arange(size) >= tile * size
             return total + product(lax.dynamic_slice_in_dim(vectors, start, size, -1) * fresh, values)
 
-        return lax.fori_loop(0, -(-length // size), add_tile, jnp.zeros((*vectors.shape[:-1], self.shape[1 - summed]), self.dtype))
+        return lax.fori_loop(
+            0,
+            -(-length // size),
+            add_tile,
+            jnp.zeros((*vectors.shape[:-1], self.shape[1 - summed]), self.dtype),
+        )
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
         matrix = self if rows is None else self._with(values=super().rows(rows))
         return matrix._by_tiles(lambda coef, tile: contract("...p,np->...n", coef, tile), coef, 1)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
-        return self._by_tiles(lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0)
+        return self._by_tiles(
+            lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0
+        )
 
     def bad_cells(self, locate: bool) -> Array:
         return jnp.array(False)

@@ -16,7 +16,11 @@ def is_numeric(array: Array) -> bool:
 
 def as_array(value: Any, name: str) -> Array:
     """A numeric NumPy or JAX array."""
-    if isinstance(value, np.ndarray | jax.Array) and type(value) is not np.ma.MaskedArray and value.dtype.kind == "f":
+    if (
+        isinstance(value, np.ndarray | jax.Array)
+        and type(value) is not np.ma.MaskedArray
+        and value.dtype.kind == "f"
+    ):
         return np.asarray(value) if isinstance(value, np.ndarray) else value
     if frames.is_frame(value):
         return frames.frame_values(value, name)
@@ -66,7 +70,9 @@ def per_row(value: Any, name: str, n: int, *also: tuple[int, ...]) -> Array:
 def as_labels(value: Any, name: str) -> tuple[Array, Array]:
     """The sorted distinct labels, and each entry's position among them. Labels are static."""
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit")
+        raise TypeError(
+            f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit"
+        )
     labels = np.asarray(value)
     if labels.ndim != 1:
         raise ValueError(f"{name} must be a sequence of labels; got shape {labels.shape}")

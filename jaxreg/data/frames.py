@@ -19,19 +19,30 @@ def is_frame(value: Any) -> bool:
 def frame_values(frame: Any, name: str) -> Array:
     """The frame as one numeric array, with NaN for what is missing."""
     values = frame.to_numpy()
-    if values.dtype.kind in "biuf" and not any(str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in frame.dtypes):
+    if values.dtype.kind in "biuf" and not any(
+        str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in frame.dtypes
+    ):
         return values
-    return np.column_stack([series_values(frame[label], f"{name} column {label!r}") for label in frame.columns])
+    return np.column_stack(
+        [series_values(frame[label], f"{name} column {label!r}") for label in frame.columns]
+    )
 
 
 def series_values(series: Any, name: str) -> Array:
     values, kind = np.asarray(series), str(series.dtype)
     if values.dtype == object and not kind.lower().startswith(("categ", "enum", "str")):
-        numbers = [value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values]
-        if all(value is None or type(value).__name__ == "NAType" or number is value for value, number in zip(values, numbers)):
+        numbers = [
+            value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values
+        ]
+        if all(
+            value is None or type(value).__name__ == "NAType" or number is value
+            for value, number in zip(values, numbers)
+        ):
             return np.array(numbers, float)
     if values.dtype.kind not in "biuf" or kind.startswith("categ"):
-        raise TypeError(f"{name} holds {kind} values, not numbers; drop it, convert it, or let jr.design make dummy columns of it")
+        raise TypeError(
+            f"{name} holds {kind} values, not numbers; drop it, convert it, or let jr.design make dummy columns of it"
+        )
     return values
 
 
@@ -41,7 +52,9 @@ def select(X: Any, names: tuple[str, ...] | None) -> Any:
     if names is None or own is None or own == names:
         return X
     if missing := [name for name in names if name not in own]:
-        raise ValueError(f"X lacks the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))} of the fit; add or rename")
+        raise ValueError(
+            f"X lacks the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))} of the fit; add or rename"
+        )
     positions = [own.index(name) for name in names]
     return X.iloc[:, positions] if hasattr(X, "iloc") else X[:, positions]
 
@@ -49,7 +62,12 @@ def select(X: Any, names: tuple[str, ...] | None) -> Any:
 def check_aligned(X: Any, **others: Any) -> None:
     """Rows are matched by position, so pandas indexes that differ are almost always a mistake."""
     for name, other in others.items():
-        if hasattr(X, "iloc") and hasattr(other, "iloc") and len(X) == len(other) and not X.index.equals(other.index):
+        if (
+            hasattr(X, "iloc")
+            and hasattr(other, "iloc")
+            and len(X) == len(other)
+            and not X.index.equals(other.index)
+        ):
             raise ValueError(
                 f"{name} has a different index from X, so their rows may not match; pass {name}.loc[X.index], or "
                 f"{name}.to_numpy() to match them by position"

@@ -72,7 +72,9 @@ class Transposed(Matrix):
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
-        return contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values).reshape(*residual.shape[:-1], -1)
+        return contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values).reshape(
+            *residual.shape[:-1], -1
+        )
 
 
 class RowSharded(Matrix):
@@ -85,7 +87,9 @@ class RowSharded(Matrix):
             return self.values
         (n, p), local = self.shape, rows.reshape(self.shards, -1)
         local = local - n // self.shards * np.arange(self.shards, dtype=np.int32)[:, None]
-        parts = jax.vmap(lambda part, rows: part.at[rows].get(mode="clip"))(self.values.reshape(self.shards, -1, p), local)
+        parts = jax.vmap(lambda part, rows: part.at[rows].get(mode="clip"))(
+            self.values.reshape(self.shards, -1, p), local
+        )
         return parts.reshape(-1, p)
 
 

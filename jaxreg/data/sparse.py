@@ -37,16 +37,25 @@ class Sparse(Matrix):
         width = int(np.clip(2 ** np.floor(np.log2(max(matrix.nnz / p / 4, 1))), 2, 16))
         pieces = -(-counts // width)
         batch = _BATCH_ENTRIES // width
-        grain = max(batch, 2 ** (int(pieces.sum()).bit_length() - 5))  # like matrices share one compiled program
+        grain = max(
+            batch, 2 ** (int(pieces.sum()).bit_length() - 5)
+        )  # like matrices share one compiled program
         total = max(-(-int(pieces.sum()) // grain), 1) * grain
         owner = np.zeros(total, np.int32)
         owner[: pieces.sum()] = np.repeat(np.arange(p, dtype=np.int32), pieces)
         filled = np.zeros((total, width), bool)
         filled[: pieces.sum()] = True
         filled[np.cumsum(pieces)[counts > 0] - 1] = np.arange(width) <= (counts[counts > 0, None] - 1) % width
-        data, origin = matrix.data if live.all() else np.where(live[matrix.indices], matrix.data, 0), np.zeros(p)
+        data, origin = (
+            matrix.data if live.all() else np.where(live[matrix.indices], matrix.data, 0),
+            np.zeros(p),
+        )
         if centre and np.any(full := counts == n):
-            origin[full] = np.nan_to_num(data[matrix.indptr[:-1][full] + np.flatnonzero(live)[live.sum() // 2]]) if live.any() else 0
+            origin[full] = (
+                np.nan_to_num(data[matrix.indptr[:-1][full] + np.flatnonzero(live)[live.sum() // 2]])
+                if live.any()
+                else 0
+            )
             data = data - np.repeat(origin, counts) * live[matrix.indices]
         values, positions = aligned_empty((total, width), dtype), aligned_empty((total, width), np.int32)
         values[...], positions[...] = 0, 0
@@ -70,15 +79,26 @@ class Sparse(Matrix):
             if self.in_use is None:
                 return add(total, self.values[pieces], self.positions[pieces], self.owner[pieces])
             counted, pieces = pieces < self.in_use[1], self.in_use[0][pieces]
-            return add(total, self.values[pieces] * counted[:, None], self.positions[pieces], self.owner[pieces])
+            return add(
+                total, self.values[pieces] * counted[:, None], self.positions[pieces], self.owner[pieces]
+            )
 
-        return lax.fori_loop(0, len(self.owner) // batch if self.in_use is None else -(-self.in_use[1] // batch), add_batch, total)
+        return lax.fori_loop(
+            0,
+            len(self.owner) // batch if self.in_use is None else -(-self.in_use[1] // batch),
+            add_batch,
+            total,
+        )
 
     def rows(self, rows: Array | None) -> Array:
         (n, p), count = self.size, self.size[0] if rows is None else len(rows)
-        slot = jnp.arange(n) if rows is None else jnp.full(n, count).at[rows].set(jnp.arange(count), mode="drop")
+        slot = (
+            jnp.arange(n) if rows is None else jnp.full(n, count).at[rows].set(jnp.arange(count), mode="drop")
+        )
         return self._over_pieces(
-            lambda total, values, positions, owner: total.at[slot[positions], owner[:, None]].add(values, mode="drop"),
+            lambda total, values, positions, owner: total.at[slot[positions], owner[:, None]].add(
+                values, mode="drop"
+            ),
             jnp.zeros((count, p), self.dtype),
         )
 
@@ -89,7 +109,9 @@ class Sparse(Matrix):
         lanes = coef.reshape(-1, self.size[1]).T
 
         def add(total: Array, values: Array, positions: Array, owner: Array) -> Array:
-            return total.at[positions].add(values[..., None] * lanes[owner][:, None], mode="promise_in_bounds")
+            return total.at[positions].add(
+                values[..., None] * lanes[owner][:, None], mode="promise_in_bounds"
+            )
 
         product = self._over_pieces(add, jnp.zeros((self.size[0], lanes.shape[1]), self.dtype))
         return at_rows(product.T.reshape(*coef.shape[:-1], -1), rows)
@@ -98,7 +120,10 @@ class Sparse(Matrix):
         lanes = residual.reshape(-1, self.size[0]).T
 
         def add(total: Array, values: Array, positions: Array, owner: Array) -> Array:
-            terms = (values[:, k, None] ** power * lanes.at[positions[:, k]].get(mode="promise_in_bounds") for k in range(values.shape[1]))
+            terms = (
+                values[:, k, None] ** power * lanes.at[positions[:, k]].get(mode="promise_in_bounds")
+                for k in range(values.shape[1])
+            )
             return total.at[owner].add(sum(terms), mode="promise_in_bounds")
 
         product = self._over_pieces(add, jnp.zeros((self.size[1], lanes.shape[1]), self.dtype))

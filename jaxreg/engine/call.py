@@ -25,14 +25,21 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     if plan.watched:
         sizes, chunking = plan.sizes, plan.chunking
         groups = 1 if chunking.folds >= len(job.splits or ()) else 1 + -(-len(job.splits) // chunking.folds)
-        result, flagged = progress.run_watched(run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets))
+        result, flagged = progress.run_watched(
+            run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets)
+        )
     else:
         result, flagged = boundary.run(compiled, job, *more, solver=True)
     if not boundary.traced and flagged:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
 
-    return map_fits(lambda fit: fit._with(given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)), result)
+    return map_fits(
+        lambda fit: fit._with(
+            given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)
+        ),
+        result,
+    )
 
 
 def trimmed(call: Call, result: Any) -> Any:

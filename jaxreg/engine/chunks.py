@@ -11,7 +11,17 @@ import numpy as np
 from jaxreg.core.flow import even_size
 from jaxreg.models.problem import Cost, Sizes
 
-_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_UNITS = {
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+    "kib": 2**10,
+    "mib": 2**20,
+    "gib": 2**30,
+    "tib": 2**40,
+}
 _MAX_SETS = 33
 _MAX_OPERATIONS = 1e17  # days on one machine
 
@@ -26,10 +36,16 @@ class Chunking(NamedTuple):
 
 
 def parse_bytes(limit: Any) -> float:
-    if isinstance(limit, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", limit.lower())) and match[2] in _UNITS:
+    if (
+        isinstance(limit, str)
+        and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", limit.lower()))
+        and match[2] in _UNITS
+    ):
         limit = float(match[1]) * _UNITS[match[2]]
     if not isinstance(limit, int | float | np.number) or not limit > 0:
-        raise ValueError(f'max_memory must be a positive number of bytes, or a size such as "2GB"; got {limit!r}')
+        raise ValueError(
+            f'max_memory must be a positive number of bytes, or a size such as "2GB"; got {limit!r}'
+        )
     return float(limit)
 
 
@@ -37,7 +53,9 @@ def parse_bytes(limit: Any) -> float:
 def device_bytes() -> float:
     if stats := jax.local_devices()[0].memory_stats():
         return float(stats["bytes_limit"])
-    return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else np.inf
+    return (
+        float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else np.inf
+    )
 
 
 def comfortable_bytes() -> int:
@@ -50,10 +68,14 @@ def rows_per_chunk(p: int, itemsize: int, max_memory: float | None) -> int:
     return max(int(room // (p * itemsize)), 16)
 
 
-def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_memory: float | None) -> Chunking:
+def plan(
+    cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_memory: float | None
+) -> Chunking:
     """`scored` counts the predictions for one fold and point. `held` is the bytes of the data and the results."""
     if cost.operations > _MAX_OPERATIONS:
-        raise ValueError(f"this job needs about {cost.operations:.0e} operations, too many to finish; use fewer folds or a smaller grid")
+        raise ValueError(
+            f"this job needs about {cost.operations:.0e} operations, too many to finish; use fewer folds or a smaller grid"
+        )
     limit = max_memory or 0.85 * device_bytes()
     spare = (limit - held) / sizes.itemsize - cost.shared
     block = min(cost.block, sizes.points)
@@ -65,7 +87,11 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
 
     sets = min(sizes.sets, _MAX_SETS)
     while need(sets, block, 1) > spare and (sets > 1 or block > 1):
-        sets, block = (sets, block // 2) if block > 1 and need(sets, 1, 1) <= spare else (max(sets // 2, 1), block if sets > 1 else block // 2)
+        sets, block = (
+            (sets, block // 2)
+            if block > 1 and need(sets, 1, 1) <= spare
+            else (max(sets // 2, 1), block if sets > 1 else block // 2)
+        )
     if need(sets, block, 1) > spare:
         needed = held + (cost.shared + need(1, 1, 1)) * sizes.itemsize
         source = "max_memory allows" if max_memory else "the device has room for"
@@ -74,7 +100,9 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
             "use float32, keep fewer results or targets, or raise max_memory"
         )
     # Chunks of targets should be wide enough to repay reading what they share.
-    ample = max(comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26))
+    ample = max(
+        comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26)
+    )
     room = min(spare, need(sets, block, 1) + ample)
     points = block
     while not cost.streams and points < sizes.points and need(sets, points + block, 1) <= room:
@@ -82,7 +110,12 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
     points = min(sizes.points, -(-even_size(sizes.points, points) // block) * block)
     per_target = need(sets, points, 1) - sets * cost.per_set
     targets = int((room - sets * cost.per_set) // per_target) if cost.batches_targets else 1
-    return Chunking(folds if sets == sizes.sets else even_size(folds, min(sets, folds - 1)), points, even_size(sizes.targets, targets), block)
+    return Chunking(
+        folds if sets == sizes.sets else even_size(folds, min(sets, folds - 1)),
+        points,
+        even_size(sizes.targets, targets),
+        block,
+    )
 
 
 class MemoryLimitError(MemoryError, ValueError):

@@ -31,7 +31,11 @@ class Grid(Node):
             raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
         entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
         group = [name for name in (first, *model.rivals) if name]
-        if group and not model.optional and not any(name in entries or getattr(model, name) is not None for name in group):
+        if (
+            group
+            and not model.optional
+            and not any(name in entries or getattr(model, name) is not None for name in group)
+        ):
             entries[first] = None
         if not entries:
             raise ValueError("grid names no setting")
@@ -39,7 +43,9 @@ class Grid(Node):
         for name, values in entries.items():
             if name not in ranges or ranges[name].per:
                 sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
-                raise ValueError(f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}")
+                raise ValueError(
+                    f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}"
+                )
             if name == first and (values is None or isinstance(values, int | np.integer)):
                 if values is not None and values < 1:
                     raise ValueError(f"grid must have at least 1 point; got {values}")
@@ -49,7 +55,9 @@ class Grid(Node):
                     continue
             values = as_array(values, "grid")
             if values.ndim != 1 or not len(values):
-                raise ValueError(f"grid must give a sequence of values of {name}, or a count; got shape {values.shape}")
+                raise ValueError(
+                    f"grid must give a sequence of values of {name}, or a count; got shape {values.shape}"
+                )
             if ranges[name].fixed:
                 if is_traced(values):
                     raise TypeError(f"{name} is compiled in, so grid cannot be traced; pass a NumPy array")
@@ -74,7 +82,10 @@ class Grid(Node):
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
         """The model with some value for each swept setting: the largest, if it is compiled in."""
-        values = {name: given.max().item() if model.ranges().get(name, Range()).fixed else given[0] for name, given in self.given.items()}
+        values = {
+            name: given.max().item() if model.ranges().get(name, Range()).fixed else given[0]
+            for name, given in self.given.items()
+        }
         return model._with(**values, **({self.counted: np.ones((), dtype)} if self.counted else {}))
 
     def faults(self, model: Model) -> Iterator[Fault]:
@@ -84,7 +95,10 @@ class Grid(Node):
 
     def default_values(self, problem: Problem) -> Array:
         """The counted axis, `(M, count)`, for each of the M combinations of the other axes."""
-        others, count = self._flat([axis for axis in self.axes if axis[0] in self.given]), dict(self.axes)[str(self.counted)]
+        others, count = (
+            self._flat([axis for axis in self.axes if axis[0] in self.given]),
+            dict(self.axes)[str(self.counted)],
+        )
         if not others:
             return problem.default_grid(problem.model, count)[None]
         return jax.vmap(lambda settings: problem.default_grid(problem.model._with(**settings), count))(others)

@@ -73,7 +73,17 @@ def intake(
     frames.check_aligned(X, y=y, weights=weights, offset=offset, folds=validation and validation.folds)
     start = _start(init, p, response.shape[1:])
     folds = validation and validation.folds
-    arguments = (model, values, response, event, weights, offset, tol, start, folds if isinstance(folds, Folds) else None)
+    arguments = (
+        model,
+        values,
+        response,
+        event,
+        weights,
+        offset,
+        tol,
+        start,
+        folds if isinstance(folds, Folds) else None,
+    )
     swept_values = list(grid.values()) if isinstance(grid, dict) else [grid]
     boundary = Boundary.of(
         data_type(X, values) + ([] if event is not None else data_type(y, response)),
@@ -93,7 +103,12 @@ def intake(
     live = np.ones(n, bool) if weights is None else weights != 0
     splits, loss, keep = None, None, ("path",) if sweep else ()
     if validation is not None:
-        splits, loss = make_splits(folds, validation.key, n, Cut(row_limit, row_shards), X, y, model.leaves_out_cheaply(p)), validation.loss
+        splits, loss = (
+            make_splits(
+                folds, validation.key, n, Cut(row_limit, row_shards), X, y, model.leaves_out_cheaply(p)
+            ),
+            validation.loss,
+        )
         keep = _keep(validation.keep, bool(wide) and targets > 1)
         live = live & splits.used()
         if isinstance(folds, int | np.integer) and not is_traced(live) and 0 < live.sum() < folds:
@@ -104,14 +119,32 @@ def intake(
     k, points, itemsize = len(splits or ()), sweep.size if sweep else 1, boundary.dtype.itemsize
     first = model.ranges().get(str(model.first))
     largest = getattr(model, str(model.first)) if first and first.fixed else None
-    sizes = Sizes(n, p, k + (splits is None or sweep is not None), points, targets, itemsize, _bytes(values, itemsize), largest, is_sparse(values))
+    sizes = Sizes(
+        n,
+        p,
+        k + (splits is None or sweep is not None),
+        points,
+        targets,
+        itemsize,
+        _bytes(values, itemsize),
+        largest,
+        is_sparse(values),
+    )
     cost = model.cost(sizes)
     score = find_score(loss, model.response)
-    scored = 0 if splits is None else n if score.all_rows or splits.test_rows is None else splits.test_rows.shape[1]
+    scored = (
+        0
+        if splits is None
+        else n
+        if score.all_rows or splits.test_rows is None
+        else splits.test_rows.shape[1]
+    )
     returned = (2 + points * ("path" in keep)) * cost.per_fit + points * (k + n * ("predictions" in keep))
     held = sizes.x_bytes / row_shards + (n + returned) * targets * itemsize / target_shards
     chunking = chunks.plan(cost, sizes, k, scored + n * ("predictions" in keep), held, max_memory)
-    watched = not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
+    watched = (
+        not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
+    )
 
     job = Job(
         model,
@@ -126,7 +159,9 @@ def intake(
         None if start is None else boundary.cast(start),
         Plan(sizes, chunking, row_limit, bool(wide), loss, keep, row_shards, target_shards, watched),
     )
-    return Call(job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes))
+    return Call(
+        job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes)
+    )
 
 
 def _bytes(values: Array, itemsize: int) -> int:
@@ -142,11 +177,17 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
     if isinstance(y, Survival):
         return per_row(y.time, "y.time", n), per_row(y.event, "y.event", n), None
     classes = None
-    if isinstance(model.response, Binomial) and not any(map(is_traced, jax.tree.leaves(y))) and np.ndim(y) == 1:
+    if (
+        isinstance(model.response, Binomial)
+        and not any(map(is_traced, jax.tree.leaves(y)))
+        and np.ndim(y) == 1
+    ):
         y, classes = _two_labels(y)
     values = as_array(y, "y")
     if values.ndim not in (1, 2) or len(values) != n or not values.size:
-        raise ValueError(f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}")
+        raise ValueError(
+            f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}"
+        )
     return values, None, classes
 
 
@@ -162,7 +203,9 @@ def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
         return xp.where(known, labels == high, labels), (low.item(), high.item())
     distinct, codes = as_labels(labels, "y")
     if len(distinct) != 2:
-        raise ValueError(f"y must hold two labels for the binomial family; got {len(distinct)}: {distinct[:5].tolist()}")
+        raise ValueError(
+            f"y must hold two labels for the binomial family; got {len(distinct)}: {distinct[:5].tolist()}"
+        )
     return codes, tuple(distinct.tolist())
 
 
@@ -170,16 +213,22 @@ def _start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array | None:
     if init is None:
         return None
     if not isinstance(init, Fit):
-        raise TypeError(f"init must be a Fit, such as an earlier result of jr.fit or path[i]; got {type(init).__name__}")
+        raise TypeError(
+            f"init must be a Fit, such as an earlier result of jr.fit or path[i]; got {type(init).__name__}"
+        )
     start = init._warm_start()
     if start is not None and start.shape not in ((p,), (p, *targets)):
-        raise ValueError(f"init must be a fit to the same {p} columns and targets; its coef has shape {start.shape}")
+        raise ValueError(
+            f"init must be a fit to the same {p} columns and targets; its coef has shape {start.shape}"
+        )
     return start
 
 
 def _cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) -> Model:
     def cast_float(leaf: Any) -> Any:
-        if isinstance(leaf, int | float) or (hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)):
+        if isinstance(leaf, int | float) or (
+            hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)
+        ):
             return boundary.cast(leaf)
         return leaf
 

@@ -61,8 +61,14 @@ class Job(Node):
         scale = jax.lax.stop_gradient(weights.max())
         scale *= (weights / scale).sum() / count
         design = Design(self._matrix(values), origin, weights / scale, scale, count)
-        offset = None if self.offset is None else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
-        target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
+        offset = (
+            None
+            if self.offset is None
+            else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
+        )
+        target = Target(
+            y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin
+        )
         opened = OpenJob(self, design, target, family)
         invalid = any_fault(opened.faults(locate=False))
         return opened._replace(invalid=invalid)
@@ -94,7 +100,17 @@ class OpenJob(NamedTuple):
         job, grid = self.job, self.job.grid
         accuracy = job.accuracy._with(max_steps=jnp.where(self.invalid, 0, job.accuracy.max_steps))
         counted = grid is not None and grid.counted is not None
-        return Brief(accuracy, {} if grid is None else grid.given, splits and splits.test_rows, splits and splits.test_weights(self.design.weights), job.plan.sizes, job.plan.chunking.block, grid is not None, counted, job.splits is not None and job.splits.row_by_row)
+        return Brief(
+            accuracy,
+            {} if grid is None else grid.given,
+            splits and splits.test_rows,
+            splits and splits.test_weights(self.design.weights),
+            job.plan.sizes,
+            job.plan.chunking.block,
+            grid is not None,
+            counted,
+            job.splits is not None and job.splits.row_by_row,
+        )
 
     def training(self, splits: Splits | None, with_all_rows: bool = True) -> Training:
         if splits is None:
@@ -103,7 +119,13 @@ class OpenJob(NamedTuple):
 
     def held_out(self, splits: Splits, target: Target, fold: Array, test_weights: Array) -> HeldOut:
         rows = None if splits.test_rows is None else splits.test_rows[fold]
-        return HeldOut(self.family, target, rows, test_weights, lambda: self.design.weights * splits.train[fold][splits.cell])
+        return HeldOut(
+            self.family,
+            target,
+            rows,
+            test_weights,
+            lambda: self.design.weights * splits.train[fold][splits.cell],
+        )
 
     def differentiable_inputs(self) -> Any:
         job = self.job
@@ -113,16 +135,27 @@ class OpenJob(NamedTuple):
         """Every rule about values. A bad target among several fails alone, unless the faults are to be located."""
         job, design, target = self.job, self.design, self.target
         if job.weights is not None:
-            yield Fault(~((job.weights >= 0) & (job.weights < np.inf)), "weights must be finite and not negative", ROW_AXES)
+            yield Fault(
+                ~((job.weights >= 0) & (job.weights < np.inf)),
+                "weights must be finite and not negative",
+                ROW_AXES,
+            )
             yield Fault(design.count == 0, "weights are 0 in every row, so there is nothing to fit")
-        yield Fault(design.X.bad_cells(locate), "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in", ("row", "column"))
+        yield Fault(
+            design.X.bad_cells(locate),
+            "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in",
+            ("row", "column"),
+        )
         if locate or not job.plan.several_targets:
             yield from self.target_faults(target)
         if job.grid is not None:
             yield from job.grid.faults(job.model)
         yield from job.model.faults(design)
         if job.accuracy.tol is not None:
-            yield Fault(~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)), "tol must be finite and not negative")
+            yield Fault(
+                ~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)),
+                "tol must be finite and not negative",
+            )
         if job.splits is not None:
             yield from self._split_faults(job.splits)
 
@@ -131,7 +164,9 @@ class OpenJob(NamedTuple):
         bad = ~jnp.isfinite(y)
         if y.ndim == 2 and y.shape[1] > 1:  # a target that is missing throughout fails alone
             bad &= ~(jnp.isnan(y) | (self.design.weights == 0)[:, None]).all(0)
-        yield Fault(bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES)
+        yield Fault(
+            bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES
+        )
         if target.offset is not None:
             yield Fault(~jnp.isfinite(target.offset), "offset has NaN or infinity", ROW_AXES)
         counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
@@ -141,12 +176,22 @@ class OpenJob(NamedTuple):
     def _split_faults(self, splits: Splits) -> Iterator[Fault]:
         for side in (splits.train, splits.test):
             if side.dtype != bool:
-                yield Fault(~((side >= 0) & (side < np.inf)).all(-1), "folds must hold finite weights of at least 0", ("fold",))
-        yield Fault(self.training(splits, False).counts() == 0, "folds and weights leave a fold no training rows", ("fold",))
+                yield Fault(
+                    ~((side >= 0) & (side < np.inf)).all(-1),
+                    "folds must hold finite weights of at least 0",
+                    ("fold",),
+                )
+        yield Fault(
+            self.training(splits, False).counts() == 0,
+            "folds and weights leave a fold no training rows",
+            ("fold",),
+        )
         test_weights = splits.test_weights(self.design.weights)
         yield Fault(test_weights.sum() == 0, "folds and weights leave no row to test on")
         pairs = find_score(self.job.plan.loss, self.family).pairs
         if pairs is not None and not self.job.plan.several_targets:
-            found = jax.vmap(lambda fold, w: pairs(self.held_out(splits, self.target, fold, w)))(jnp.arange(len(splits)), test_weights)
+            found = jax.vmap(lambda fold, w: pairs(self.held_out(splits, self.target, fold, w)))(
+                jnp.arange(len(splits)), test_weights
+            )
             message = "loss ranks pairs of test rows, and a fold has none to compare; use fewer folds, or jr.folds.stratified"
             yield Fault((found == 0) & (test_weights.sum(-1) > 0), message, ("fold",))

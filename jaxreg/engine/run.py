@@ -48,7 +48,9 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
     """Call `function` for each target. With several, every array that is a target's own gains a last axis."""
     job, model = opened.job, opened.job.model
     if not job.plan.several_targets:
-        return function(_Task(model, opened.target, job.start, status_where(opened.invalid, Status.BAD_INPUT)))
+        return function(
+            _Task(model, opened.target, job.start, status_where(opened.invalid, Status.BAD_INPUT))
+        )
     own_settings = {
         name: value
         for name, within in model.ranges().items()
@@ -61,25 +63,41 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
     def of_target(own: Any, settings: Settings) -> Any:
         target, start = own
         bad = opened.invalid | any_fault(opened.target_faults(target))
-        return _set_aside_common(function(_Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT))))
+        return _set_aside_common(
+            function(_Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT)))
+        )
 
     def of_shard(arrays: Any, settings: Settings) -> Any:
         def of_column(column: Array) -> Any:
-            return of_target(jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared), index(settings, column))
+            return of_target(
+                jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared),
+                index(settings, column),
+            )
 
         def of_chunk(columns: Array) -> Any:
-            results, common = jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
+            results, common = (
+                jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
+            )
             return results, index(common, np.s_[:1])
 
-        results, common = each(of_chunk, jnp.asarray(chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets))))
+        results, common = each(
+            of_chunk,
+            jnp.asarray(
+                chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets))
+            ),
+        )
         return join(results, count // shards), index(common, (0, 0))
 
     if shards == 1:
         results, common = of_shard(own, own_settings)
     else:  # each device walks through its own targets
-        arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
+        arrays = jax.tree.map(
+            lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared
+        )
         axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
-        results, common = jax.vmap(of_shard, (axes, 0))(arrays, {name: value.reshape(shards, -1) for name, value in own_settings.items()})
+        results, common = jax.vmap(of_shard, (axes, 0))(
+            arrays, {name: value.reshape(shards, -1) for name, value in own_settings.items()}
+        )
         results, common = join(results, count), index(common, 0)
     return _put_back_common(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), common)
 
@@ -100,7 +118,9 @@ class _Poser:
 
     def __init__(self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> None:
         self.opened, self.brief = opened, opened.brief(splits)
-        self.prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), self.brief)
+        self.prepared = opened.job.model.prepare(
+            opened.design, opened.training(splits, with_all_rows), self.brief
+        )
 
     def __call__(self, task: _Task) -> Problem:
         return task.model.pose(self.prepared, self.opened.design, task.target, self.brief)
@@ -114,10 +134,16 @@ def _fits(opened: OpenJob, problem: Problem, solution: Solution, settings: Setti
     """The fits on all rows, with NaN where they failed."""
     solution = index(solution, -1)
     found = spoil(solution.found or {}, jnp.maximum(solution.status, status) > 0)
-    return problem.summarise(solution, settings)._with(settings=settings | found)._marked(status, opened.differentiable_inputs())
+    return (
+        problem.summarise(solution, settings)
+        ._with(settings=settings | found)
+        ._marked(status, opened.differentiable_inputs())
+    )
 
 
-def _score(opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, splits: Splits, task: _Task) -> _Scores:
+def _score(
+    opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, splits: Splits, task: _Task
+) -> _Scores:
     score, target = find_score(opened.job.plan.loss, opened.family), task.target
     test_weights, keep = splits.test_weights(opened.design.weights), "predictions" in opened.job.plan.keep
 
@@ -134,26 +160,44 @@ def _score(opened: OpenJob, problem: Problem, solution: Solution, settings: Sett
             def of_row(row: Array) -> Array:
                 return score.function(held._replace(rows=row, weights=held.weights[row]), eta[:, row])
 
-            return sums, jax.lax.map(of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1]))
+            return sums, jax.lax.map(
+                of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1])
+            )
         loss = score.function(held, eta)
         return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
 
-    sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
-    if not keep and opened.job.plan.loss in (None, "deviance", "mse") and (quick := problem.squared_errors(solution, settings)):
+    sums = (
+        jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype)
+        if keep
+        else None
+    )
+    if (
+        not keep
+        and opened.job.plan.loss in (None, "deviance", "mse")
+        and (quick := problem.squared_errors(solution, settings))
+    ):
         loss = if_any(~quick[1], lambda: scan(of_fold, None, jnp.arange(len(splits)))[1], lambda: quick[0])
     else:
         sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
-    status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
+    status = jnp.maximum(
+        jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status
+    )
     return _Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
 
 
-def _along_grid(opened: OpenJob, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]) -> Any:
+def _along_grid(
+    opened: OpenJob, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]
+) -> Any:
     """Solve the grid chunk by chunk, simplest first, and join what `visit` makes of each, in the grid's order."""
     plan, keys = opened.job.plan, simplicity(problem.model, settings)
     in_order = opened.job.grid.counted and len(keys) == 1  # type: ignore[union-attr]
-    order = np.arange(plan.sizes.points) if in_order else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
+    order = (
+        np.arange(plan.sizes.points)
+        if in_order
+        else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
+    )
 
     def next_chunk(carry: Any, chunk: Settings) -> tuple[Any, Any]:
         solution, carry = problem.advance(chunk, carry)
@@ -178,10 +222,14 @@ def _over_fold_groups(opened: OpenJob, function: Callable[[Splits, _Poser], _Sco
 
     scores = each(of_group, (groups, fresh))
     loss = scores.loss.swapaxes(0, 1).reshape(scores.loss.shape[1], -1)[:, : len(splits)]  # type: ignore[arg-type]
-    return _Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))
+    return _Scores(
+        loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0)
+    )
 
 
-def _sweep(opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Settings], Any]) -> tuple[Any, Any]:
+def _sweep(
+    opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Settings], Any]
+) -> tuple[Any, Any]:
     """The grid, which all targets share, and `function` of each target."""
     grid: Any = opened.job.grid
     if not opened.job.plan.several_targets:
@@ -194,7 +242,9 @@ def _sweep(opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Se
         return _for_each_target(opened, alone)
     values = None
     if grid.counted:
-        values = _for_each_target(opened, lambda task: spoil(grid.default_values(pose(task)), task.status > 0))
+        values = _for_each_target(
+            opened, lambda task: spoil(grid.default_values(pose(task)), task.status > 0)
+        )
         values = opened.job.model.shared_grid(values)
     settings = grid.settings(values)
     return grid.public(settings), _for_each_target(opened, lambda task: function(task, pose(task), settings))
@@ -217,7 +267,12 @@ def path(job: Job) -> Outcome:
     opened = job.open()
 
     def of_target(task: _Task, problem: Problem, settings: Settings) -> Fit:
-        return _along_grid(opened, problem, settings, lambda solution, chunk: _fits(opened, problem, solution, chunk, task.status))
+        return _along_grid(
+            opened,
+            problem,
+            settings,
+            lambda solution, chunk: _fits(opened, problem, solution, chunk, task.status),
+        )
 
     pose = _Poser(opened, None)
     return pose.finish(Path(*_sweep(opened, pose, of_target)))
@@ -238,7 +293,11 @@ def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
             progress.advance()
             return _score(opened, problem, solution, {}, some, task), solution
 
-        scores, solution = score(splits, pose) if pose else (_over_fold_groups(opened, lambda *group: score(*group)[0]), None)
+        scores, solution = (
+            score(splits, pose)
+            if pose
+            else (_over_fold_groups(opened, lambda *group: score(*group)[0]), None)
+        )
         coef = None if job.plan.several_targets else getattr(solution, "coef", None)
         return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef
 
@@ -259,7 +318,12 @@ def cross_validate(job: Job) -> Outcome:
 
         def of_group(some: Splits, pose: _Poser) -> _Scores:
             problem = pose(task)
-            return _along_grid(opened, problem, settings, lambda solution, chunk: _score(opened, problem, solution, chunk, some, task))
+            return _along_grid(
+                opened,
+                problem,
+                settings,
+                lambda solution, chunk: _score(opened, problem, solution, chunk, some, task),
+            )
 
         fits, scores = _along_grid(opened, problem, settings, visit)
         scores = _over_fold_groups(opened, of_group) if grouped else scores
@@ -276,7 +340,20 @@ def cross_validate(job: Job) -> Outcome:
             predictions = spoil(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
         fold_loss = jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan)
         kept = Path(None, fits) if "path" in job.plan.keep else None
-        return CrossValidation(None, fold_loss, mean, se, status, index_min, index_1se, at_edge, best._point(0), best._point(1), kept, predictions)
+        return CrossValidation(
+            None,
+            fold_loss,
+            mean,
+            se,
+            status,
+            index_min,
+            index_1se,
+            at_edge,
+            best._point(0),
+            best._point(1),
+            kept,
+            predictions,
+        )
 
     pose = _Poser(opened, None if grouped else splits)
     grid, cv = _sweep(opened, pose, of_target)

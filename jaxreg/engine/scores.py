@@ -39,7 +39,11 @@ class HeldOut(NamedTuple):
         if self.rows is None:
             return values
         n = len(jax.tree.leaves(self.target.y)[0])
-        return (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill).at[..., self.rows].set(values, mode="drop")
+        return (
+            (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill)
+            .at[..., self.rows]
+            .set(values, mode="drop")
+        )
 
 
 class Score(NamedTuple):
@@ -58,7 +62,9 @@ def _deviance(held: HeldOut, eta: Array) -> Array:
 def _cox_deviance(held: HeldOut, eta: Array) -> Array:
     sets, train = held.family.arrange(held.target.y), held.train_weights()
     both = jnp.maximum(train, held.everywhere(held.weights))
-    return 2 * divide((held.family.total(sets, eta, both) - held.family.total(sets, eta, train))[:, 0], held.weights.sum())
+    return 2 * divide(
+        (held.family.total(sets, eta, both) - held.family.total(sets, eta, train))[:, 0], held.weights.sum()
+    )
 
 
 def _squared_error(held: HeldOut, eta: Array) -> Array:
@@ -90,7 +96,11 @@ def _class_pairs(held: HeldOut) -> Array:
 def _auc(held: HeldOut, eta: Array) -> Array:
     def lead(eta: Array) -> Array:
         ranks = _ranks(eta)
-        return (held.weights * held.y * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))).sum()
+        return (
+            held.weights
+            * held.y
+            * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))
+        ).sum()
 
     return (1 - divide(jax.vmap(lead)(eta), _class_pairs(held))) / 2
 
@@ -113,7 +123,9 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
             within = (jnp.sign(rank[:, None] - rank) * earlier * weight).sum(-1)
             return seen.at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
 
-        blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)]
+        blocks = [
+            jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)
+        ]
         return lax.scan(add_block, jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
 
     # Events at one time are not comparable. Taken in both orders, their pairs cancel.
@@ -129,14 +141,20 @@ def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
 
     def of_point(prediction: Array) -> Array:
         try:
-            value = jnp.asarray(function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype)
+            value = jnp.asarray(
+                function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype
+            )
         except jax.errors.JAXTypeError as error:
-            raise TypeError("loss is compiled, so write it with jax.numpy and mask rows by their weights") from error
+            raise TypeError(
+                "loss is compiled, so write it with jax.numpy and mask rows by their weights"
+            ) from error
         if value.shape:
             raise ValueError(f"loss must return one number; got shape {value.shape}")
         return value
 
-    return lax.map(of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights))))
+    return lax.map(
+        of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights)))
+    )
 
 
 def response_scale(held: HeldOut, eta: Array) -> Array:
@@ -161,6 +179,13 @@ def find_score(loss: Any, family: Family) -> Score:
         raise ValueError(f"loss must be one of {', '.join(map(repr, _BY_NAME))} or a function; got {loss!r}")
     score, suits = _BY_NAME[name]
     censored = isinstance(family, Cox)
-    if not {"any": True, "uncensored": not censored, "binomial": isinstance(family, Binomial), "cox": censored}[suits]:
-        raise ValueError(f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}")
+    if not {
+        "any": True,
+        "uncensored": not censored,
+        "binomial": isinstance(family, Binomial),
+        "cox": censored,
+    }[suits]:
+        raise ValueError(
+            f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}"
+        )
     return Score(_cox_deviance, all_rows=True) if censored and name == "deviance" else score

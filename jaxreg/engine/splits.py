@@ -30,7 +30,9 @@ class Splits(Node):
     test_rows: Array | None  # (K, m), padded with n; None for all rows
     chunk_rows: Array | None
     chunk_cell: Array | None
-    row_by_row: bool = static(default=False)  # one split of all rows, which stands for leaving out each in turn
+    row_by_row: bool = static(
+        default=False
+    )  # one split of all rows, which stands for leaving out each in turn
 
     def __len__(self) -> int:
         return len(self.train)
@@ -68,14 +70,22 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
             raise ValueError(f"folds must be from 2 to the number of rows, {n}; got {folds}")
         if key is None:
             return _default_splits(n, int(folds), cut)
-        order = jax.random.permutation(jax.random.key(key) if isinstance(key, int | np.integer) else key, np.arange(n, dtype=np.int32))
+        order = jax.random.permutation(
+            jax.random.key(key) if isinstance(key, int | np.integer) else key, np.arange(n, dtype=np.int32)
+        )
         labels = np.arange(n) % folds
-        return _reordered(_of_labels(labels, cut), order) if is_traced(order) else _of_labels(labels[np.argsort(np.asarray(order))], cut)
+        return (
+            _reordered(_of_labels(labels, cut), order)
+            if is_traced(order)
+            else _of_labels(labels[np.argsort(np.asarray(order))], cut)
+        )
     if isinstance(folds, str):
         if folds != "loo":
             raise ValueError(f'folds must be a count, labels, "loo", a splitter or jr.Folds; got {folds!r}')
         if cheap_loo and n > 1:
-            return Splits(np.zeros(n, np.int32), np.ones((1, 1), bool), np.ones((1, 1), bool), None, None, None, True)
+            return Splits(
+                np.zeros(n, np.int32), np.ones((1, 1), bool), np.ones((1, 1), bool), None, None, None, True
+            )
         folds = np.arange(n)
     if hasattr(folds, "split"):
         folds = _of_splitter(folds, n, X, y)
@@ -83,7 +93,9 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
         return _of_weights(folds, n, cut)
     distinct, labels = as_labels(folds, "folds")
     if len(labels) != n or len(distinct) < 2:
-        raise ValueError(f"folds must give each of the {n} rows one of 2 or more labels; got {len(labels)} entries with {len(distinct)}")
+        raise ValueError(
+            f"folds must give each of the {n} rows one of 2 or more labels; got {len(labels)} entries with {len(distinct)}"
+        )
     return _of_labels(labels, cut)
 
 
@@ -96,13 +108,19 @@ def _reordered(splits: Splits, order: Array) -> Splits:
     """Row `order[i]` takes the place of row i."""
     moved = jnp.append(order, np.int32(len(order)))
     chunk_rows = None if splits.chunk_rows is None else moved[splits.chunk_rows]
-    return splits._with(cell=jnp.asarray(splits.cell)[jnp.argsort(order)], test_rows=moved[splits.test_rows], chunk_rows=chunk_rows)
+    return splits._with(
+        cell=jnp.asarray(splits.cell)[jnp.argsort(order)],
+        test_rows=moved[splits.test_rows],
+        chunk_rows=chunk_rows,
+    )
 
 
 def _of_labels(labels: Array, cut: Cut) -> Splits:
     k = int(labels.max()) + 1
     if k * k > _MAX_SPLIT_ENTRIES:
-        raise ValueError(f"folds asks for {k} refits, too many to finish; use fewer, or the `loo` of a ridge or spline fit")
+        raise ValueError(
+            f"folds asks for {k} refits, too many to finish; use fewer, or the `loo` of a ridge or spline fit"
+        )
     test = np.eye(k, dtype=bool)
     return _of_cells(labels, ~test, test, cut)
 
@@ -112,15 +130,21 @@ def _of_splitter(splitter: Any, n: int, X: Any, y: Any) -> Folds:
     try:
         pairs = list(splitter.split(np.zeros((n, 1)) if is_traced(X) else X, known_y))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"folds could not split the rows ({error}); pass labels, or jr.folds.grouped(groups)") from error
-    train, test = (np.stack([np.bincount(rows, minlength=n).astype(np.int16) for rows in side]) for side in zip(*pairs))
+        raise ValueError(
+            f"folds could not split the rows ({error}); pass labels, or jr.folds.grouped(groups)"
+        ) from error
+    train, test = (
+        np.stack([np.bincount(rows, minlength=n).astype(np.int16) for rows in side]) for side in zip(*pairs)
+    )
     return Folds(train, test)
 
 
 def _of_weights(folds: Folds, n: int, cut: Cut) -> Splits:
     train, test = folds.train, folds.test
     if train.shape != test.shape or train.shape[1:] != (n,) or not len(train):
-        raise ValueError(f"folds.train and folds.test must both have shape (K, {n}); got {train.shape} and {test.shape}")
+        raise ValueError(
+            f"folds.train and folds.test must both have shape (K, {n}); got {train.shape} and {test.shape}"
+        )
     if is_traced(train) or is_traced(test):
         return Splits(np.arange(n, dtype=np.int32), train, test, None, None, None)
     train, test = np.asarray(train), np.asarray(test)
@@ -138,8 +162,13 @@ def _of_weights(folds: Folds, n: int, cut: Cut) -> Splits:
 def _of_cells(cell: Array, train: Array, test: Array, cut: Cut) -> Splits:
     n, cell = len(cell), cell.astype(np.int32)
     sizes = np.bincount(cell)
-    members = np.split(np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32), np.cumsum(sizes)[:-1])
-    tested = [np.concatenate([members[0][:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test]
+    members = np.split(
+        np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32),
+        np.cumsum(sizes)[:-1],
+    )
+    tested = [
+        np.concatenate([members[0][:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test
+    ]
     test_rows = np.concatenate(_in_chunks(tested, n, Cut(n, cut.shards)))
     if len(sizes) > min(_MAX_CELLS, 3 * len(train) + 2) or len(train) > _MAX_CELLS // 2:
         return Splits(cell, train, test, test_rows, None, None)
@@ -150,7 +179,12 @@ def _of_cells(cell: Array, train: Array, test: Array, cut: Cut) -> Splits:
 
 def _in_chunks(groups: list[Array], n: int, cut: Cut) -> list[Array]:
     """Each group of rows as chunks `(count, size)` of one size, padded with n, with an equal part for each shard."""
-    parts = [[rows[rows // (n // cut.shards) == shard] for shard in range(cut.shards)] if cut.shards > 1 else [rows] for rows in groups]
+    parts = [
+        [rows[rows // (n // cut.shards) == shard] for shard in range(cut.shards)]
+        if cut.shards > 1
+        else [rows]
+        for rows in groups
+    ]
     size = even_size(max(1, *(len(part) for group in parts for part in group)), cut.rows // cut.shards)
     chunks = []
     for group in parts:

@@ -48,7 +48,9 @@ class Range(NamedTuple):
 def setting(*, default: Any = None, kw_only: bool = True, **limits: Any) -> Any:
     """A numeric field that verbs can check, sweep and tune."""
     within = Range(**limits)
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"range": within, "static": within.fixed})
+    return dataclasses.field(
+        default=default, kw_only=kw_only, metadata={"range": within, "static": within.fixed}
+    )
 
 
 def option(*, default: Any) -> Any:
@@ -70,7 +72,7 @@ class Model(Node):
     def __post_init__(self) -> None:
         for name, within in self.ranges().items():
             value = getattr(self, name)
-            if value is None or isinstance(value, jax.Array) and not within.fixed:
+            if value is None or (isinstance(value, jax.Array) and not within.fixed):
                 continue
             if within.fixed:
                 vars(self)[name] = fixed_value(name, value, within)
@@ -133,11 +135,15 @@ class Model(Node):
             raise ValueError(f"give only one of {' and '.join(chosen)}")
         if self.first and not chosen and not self.optional:
             ways = " or ".join((self.first, *self.rivals))
-            raise ValueError(f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it")
+            raise ValueError(
+                f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it"
+            )
         for name, within in self.ranges().items():
             value = getattr(self, name)
             if within.per == "column" and value is not None and np.shape(value) not in ((), (p,)):
-                raise ValueError(f"{name} must have one entry for each of the {p} columns of X; got shape {np.shape(value)}")
+                raise ValueError(
+                    f"{name} must have one entry for each of the {p} columns of X; got shape {np.shape(value)}"
+                )
 
     def faults(self, design: Design) -> Iterator[Fault]:
         """Rules about the values of the settings."""

@@ -86,7 +86,9 @@ class _Posterior(Node):
 
     def judged(self, lam: Array, explained: Array, log_volume: Array) -> tuple[Array, Array]:
         """Minus twice the log evidence, up to a constant, and the noise variance."""
-        squares = self.count * jnp.maximum(self.mean_square - explained, 16 * epsilon(lam) * self.mean_square + jnp.finfo(lam.dtype).tiny)
+        squares = self.count * jnp.maximum(
+            self.mean_square - explained, 16 * epsilon(lam) * self.mean_square + jnp.finfo(lam.dtype).tiny
+        )
         noise = squares / self.contrasts if self.prior_var is None else self.count * lam * self.prior_var
         noise = noise if self.noise_var is None else self.noise_var
         return self.contrasts * jnp.log(2 * jnp.pi * noise) + log_volume + squares / noise, noise
@@ -118,11 +120,26 @@ class _Posterior(Node):
 class BayesianProblem(LeastSquaresProblem):
     def _posterior(self, fold: Array, variances: dict[str, Array]) -> _Posterior:
         count = self.columns.training.counts()[fold].astype(self.products.dtype)
-        shape = self.columns.gram[fold], self.products[fold], self.factors[0][fold], self.loss.mean_square[fold, 0, 0]
-        return _Posterior(*shape, count, count - self.model.intercept, variances.get("noise_var"), variances.get("prior_var"))
+        shape = (
+            self.columns.gram[fold],
+            self.products[fold],
+            self.factors[0][fold],
+            self.loss.mean_square[fold, 0, 0],
+        )
+        return _Posterior(
+            *shape,
+            count,
+            count - self.model.intercept,
+            variances.get("noise_var"),
+            variances.get("prior_var"),
+        )
 
     def _given(self, settings: dict[str, Array]) -> dict[str, Array]:
-        return {name: self.values(name, settings) for name in ("noise_var", "prior_var") if getattr(self.model, name) is not None}
+        return {
+            name: self.values(name, settings)
+            for name in ("noise_var", "prior_var")
+            if getattr(self.model, name) is not None
+        }
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         def one(fold: Array, variances: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
@@ -130,10 +147,14 @@ class BayesianProblem(LeastSquaresProblem):
             lam = posterior.lam(*(part[fold] for part in self.factors[1]))
             noise = posterior.exactly(lam)[1]
             found = {"noise_var": noise, "prior_var": noise / (posterior.count * lam)}
-            return posterior.mean(posterior.factor(lam)), {name: value for name, value in found.items() if name not in variances}
+            return posterior.mean(posterior.factor(lam)), {
+                name: value for name, value in found.items() if name not in variances
+            }
 
         given = self._given(settings), jnp.arange(lanes(settings))
-        unit, found = each(lambda fold: each(lambda lane: one(fold, lane[0]), given), jnp.arange(len(self.products)))
+        unit, found = each(
+            lambda fold: each(lambda lane: one(fold, lane[0]), given), jnp.arange(len(self.products))
+        )
         return self.coefficients(unit, 0, **found)
 
     def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
@@ -143,11 +164,18 @@ class BayesianProblem(LeastSquaresProblem):
         def one(variances: dict[str, Array]) -> dict[str, Array]:
             posterior = self._posterior(-1, variances)
             lam = variances["noise_var"] / (design.count * variances["prior_var"])
-            inverse = solve_triangular(posterior.factor(lam), jnp.eye(len(posterior.gram), dtype=lam.dtype), lower=True).T
+            inverse = solve_triangular(
+                posterior.factor(lam), jnp.eye(len(posterior.gram), dtype=lam.dtype), lower=True
+            ).T
             cov_root = inverse * columns.inverse_spread[-1, :, None] / jnp.sqrt(design.count)
             level_ratio = divide(1, design.count) if self.model.intercept else None
-            return covariance_fields(jnp.sqrt(variances["noise_var"]), cov_root, columns.centre[-1], design.origin, level_ratio) | {
-                "log_evidence": (log_weights - self.model.intercept * jnp.log(design.count) - posterior.exactly(lam)[0]) / 2,
+            return covariance_fields(
+                jnp.sqrt(variances["noise_var"]), cov_root, columns.centre[-1], design.origin, level_ratio
+            ) | {
+                "log_evidence": (
+                    log_weights - self.model.intercept * jnp.log(design.count) - posterior.exactly(lam)[0]
+                )
+                / 2,
                 "df": (contract("pq,qr->pr", posterior.gram, inverse) * inverse).sum(),
             }
 

@@ -34,7 +34,9 @@ class ComponentModel(LeastSquaresModel):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if (self.n_components or 0) > min(n, p):
-            raise ValueError(f"n_components cannot exceed the {n} rows or the {p} columns of X; got {self.n_components}")
+            raise ValueError(
+                f"n_components cannot exceed the {n} rows or the {p} columns of X; got {self.n_components}"
+            )
 
 
 class PCRFit(LinearFit):
@@ -48,7 +50,9 @@ class PCRFit(LinearFit):
 
     def _used(self, values: Array) -> Array:
         count = self.settings.get("n_components")
-        return values[: int(count)] if count is not None and not count.ndim and not is_traced(count) else values
+        return (
+            values[: int(count)] if count is not None and not count.ndim and not is_traced(count) else values
+        )
 
     @property
     def components(self) -> Array:
@@ -78,11 +82,20 @@ class PCR(ComponentModel):
         """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
         spread = Scaling.of(columns, self.standardize).spread[:, 0]
         spectrum = Spectrum.of(columns, 1 / spread**2, False, 0)
-        vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
+        vectors = (
+            spectrum.directions
+            if columns.gram is None
+            else divide(spectrum.directions, spectrum.reach[:, None])
+        )
 
         def on_basis(fold: Array) -> Array:
             if columns.gram is not None:
-                return contract("rp,pq,sq->rs", vectors[fold] * spread[fold], columns.gram[fold], vectors[fold] * spread[fold])
+                return contract(
+                    "rp,pq,sq->rs",
+                    vectors[fold] * spread[fold],
+                    columns.gram[fold],
+                    vectors[fold] * spread[fold],
+                )
             loadings = contract("rn,np->rp", vectors[fold], unit_rows(columns, fold, None)) * spread[fold]
             return contract("rp,sp->rs", loadings, loadings)
 
@@ -95,14 +108,18 @@ class PCR(ComponentModel):
 class PCRProblem(LeastSquaresProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         (vectors, values, change, spread), primal = self.factors, self.columns.gram is not None
-        kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (values[:, None] > 0)
+        kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (
+            values[:, None] > 0
+        )
         gains, roots = divide(kept, values[:, None]), root(self.columns.training.row_weights())[:, None]
         seen = self.products * spread if primal else (roots * (self.response - self.null.level))[:, 0]
         scores = contract("kp,krp->kr", seen, vectors)
         # The derivative of a function of a matrix, by divided differences: equal eigenvalues do it no harm.
         inverse, apart = divide(1, values), divide(1, values[:, :, None] - values[:, None])
         inside, outside = kept * scores[:, None], ~kept * scores[:, None]
-        turn = contract("krs,kbs->kbr", change * apart, outside) - contract("krs,kbs->kbr", change, inside * inverse[:, None])
+        turn = contract("krs,kbs->kbr", change * apart, outside) - contract(
+            "krs,kbs->kbr", change, inside * inverse[:, None]
+        )
         turn = gains * turn - ~kept * contract("krs,kbs->kbr", change * apart, inside * inverse[:, None])
         combined = contract("kbr,krp->kbp", gains * scores[:, None] + tangent_of(turn), vectors)
         unit = combined if primal else self.columns.transposed_times(roots * combined) * spread[:, None]
@@ -114,9 +131,18 @@ class PCRProblem(LeastSquaresProblem):
         turned = contract("rs,sp->rp", (change * divide(1, values[:, None] - values))[:most], vectors)
         directions, variances = vectors[:most] + tangent_of(turned), (values + jnp.diagonal(change))
         if self.columns.gram is None:
-            directions = last.columns.transposed_times(root(last.loss.weights) * directions)[0] * spread * divide(1, root(variances[:most, None]))
+            directions = (
+                last.columns.transposed_times(root(last.loss.weights) * directions)[0]
+                * spread
+                * divide(1, root(variances[:most, None]))
+            )
         signs = jnp.sign(jnp.take_along_axis(directions, jnp.abs(directions).argmax(-1, keepdims=True), -1))
-        return PCRFit(**self.linear_fields(solution), directions=directions * signs, variances=variances[:most], total_variance=variances.sum())
+        return PCRFit(
+            **self.linear_fields(solution),
+            directions=directions * signs,
+            variances=variances[:most],
+            total_variance=variances.sum(),
+        )
 
 
 class PLS(ComponentModel):
@@ -138,18 +164,28 @@ class PLSProblem(LeastSquaresProblem):
             """Conjugate gradients, with each direction made orthogonal to all earlier ones twice over."""
             floor = (16 * epsilon(products)) ** 2 * (products**2).sum()
 
-            def add(state: tuple[Array, Array, Array], count: Array) -> tuple[tuple[Array, Array, Array], Array]:
+            def add(
+                state: tuple[Array, Array, Array], count: Array
+            ) -> tuple[tuple[Array, Array, Array], Array]:
                 left, directions, images = state
                 direction = left * spread**2
                 for _ in range(2):
                     direction -= contract("r,rp->p", contract("rp,p->r", images, direction), directions)
                 image = gram.times(direction)
                 square = (direction * image).sum()
-                useful = (count < rank) & ((left**2).sum() > floor) & (square > 16 * epsilon(left) * (direction**2).sum())
+                useful = (
+                    (count < rank)
+                    & ((left**2).sum() > floor)
+                    & (square > 16 * epsilon(left) * (direction**2).sum())
+                )
                 scale = divide(1, root(jnp.where(useful, square, 0)))
                 direction, image = direction * scale, image * scale
                 score = (direction * left).sum()
-                return (left - score * image, directions.at[count].set(direction), images.at[count].set(image)), score * direction
+                return (
+                    left - score * image,
+                    directions.at[count].set(direction),
+                    images.at[count].set(image),
+                ), score * direction
 
             empty = jnp.zeros((max(most, 1), len(products)), products.dtype)
             moves = lax.scan(add, (products, empty, empty), jnp.arange(most))[1]

@@ -85,7 +85,9 @@ class FusedProblem(PenalisedProblem):
         """The multipliers, with the derivatives that keep the binding bounds met."""
 
         def excess(*multipliers: Array) -> Array:
-            coef = differentiable(self.loss, self.penalty({}, **_settings(*multipliers)), solved.point, solved.stiffness)[0]
+            coef = differentiable(
+                self.loss, self.penalty({}, **_settings(*multipliers)), solved.point, solved.stiffness
+            )[0]
             return jnp.stack([size - bound for size, bound in zip(fused_sizes(coef), self.model.bound)])
 
         binds = jnp.stack(multipliers) > 0

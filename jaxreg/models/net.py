@@ -41,9 +41,13 @@ class NetModel(PenalisedModel):
             if limit is None:
                 return None
             infinite = jnp.isinf(limit)
-            return jnp.where(infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller))
+            return jnp.where(
+                infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller)
+            )
 
-        return Net(self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper))
+        return Net(
+            self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper)
+        )
 
     def within_limits(self, coef: Array) -> Array:
         for limit in lax.stop_gradient((self.lower, self.upper)):
@@ -54,7 +58,10 @@ class NetModel(PenalisedModel):
 
     def faults(self, design: Design) -> Iterator[Fault]:
         yield from super().faults(design)
-        lower, upper = (-np.inf if self.lower is None else self.lower), (np.inf if self.upper is None else self.upper)
+        lower, upper = (
+            (-np.inf if self.lower is None else self.lower),
+            (np.inf if self.upper is None else self.upper),
+        )
         if self.lower is not None or self.upper is not None:
             crossed = (lower > upper) | (lower == np.inf) | (upper == -np.inf)
             yield Fault(crossed, "lower and upper must leave room for a coefficient", ("column",))

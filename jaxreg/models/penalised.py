@@ -81,10 +81,25 @@ class PenalisedModel(Model):
         # Wider blocks make larger products but start further from their answers. Accelerators want the former.
         wider = 1 if jax.default_backend() == "cpu" else 5
         if self.uses_gram(sizes):
-            return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=int(np.clip(p // 100, 3, 10)) * wider)
+            return Cost(
+                3.5 * p * p,
+                12 * p,
+                2 * n * p * p + 60 * fits * p * p,
+                p,
+                block=int(np.clip(p // 100, 3, 10)) * wider,
+            )
         held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
         operations = 30 * fits * (sizes.x_bytes if sizes.sparse else n * p)
-        return Cost(4 * p + n, 8 * (n + p), operations, p, held, block=(1 if sizes.sparse else 3) * wider, streams=True, batches_targets=n * p < 1e5)
+        return Cost(
+            4 * p + n,
+            8 * (n + p),
+            operations,
+            p,
+            held,
+            block=(1 if sizes.sparse else 3) * wider,
+            streams=True,
+            batches_targets=n * p < 1e5,
+        )
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
@@ -92,9 +107,13 @@ class PenalisedModel(Model):
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         problem = self.problem_type().of(self, brief, design, target, prepared)
-        fit_free = self.may_leave_columns_free and (brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None)
+        fit_free = self.may_leave_columns_free and (
+            brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None
+        )
         frozen = lax.stop_gradient(problem)
-        return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
+        return problem._with(
+            null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free)
+        )
 
 
 class PenalisedProblem(LinearProblem):
@@ -102,14 +121,28 @@ class PenalisedProblem(LinearProblem):
     null: Solved | None = None
 
     @classmethod
-    def of(cls, model: PenalisedModel, brief: Brief, design: Design, target: Target, prepared: Prepared, **rest: Any) -> Self:
+    def of(
+        cls,
+        model: PenalisedModel,
+        brief: Brief,
+        design: Design,
+        target: Target,
+        prepared: Prepared,
+        **rest: Any,
+    ) -> Self:
         columns = prepared.columns
         spread = Scaling.of(columns, model.standardize).spread
         problem = cls(model, brief, design, target, None, **rest)  # type: ignore[arg-type]
         if columns.gram is not None:
             return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
         n, p = design.X.shape
-        pools = type(model.family) is not Gaussian and design.X.is_dense and 4 * p <= n and n * p >= 1e5 and p <= 2000
+        pools = (
+            type(model.family) is not Gaussian
+            and design.X.is_dense
+            and 4 * p <= n
+            and n * p >= 1e5
+            and p <= 2000
+        )
         return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
 
     def deviance(self, solution: Coefficients) -> Array:
@@ -135,7 +168,9 @@ class PenalisedProblem(LinearProblem):
         metric = loss.spread**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
         top, bottom = frozen.penalty({}).ends(at.coef, at.gradient, metric, ratio)
         usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
-        return jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top)), jnp.where(usable, bottom, ratio)
+        return jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top)), jnp.where(
+            usable, bottom, ratio
+        )
 
     def default_grid(self, model: Any, count: int) -> Array:
         top, bottom = self.last().ends(model)
@@ -150,12 +185,16 @@ class PenalisedProblem(LinearProblem):
         frozen, count = lax.stop_gradient(self), lanes(settings)
 
         def next_block(trail: Trail, block: dict[str, Array]) -> tuple[Trail, Solved]:
-            solved, trail = trail.follow(frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy)
+            solved, trail = trail.follow(
+                frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy
+            )
             return trail, solved
 
         blocks = index(lax.stop_gradient(settings), chunk_indices(count, min(count, self.brief.block)))
         carry, solved = scan(next_block, carry, blocks)
-        solved = jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved)
+        solved = jax.tree.map(
+            lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved
+        )
         return self.finish(solved, settings), carry
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
@@ -172,7 +211,13 @@ class PenalisedProblem(LinearProblem):
 
     def minimise(self, penalty: Penalty, begin: Solved) -> Solved:
         accuracy = self.brief.accuracy._with(precise=True)
-        return minimise(self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy)
+        return minimise(
+            self.loss,
+            penalty,
+            begin,
+            continuation.tolerance(self.loss, self.null, penalty.lam, accuracy),
+            accuracy,
+        )
 
     def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:
         frozen, still = lax.stop_gradient((self, settings))
@@ -191,7 +236,9 @@ class PenalisedProblem(LinearProblem):
 
         def spare(lam: Array) -> Array:
             penalty = self.penalty(settings, lam=lam)
-            return self.at(settings).size_limit - penalty.size(differentiable(self.loss, penalty, solved.point, solved.stiffness)[0])
+            return self.at(settings).size_limit - penalty.size(
+                differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
+            )
 
         return jnp.where(lam > 0, follow_root(spare, lam), 0)
 

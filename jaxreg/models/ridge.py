@@ -65,26 +65,47 @@ class Ridge(PenalisedModel):
             return super().cost(sizes)._replace(shared=n * p + 6 * short**2)
         operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
         shared = (p > n) * n * p + 4 * short**2 + 2 * n * short * (sizes.targets >= _MANY_TARGETS)
-        return Cost(4 * short**2, 2 * short + p, operations, p + n * (sizes.targets < _MANY_TARGETS), shared, per_task=2 * n)
+        return Cost(
+            4 * short**2,
+            2 * short + p,
+            operations,
+            p + n * (sizes.targets < _MANY_TARGETS),
+            shared,
+            per_task=2 * n,
+        )
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
         gaussian, (n, p) = type(self.family) is Gaussian, design.X.shape
-        columns = Columns.of(design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n)
-        prepared = Prepared(columns, Steps.of(columns, single=False)) if gaussian else super().prepare(design, training, brief)
+        columns = Columns.of(
+            design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n
+        )
+        prepared = (
+            Prepared(columns, Steps.of(columns, single=False))
+            if gaussian
+            else super().prepare(design, training, brief)
+        )
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
         given = brief.grid.get("lam", None if brief.needs_grid else self.lam)
-        spectrum = Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min())
+        spectrum = Spectrum.of(
+            columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min()
+        )
         factorised = Factorised(prepared, spectrum, penalty)
-        return factorised.for_many_targets(design, brief) if gaussian and brief.sizes.targets >= _MANY_TARGETS else factorised
+        return (
+            factorised.for_many_targets(design, brief)
+            if gaussian and brief.sizes.targets >= _MANY_TARGETS
+            else factorised
+        )
 
     def attachments(self, prepared: Any) -> dict[str, Any]:
         return {} if prepared.hat is None else {"hat": prepared.hat}
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         if type(self.family) is Gaussian:
-            return RidgeProblem.of(self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None))
+            return RidgeProblem.of(
+                self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None)
+            )
         problem = super().pose(prepared.prepared, design, target, brief)
         return IterativeRidgeProblem(**vars(problem), spectrum=prepared.spectrum)
 
@@ -95,5 +116,9 @@ class IterativeRidgeProblem(PenalisedProblem):
     def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
         """`df` is the ridge trace with every row given the fit's mean curvature."""
         loss, lam = self.loss.last(), (solution.found or settings).get("lam", self.model.lam)
-        strength = loss.around(Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True).strength
-        return super().summarise(solution._with(df=self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]), settings)
+        strength = loss.around(
+            Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True
+        ).strength
+        return super().summarise(
+            solution._with(df=self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]), settings
+        )

@@ -47,16 +47,27 @@ class SmoothingSpline(Model):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if p != 1:
-            raise ValueError(f"SmoothingSpline takes one predictor, and X has {p} columns; use Loess for several")
+            raise ValueError(
+                f"SmoothingSpline takes one predictor, and X has {p} columns; use Loess for several"
+            )
         if self.criterion not in ("gcv", "loo"):
             raise ValueError(f'criterion must be "gcv" or "loo"; got {self.criterion!r}')
         if self.knots is not None and not (np.ndim(self.knots) == 1 and 0 < len(self.knots) <= _MOST_KNOTS):
-            raise ValueError(f"knots must list 1 to {_MOST_KNOTS} positions; leave it out for a knot at every x, at any size")
+            raise ValueError(
+                f"knots must list 1 to {_MOST_KNOTS} positions; leave it out for a knot at every x, at any size"
+            )
 
     def cost(self, sizes: Sizes) -> Cost:
         width = 0 if self.knots is None else len(self.knots)
         operations = (5e3 + 4 * width**2) * sizes.n * sizes.sets * sizes.points * sizes.targets
-        return Cost(sizes.n, 4 * sizes.n, operations, 2 * sizes.n, 24 * sizes.n + 6 * width**2, batches_targets=sizes.n < 2000)
+        return Cost(
+            sizes.n,
+            4 * sizes.n,
+            operations,
+            2 * sizes.n,
+            24 * sizes.n + 6 * width**2,
+            batches_targets=sizes.n < 2000,
+        )
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         return training, jnp.argsort(design.X.dense()[:, 0])
@@ -73,8 +84,17 @@ class SplineProblem(SmootherProblem):
     order: Array
 
     def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
-        knots = None if self.model.knots is None else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
-        return self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots
+        knots = (
+            None
+            if self.model.knots is None
+            else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
+        )
+        return (
+            self.design.X.dense()[self.order, 0],
+            self.weights(fold)[self.order],
+            self.response[self.order],
+            knots,
+        )
 
     def default_grid(self, model: Any, count: int) -> Array:
         low, high = Spline.of(*self._rows(-1)).log_lam_range()
@@ -90,11 +110,20 @@ class SplineProblem(SmootherProblem):
                     return jnp.log(model.df / spline.criteria(jnp.exp(log_lam))["df"])
 
                 guess = high - 4 * jnp.log(lax.stop_gradient(model.df))
-                log_lam = solve_increasing(shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low))
+                log_lam = solve_increasing(
+                    shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low)
+                )
                 lam, missed = jnp.exp(log_lam), ~(jnp.abs(shortfall(log_lam)) < 1e-3)
             elif lam is None:
                 count = 48 if len(self.order) <= 5000 else 14
-                lam = jnp.exp(least(lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count))
+                lam = jnp.exp(
+                    least(
+                        lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion],
+                        low,
+                        high + 5,
+                        count,
+                    )
+                )
             return lam, status_where(missed | (spline.distinct < 2), Status.UNREACHABLE)
 
         lam, status = self.in_each_lane(one, settings)
@@ -107,7 +136,22 @@ class SplineProblem(SmootherProblem):
     def summarise(self, solution: _Solved, settings: dict[str, Array]) -> Fit:
         x, weights, y, knots = rows = self._rows(-1)
         criteria, count = one_by_one(Spline.of(*rows).criteria, solution.lam), len(solution.lam)
-        criteria["leverage"] = jnp.zeros_like(criteria["leverage"]).at[:, self.order].set(criteria["leverage"], unique_indices=True)
-        status = jnp.maximum(solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW))
+        criteria["leverage"] = (
+            jnp.zeros_like(criteria["leverage"])
+            .at[:, self.order]
+            .set(criteria["leverage"], unique_indices=True)
+        )
+        status = jnp.maximum(
+            solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW)
+        )
         level = jnp.full(count, self.target.origin.sum())
-        return SplineFit(status, **criteria, lam=solution.lam, y=jnp.tile(y, (count, 1)), level=level, x=x, weights=weights, knots=knots)
+        return SplineFit(
+            status,
+            **criteria,
+            lam=solution.lam,
+            y=jnp.tile(y, (count, 1)),
+            level=level,
+            x=x,
+            weights=weights,
+            knots=knots,
+        )

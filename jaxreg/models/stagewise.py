@@ -44,7 +44,11 @@ class StagewiseProblem(LeastSquaresProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         wanted = self.values("n_steps", settings)
         default = _DEFAULT_STEP * largest(self.products)
-        step = default if self.model.step is None else settings.get("step", self.model.step) + jnp.zeros_like(default)
+        step = (
+            default
+            if self.model.step is None
+            else settings.get("step", self.model.step) + jnp.zeros_like(default)
+        )
 
         def counts(gram: Gram, products: Array, step: Array) -> Array:
             """The net number of moves of each coefficient, after each wanted number of steps."""
@@ -56,7 +60,10 @@ class StagewiseProblem(LeastSquaresProblem):
                 moves = moves.at[jnp.arange(len(wanted)), j].add(sign * (turn < wanted))
                 return correlation - (step * sign)[:, None] * jax.vmap(gram.column)(j), moves
 
-            start = jnp.tile(products, (len(step), 1)), jnp.zeros((len(wanted), len(products)), products.dtype)
+            start = (
+                jnp.tile(products, (len(step), 1)),
+                jnp.zeros((len(wanted), len(products)), products.dtype),
+            )
             return lax.fori_loop(0, wanted.max(), move, start)[1]
 
         frozen = lax.stop_gradient(self)

@@ -45,24 +45,34 @@ class SubsetModel(LeastSquaresModel):
         if any(not 0 <= j < p for j in self.include):
             raise ValueError(f"include must list columns from 0 to {p - 1}; got {list(self.include)}")
         if not len(self.include) <= (self.size or 0) <= p:
-            raise ValueError(f"size counts the {len(self.include)} included columns, and cannot exceed the {p} of X; got {self.size}")
+            raise ValueError(
+                f"size counts the {len(self.include)} included columns, and cannot exceed the {p} of X; got {self.size}"
+            )
 
 
 class SubsetProblem(LeastSquaresProblem):
     """`factors` holds the coefficients at every size, and whether the search finished."""
 
     def searches(self, function: Any, *more: Array) -> Array:
-        frozen, forced = lax.stop_gradient(self), np.isin(np.arange(self.design.X.shape[1]), self.model.include)
+        frozen, forced = (
+            lax.stop_gradient(self),
+            np.isin(np.arange(self.design.X.shape[1]), self.model.include),
+        )
 
         def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
             return function(Search(gram, products, alive, forced, rank), *more)
 
-        return frozen.columns.grams().each(one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more)
+        return frozen.columns.grams().each(
+            one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more
+        )
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         size, (coefs, finished) = self.values("size", settings), self.factors
         unit = coefs[:, size]
-        status = jnp.maximum(status_where(~finished[:, None], Status.OUT_OF_STEPS), status_where(size < len(self.model.include), Status.UNREACHABLE))
+        status = jnp.maximum(
+            status_where(~finished[:, None], Status.OUT_OF_STEPS),
+            status_where(size < len(self.model.include), Status.UNREACHABLE),
+        )
         return self.coefficients(self.on_chosen(unit, unit != 0), (unit != 0).sum(-1), status)
 
 
@@ -86,7 +96,9 @@ class Stepwise(SubsetModel):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if self.direction == "backward" and p + self.intercept > n:
-            raise ValueError('direction="backward" starts from all columns, so it needs more rows than columns; use "forward"')
+            raise ValueError(
+                'direction="backward" starts from all columns, so it needs more rows than columns; use "forward"'
+            )
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return StepwiseProblem
@@ -126,7 +138,12 @@ class BestSubset(SubsetModel):
         self.enumerates(n, p)
 
     def cost(self, sizes: Sizes) -> Cost:
-        operations = 1e3 * sizes.sets * sizes.targets * min(1.7**min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
+        operations = (
+            1e3
+            * sizes.sets
+            * sizes.targets
+            * min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
+        )
         return super().cost(sizes)._replace(operations=min(operations, 1e15), batches_targets=False)
 
     def problem_type(self) -> type[LeastSquaresProblem]:
@@ -138,7 +155,9 @@ class BestSubsetProblem(SubsetProblem):
         model, (n, p), frozen = self.model, self.design.X.shape, lax.stop_gradient(self)
         forced = np.array(model.include, int)
         free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
-        wanted = (jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)).any(-1)
+        wanted = (
+            jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)
+        ).any(-1)
 
         def search(own: tuple[Array, Array]) -> tuple[Array, Array]:
             gram, products = own[0][np.ix_(free, free)], own[1][free]
@@ -148,14 +167,20 @@ class BestSubsetProblem(SubsetProblem):
                 gram -= contract("ip,iq->pq", loadings, loadings)
                 products -= contract("ip,ij,j->p", loadings, whiten, own[1][forced])
             if not model.enumerates(n, p):
-                masks, finished = leaps_and_bounds(gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps)
+                masks, finished = leaps_and_bounds(
+                    gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps
+                )
                 return masks[: most + 1], finished
-            return jnp.stack([jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]), jnp.array(True)
+            return jnp.stack(
+                [jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]
+            ), jnp.array(True)
 
         masks, finished = each(search, (frozen.columns.gram, frozen.products))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
 
         def refit(search: Search, masks: Array) -> Array:
-            return jax.vmap(lambda mask: search._with(alive=search.alive & mask).filled(model.size).coef)(masks)
+            return jax.vmap(lambda mask: search._with(alive=search.alive & mask).filled(model.size).coef)(
+                masks
+            )
 
         return self._with(factors=(self.searches(refit, masks), finished))

@@ -23,7 +23,9 @@ class Fused(Penalty):
 
     def prox(self, point: Array, step: Array, near: Array) -> Array:
         strength = self.lam * step[..., :1]
-        return soft_threshold(total_variation_prox(point, strength * (1 - self.l1_ratio), near), strength * self.l1_ratio)
+        return soft_threshold(
+            total_variation_prox(point, strength * (1 - self.l1_ratio), near), strength * self.l1_ratio
+        )
 
     def df(self, coef: Array) -> Array:
         """The number of runs of equal coefficients that are not 0."""

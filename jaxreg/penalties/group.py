@@ -32,7 +32,9 @@ class Groups(Penalty):
         return self.l1_ratio * magnitude(coef).sum(-1, keepdims=True) + (1 - self.l1_ratio) * by_group
 
     def pool(self, metric: Array) -> Array:
-        return self._spread(jnp.zeros((*metric.shape[:-1], len(self.weights)), metric.dtype).at[..., self.member].max(metric))
+        return self._spread(
+            jnp.zeros((*metric.shape[:-1], len(self.weights)), metric.dtype).at[..., self.member].max(metric)
+        )
 
     def _shrink(self, point: Array, step: Array) -> Array:
         by_column, by_group = self._thresholds()
@@ -48,7 +50,9 @@ class Groups(Penalty):
         return by_column * jnp.sign(coef) + coef * self._spread(divide(by_group, self._norms(coef)))
 
     def residual(self, coef: Array, gradient: Array, subgradient: Array) -> Array:
-        in_use = jnp.where(coef == 0, soft_threshold(gradient, self._thresholds()[0]), gradient + self.slope(coef))
+        in_use = jnp.where(
+            coef == 0, soft_threshold(gradient, self._thresholds()[0]), gradient + self.slope(coef)
+        )
         return jnp.where(self._spread(self._norms(coef) > 0), in_use, self._shrink(gradient, 1.0))
 
     def pull(self, gradient: Array) -> Array:

@@ -18,7 +18,9 @@ class Power(Penalty):
         return self.q >= 1
 
     def size(self, coef: Array) -> Array:
-        return jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q).sum(-1, keepdims=True)
+        return jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q).sum(
+            -1, keepdims=True
+        )
 
     def prox(self, point: Array, step: Array, near: Array) -> Array:
         q, weight = self.q, self.lam * step
@@ -26,7 +28,11 @@ class Power(Penalty):
         safe = jnp.where(size > 0, size, 1)
         # One more Newton step on x + weight q x^(q - 1) = |point| changes nothing, but carries the derivative.
         drag = weight * q * safe ** (q - 1)
-        size = jnp.where(size > 0, safe - (safe + drag - jnp.abs(point)) * lax.stop_gradient(safe / (safe + (q - 1) * drag)), 0)
+        size = jnp.where(
+            size > 0,
+            safe - (safe + drag - jnp.abs(point)) * lax.stop_gradient(safe / (safe + (q - 1) * drag)),
+            0,
+        )
         return jnp.where(q == 1, soft_threshold(point, weight), jnp.sign(point) * size)
 
 

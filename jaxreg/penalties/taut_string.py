@@ -32,7 +32,9 @@ def local_guess(signal: Array, width: Array) -> Array | None:
     padded = jnp.pad(signal, (_MARGIN, _MARGIN + -len(signal) % _WINDOW), mode="edge")
 
     def window(start: Array) -> Array:
-        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[3][_MARGIN:-_MARGIN]
+        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[
+            3
+        ][_MARGIN:-_MARGIN]
 
     return lax.map(window, jnp.arange(0, len(signal), _WINDOW)).reshape(-1)[: len(signal)]
 
@@ -57,7 +59,11 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
     sums = [padded(jnp.cumsum(signal - mean, -1))]
     if p > _ONE_SUM_UP_TO:
         sums.append(padded(jnp.cumsum(signal - mean - jnp.diff(sums[0]), -1)))
-    rounding = 4 * epsilon(signal) * (width + jnp.abs(signal - mean if len(sums) > 1 else sums[0]).max(-1, keepdims=True))
+    rounding = (
+        4
+        * epsilon(signal)
+        * (width + jnp.abs(signal - mean if len(sums) > 1 else sums[0]).max(-1, keepdims=True))
+    )
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         side, _, _, _, _, turn = state
@@ -66,7 +72,11 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
         first, last = width * _at(side, start), width * _at(side, end)
         rise = sum(_at(part, end) - _at(part, start) for part in sums)
         slope = (rise + (last - first)) / (end - start).astype(signal.dtype)
-        height = first + slope * (position + 1 - start).astype(signal.dtype) - sum(part[..., 1:] - _at(part, start) for part in sums)
+        height = (
+            first
+            + slope * (position + 1 - start).astype(signal.dtype)
+            - sum(part[..., 1:] - _at(part, start) for part in sums)
+        )
         stray = jnp.where(end > position + 1, jnp.abs(height) - width - rounding, 0)
         furthest = (stray > 0) & (stray == _at(_by_segment(stray, start).max(stray), start))
         inner = jnp.where(furthest, jnp.sign(height), side[..., 1:])[..., :-1]
@@ -80,5 +90,7 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
 
     side = padded(jnp.zeros_like(signal) if near is None else jnp.sign(jnp.diff(near, append=near[..., -1:])))
     blank = jnp.zeros(signal.shape, jnp.int32)
-    side, start, end, slope, _, _ = lax.while_loop(lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS), refine, (side, blank, blank, signal, True, 0))
+    side, start, end, slope, _, _ = lax.while_loop(
+        lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS), refine, (side, blank, blank, signal, True, 0)
+    )
     return side, start, end, slope + mean

@@ -39,13 +39,19 @@ class CrossValidation(Node):
 
     def up_to(self, length: int) -> "CrossValidation":
         """The first `length` points, which must include the chosen ones."""
-        cut = {name: value[:length] for name in ("grid", "mean", "se", "status", "path", "predictions") if (value := getattr(self, name)) is not None}
+        cut = {
+            name: value[:length]
+            for name in ("grid", "mean", "se", "status", "path", "predictions")
+            if (value := getattr(self, name)) is not None
+        }
         return self._with(**cut, fold_loss=self.fold_loss[:, :length])
 
     def __repr__(self) -> str:
         if not text.printable(self):
             return "CrossValidation(...)"
-        lines = [f"Cross-validation of {self.best.given!r}: {len(self.fold_loss)} folds, {text.tally(self.converged, 'points')}"]
+        lines = [
+            f"Cross-validation of {self.best.given!r}: {len(self.fold_loss)} folds, {text.tally(self.converged, 'points')}"
+        ]
         if self.mean.ndim > 1:
             return f"{lines[0]} over {self.mean.shape[-1]} targets"
         chosen, fits = np.array([self.index_min, self.index_1se]), (self.best, self.best_1se)

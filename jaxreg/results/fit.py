@@ -45,7 +45,9 @@ class Fit(Node):
     form: Form = static(default=Form())
 
     common: ClassVar[tuple[str, ...]] = ("given", "origin")  # fields without the axes of points and targets
-    is_costly: ClassVar[bool] = False  # predicting goes back to the training rows, so a path goes point by point
+    is_costly: ClassVar[bool] = (
+        False  # predicting goes back to the training rows, so a path goes point by point
+    )
 
     @property
     def model(self) -> Any:
@@ -76,15 +78,26 @@ class Fit(Node):
         values = as_matrix(frames.select(X, self.form.names))
         frames.check_aligned(X, offset=offset)
         if values.shape[1] != self.origin.shape[1]:
-            raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
+            raise ValueError(
+                f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}"
+            )
         if offset is not None:
             wide = [(values.shape[0], self.status.shape[-1])] if self.form.targets else []
             offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
         packed = None if self.is_costly else pack(values, np.ones(values.shape[0], bool), False, boundary)
-        rows = packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
-        return boundary.run(_evaluate, _Method(function), self._with(form=self.form._replace(names=None)), rows, offset, options)
+        rows = (
+            packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
+        )
+        return boundary.run(
+            _evaluate,
+            _Method(function),
+            self._with(form=self.form._replace(names=None)),
+            rows,
+            offset,
+            options,
+        )
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
@@ -103,7 +116,10 @@ class Fit(Node):
         xp = namespace(position, self.status)
         if np.ndim(position) == 0:
             return self._map(lambda leaf: xp.asarray(leaf)[position], swept=False)
-        return self._map(lambda leaf: xp.take_along_axis(leaf, position.reshape(*[1] * (leaf.ndim - 1), -1), 0)[0], swept=False)
+        return self._map(
+            lambda leaf: xp.take_along_axis(leaf, position.reshape(*[1] * (leaf.ndim - 1), -1), 0)[0],
+            swept=False,
+        )
 
     def _marked(self, status: Array, inputs: Any = ()) -> Self:
         """With NaN in place of every number that `status`, or its own status, says is not to be trusted."""
@@ -119,11 +135,17 @@ class Fit(Node):
             return f"{type(self).__name__}(...)"
         if np.ndim(self.status):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
-        return "\n".join([f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])])
+        return "\n".join(
+            [f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])]
+        )
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:
-    return jax.tree.map(lambda node: function(node) if isinstance(node, Fit) else node, tree, is_leaf=lambda node: isinstance(node, Fit))
+    return jax.tree.map(
+        lambda node: function(node) if isinstance(node, Fit) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, Fit),
+    )
 
 
 def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
@@ -151,7 +173,11 @@ class _Method(Node):
 
 
 def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
-    X = _Shifted(parts, fit.origin.sum(0)) if isinstance(parts, Matrix) else Matrix(measured_from(fit.origin, parts))
+    X = (
+        _Shifted(parts, fit.origin.sum(0))
+        if isinstance(parts, Matrix)
+        else Matrix(measured_from(fit.origin, parts))
+    )
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:

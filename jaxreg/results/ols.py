@@ -41,7 +41,11 @@ class OLSFit(CovarianceFit):
         names, start = text.column_names(self.form.names, len(self.coef)), int(not self.given.has_intercept)
         estimate, se, p_value = (
             np.append(first, rest)[start:]
-            for first, rest in ((self.intercept, self.coef), (self.intercept_se, self.se), (self.intercept_p_value, self.p_value))
+            for first, rest in (
+                (self.intercept, self.coef),
+                (self.intercept_se, self.se),
+                (self.intercept_p_value, self.p_value),
+            )
         )
         with np.errstate(divide="ignore", invalid="ignore"):
             columns = {"Estimate": estimate, "Std. Error": se, "t value": estimate / se}
@@ -49,7 +53,8 @@ class OLSFit(CovarianceFit):
         columns |= {"Pr(>|t|)": ["<2e-16" if p < 2e-16 else f"{p:.3g}" for p in p_value], "": stars}
         dropped, number = [names[j] for j in np.flatnonzero(self.dependent)], text.number
         return [
-            "Coefficients:" + f" ({len(dropped)} not defined because of singularities: {', '.join(dropped)})" * bool(dropped),
+            "Coefficients:"
+            + f" ({len(dropped)} not defined because of singularities: {', '.join(dropped)})" * bool(dropped),
             *text.table(["(Intercept)", *names][start:], columns),
             f"Residual standard error: {number(self.sigma)} on {self.df_residual} degrees of freedom",
             f"Multiple R-squared: {number(self.r2)}, Adjusted R-squared: {number(self.adj_r2)}",

@@ -16,7 +16,12 @@ class Hat(Node):
     prior: Array
 
     def at(self, lam: Array) -> Array:
-        return contract("...r,rm->...m", divide(self.data > 0, self.data + lam[..., None] * self.prior), self.squares) + self.base
+        return (
+            contract(
+                "...r,rm->...m", divide(self.data > 0, self.data + lam[..., None] * self.prior), self.squares
+            )
+            + self.base
+        )
 
 
 class RidgeFit(LinearFit):

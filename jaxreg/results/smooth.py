@@ -97,11 +97,19 @@ class LocalFit(UncertainFit):
         return self.X[self.weights > 0] + self.origin.sum(0)
 
     def _smoother(self, robust: bool = True) -> Any:
-        return self.given.filled(self.settings).smoother(self.X, self.weights, self.y, self.reach)._with(robustness=self.robustness if robust else None)
+        return (
+            self.given.filled(self.settings)
+            .smoother(self.X, self.weights, self.y, self.reach)
+            ._with(robustness=self.robustness if robust else None)
+        )
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         predictions = super().predict(X, offset=offset, link=link)
-        if not is_traced(predictions) and np.all(self.converged) and (lost := int(np.isnan(predictions).sum())):
+        if (
+            not is_traced(predictions)
+            and np.all(self.converged)
+            and (lost := int(np.isnan(predictions).sum()))
+        ):
             message = f"{lost} predictions are NaN: X is missing there, or too few rows are in reach; widen the window or lower degree"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return predictions

@@ -14,12 +14,19 @@ MAX_ROWS = 12
 
 def printable(tree: Any) -> bool:
     """Whether every leaf is a known number; inside a transform they may be tracers, shapes or axes."""
-    return all(isinstance(leaf, np.ndarray | np.generic | jax.Array) and not is_traced(leaf) for leaf in jax.tree.leaves(tree))
+    return all(
+        isinstance(leaf, np.ndarray | np.generic | jax.Array) and not is_traced(leaf)
+        for leaf in jax.tree.leaves(tree)
+    )
 
 
 def number(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic | jax.Array | float) and not is_traced(value):
-        return f"{float(value):.4g}" if np.ndim(value) == 0 else f"<{'x'.join(map(str, np.shape(value)))} values>"
+        return (
+            f"{float(value):.4g}"
+            if np.ndim(value) == 0
+            else f"<{'x'.join(map(str, np.shape(value)))} values>"
+        )
     if type(value) is tuple:
         return f"({', '.join(map(number, value))})" if len(value) <= 6 else f"<{len(value)} values>"
     return repr(value)
@@ -40,10 +47,14 @@ def column_names(names: Sequence[str] | None, count: int) -> list[str]:
 
 def table(labels: Sequence[str], columns: dict[str, Sequence[Any]]) -> list[str]:
     """Rows of right-aligned cells under a header, after a left-aligned label."""
-    cells = [[name, *(v if isinstance(v, str) else number(v) for v in values)] for name, values in columns.items()]
+    cells = [
+        [name, *(v if isinstance(v, str) else number(v) for v in values)] for name, values in columns.items()
+    ]
     rows, widths = ["", *labels], [max(map(len, column)) for column in cells]
     label_width = max(map(len, rows))
     return [
-        "  ".join([label.ljust(label_width), *(column[i].rjust(w) for column, w in zip(cells, widths))]).rstrip()
+        "  ".join(
+            [label.ljust(label_width), *(column[i].rjust(w) for column, w in zip(cells, widths))]
+        ).rstrip()
         for i, label in enumerate(rows)
     ]

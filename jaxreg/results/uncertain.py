@@ -34,7 +34,9 @@ class UncertainFit(Fit):
         """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row of weight 1."""
         if kind not in ("confidence", "prediction"):
             raise ValueError(f'kind must be "confidence" or "prediction"; got {kind!r}')
-        return self._at_rows(_interval, X, self._offset(offset), checked_level(level), float(kind == "prediction"))
+        return self._at_rows(
+            _interval, X, self._offset(offset), checked_level(level), float(kind == "prediction")
+        )
 
 
 def checked_level(level: Any) -> Any:
@@ -72,7 +74,9 @@ class CovarianceFit(LinearFit, UncertainFit):
         return self.sigma
 
 
-def covariance_fields(sigma: Array, cov_root: Array, centre: Array, origin: Array, level_ratio: Array | None) -> dict[str, Array]:
+def covariance_fields(
+    sigma: Array, cov_root: Array, centre: Array, origin: Array, level_ratio: Array | None
+) -> dict[str, Array]:
     """The fields that `CovarianceFit` adds, for one fit. `level_ratio` is None without an intercept."""
     rows = cov_root
     if level_ratio is not None:

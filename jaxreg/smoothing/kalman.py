@@ -34,7 +34,10 @@ class Belief(NamedTuple):
         share = other.weight / jnp.where(weight > 0, weight, 1)
         arm, gap = other.lever - self.lever, other.level - self.level
         tension = self.weight * share * arm
-        stiffness, pull = self.stiffness + other.stiffness + tension * arm, self.pull + other.pull + tension * gap
+        stiffness, pull = (
+            self.stiffness + other.stiffness + tension * arm,
+            self.pull + other.pull + tension * gap,
+        )
         return Belief(weight, self.lever + share * arm, self.level + share * gap, stiffness, pull)
 
     def advanced(self, gap: Array, roughness: Array) -> "Belief":
@@ -100,7 +103,9 @@ class EveryKnot(Node):
         def reaching(beliefs: Belief, row: Array, exists: Array) -> Belief:
             row = jnp.clip(row, 0, len(self.x) - 1)
             belief = index(beliefs, row).merged(index(own, row))
-            belief = belief._replace(weight=belief.weight * exists, stiffness=belief.stiffness * exists, pull=belief.pull * exists)
+            belief = belief._replace(
+                weight=belief.weight * exists, stiffness=belief.stiffness * exists, pull=belief.pull * exists
+            )
             return belief.advanced(jnp.where(x >= self.x[row], x - self.x[row], self.x[row] - x), roughness)
 
         left, right = self._filters(roughness)

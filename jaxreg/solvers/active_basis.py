@@ -41,22 +41,42 @@ class ActiveBasis(Node):
         """With column j, whose right-hand side is `right`; or unchanged if not `wanted`."""
         is_j, overlap = jnp.arange(len(self.active)) == j, self.table[:, j]
         scale = wanted * divide(1, root(1 - (overlap**2).sum()))
-        row = scale * jnp.where(is_j, 1, jnp.where(self.active, 0, gram.column(j)) - contract("r,rp->p", overlap, self.table))
+        row = scale * jnp.where(
+            is_j, 1, jnp.where(self.active, 0, gram.column(j)) - contract("r,rp->p", overlap, self.table)
+        )
         joins = is_j & wanted
         # In this order each write follows every read of the table, so it is not copied.
         table = self.table.at[self.size].set(row)
-        table = table.at[:, jnp.where(wanted, j, len(row))].set(scale * (jnp.arange(len(table)) == self.size), mode="drop")
+        table = table.at[:, jnp.where(wanted, j, len(row))].set(
+            scale * (jnp.arange(len(table)) == self.size), mode="drop"
+        )
         solution = jnp.where(joins, 0, self.solution) + row * scale * (right - self.solution[j])
         squares = jnp.where(joins, 0, self.squares) + row**2
-        return type(self)(table, self.active | joins, jnp.where(joins, right, self.right), solution, squares, self.size + wanted)
+        return type(self)(
+            table,
+            self.active | joins,
+            jnp.where(joins, right, self.right),
+            solution,
+            squares,
+            self.size + wanted,
+        )
 
     def drop(self, gram: Gram, j: Array, wanted: Array) -> Self:
         """Without column j: reflect the one direction that needs it into the last row, and clear that row."""
         last, needs = self.size - 1, self.table[:, j] * wanted
         mirror = needs.at[last].add(jnp.where(needs[last] < 0, -1, 1) * root((needs**2).sum()))
-        table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, self.table)
+        table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract(
+            "r,rp->p", mirror, self.table
+        )
         table = table.at[last].multiply(~wanted)
         active = self.active & ~((jnp.arange(len(self.active)) == j) & wanted)
         along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.right]) * active, table)
         table = table.at[:, j].set(jnp.where(wanted, along[0], table[:, j]))
-        return type(self)(table, active, self.right, contract("r,rp->p", along[1], table), (table**2).sum(0), self.size - wanted)
+        return type(self)(
+            table,
+            active,
+            self.right,
+            contract("r,rp->p", along[1], table),
+            (table**2).sum(0),
+            self.size - wanted,
+        )

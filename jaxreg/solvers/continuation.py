@@ -33,7 +33,9 @@ def null_model(loss: Loss, penalty: Penalty, accuracy: Accuracy, fit_free_column
     if not fit_free_columns:
         return null
     infinite = penalty._with(lam=jnp.full_like(loss.noise, 1e25))
-    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))._with(stiffness=null.stiffness)
+    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))._with(
+        stiffness=null.stiffness
+    )
 
 
 def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array:
@@ -62,7 +64,9 @@ class Trail(Node):
         unknown = jnp.full_like(start.point.level, jnp.inf)
         return cls(start, unknown, start.point.coef, start.point.gradient, unknown)
 
-    def follow(self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "Trail"]:
+    def follow(
+        self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy
+    ) -> tuple[Solved, "Trail"]:
         """Solve the next block, whose lam should carry on falling."""
         lam = penalty.lam + jnp.zeros_like(self.lam)
         lost = (self.latest.status > 0) | (lam[:, :1] > self.lam)
@@ -74,11 +78,17 @@ class Trail(Node):
         coef = penalty.feasible(jnp.where(coef * point.coef > 0, coef, 0))
         gradient = point.gradient + reach * (point.gradient - trail.earlier_gradient)
         start = widen(trail.latest, lam.shape[1])
-        solved = minimise(loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient))
-        return solved, Trail(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam)
+        solved = minimise(
+            loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient)
+        )
+        return solved, Trail(
+            index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam
+        )
 
 
-def meet_bound(solve: Callable[[Array, Any], tuple[Array, Array, Any]], bound: Array, top: Array, state: Any) -> tuple[Array, Any]:
+def meet_bound(
+    solve: Callable[[Array, Any], tuple[Array, Array, Any]], bound: Array, top: Array, state: Any
+) -> tuple[Array, Any]:
     """The multiplier in each lane at which a penalty's size meets `bound`, or 0 if it never reaches it.
 
     `solve(multiplier, state)` gives the size, a status and the next state. At `top` the size is small.
@@ -90,5 +100,7 @@ def meet_bound(solve: Callable[[Array, Any], tuple[Array, Array, Any]], bound: A
         return jnp.where(status > 0, -1, jnp.where(size == bound, 0, 1 - 2 * size / (bound + size))), state
 
     tolerance = 1e-10 if top.dtype == np.float64 else 1e-5
-    position, state = find_root(spare, jnp.full_like(top, np.log1p(1e6)), state, tolerance=tolerance, limits=(0, 60), growth=1.3)
+    position, state = find_root(
+        spare, jnp.full_like(top, np.log1p(1e6)), state, tolerance=tolerance, limits=(0, 60), growth=1.3
+    )
     return floor * jnp.expm1(position), state

@@ -53,7 +53,13 @@ class _Run(Node):
 
 
 def descend(
-    hessian: Quadratic, penalty: Penalty, start: Iterate, stiffness: Array, tolerance: Array, noise: Array, max_steps: Array
+    hessian: Quadratic,
+    penalty: Penalty,
+    start: Iterate,
+    stiffness: Array,
+    tolerance: Array,
+    noise: Array,
+    max_steps: Array,
 ) -> tuple[Iterate, Array, Array, Array]:
     """Step until the violation is within `tolerance`. Returns the iterate, the stiffness, the violation
     that rounding alone leaves, given the `noise` of the loss, and the step count.
@@ -110,7 +116,11 @@ def descend(
         restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
         age = jnp.where(restart, 0, run.momentum_age + STEPS_PER_REVIEW)
-        stiffness = jnp.where(run.done, run.stiffness, jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1)))
+        stiffness = jnp.where(
+            run.done,
+            run.stiffness,
+            jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1)),
+        )
         done = run.done | (~worse & (violation <= tolerance)) | ~jnp.isfinite(stiffness)
         return _Run(best, value, move, gradient_move, age, stiffness, done, run.steps + STEPS_PER_REVIEW)
 

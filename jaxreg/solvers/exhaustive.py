@@ -32,7 +32,9 @@ class _Tree(Node):
     turn: Array
 
 
-def leaps_and_bounds(gram: Array, products: Array, wanted: Array, first: Array, max_turns: Array) -> tuple[Array, Array]:
+def leaps_and_bounds(
+    gram: Array, products: Array, wanted: Array, first: Array, max_turns: Array
+) -> tuple[Array, Array]:
     """Search the tree that drops one column at each level. `first` orders the columns by their likely worth.
 
     One Cholesky factor of a node gives all its leading subsets, and the cost of dropping each column. A child
@@ -51,11 +53,19 @@ def leaps_and_bounds(gram: Array, products: Array, wanted: Array, first: Array, 
     def expand(tree: _Tree) -> _Tree:
         progress.checkpoint()
         floor = jnp.maximum(tree.height - _NODES, 0)
-        keys, fixed, size, bound = (lax.dynamic_slice_in_dim(a, floor, _NODES) for a in (tree.keys, tree.fixed, tree.size, tree.bound))
+        keys, fixed, size, bound = (
+            lax.dynamic_slice_in_dim(a, floor, _NODES) for a in (tree.keys, tree.fixed, tree.size, tree.bound)
+        )
         live = (floor + jnp.arange(_NODES) < tree.height) & promising(tree.explained, fixed, size, bound)
         order, inside = jnp.argsort(keys, -1), place < (size * live)[:, None]
-        block = jnp.where(inside[:, None] & inside[:, :, None], gram[order[:, :, None], order[:, None]], identity)
-        inverse = solve_triangular(jnp.linalg.cholesky(block, symmetrize_input=False), jnp.broadcast_to(identity, block.shape), lower=True)
+        block = jnp.where(
+            inside[:, None] & inside[:, :, None], gram[order[:, :, None], order[:, None]], identity
+        )
+        inverse = solve_triangular(
+            jnp.linalg.cholesky(block, symmetrize_input=False),
+            jnp.broadcast_to(identity, block.shape),
+            lower=True,
+        )
         scores = (inverse * (products[order] * inside)[:, None]).sum(-1)
         leading = jnp.cumsum(scores**2, -1)
         drop_cost = (inverse * scores[:, :, None]).sum(1) ** 2 / (inverse**2).sum(1)
@@ -67,7 +77,10 @@ def leaps_and_bounds(gram: Array, products: Array, wanted: Array, first: Array, 
         best = tree.best.at[1:].set(jnp.where(better[:, None], masks, tree.best[1:]))
 
         # The child that drops place i keeps the places before it, and puts the costliest of the rest first.
-        child_bound, child_size = leading[:, -1:] - drop_cost, jnp.broadcast_to(size[:, None] - 1, drop_cost.shape)
+        child_bound, child_size = (
+            leading[:, -1:] - drop_cost,
+            jnp.broadcast_to(size[:, None] - 1, drop_cost.shape),
+        )
         child_bound = jnp.where(jnp.isnan(child_bound), jnp.inf, child_bound)
         born = inside & (place >= fixed[:, None]) & promising(explained, place, child_size, child_bound)
         chosen = jnp.nonzero(born.reshape(-1), size=born.size)[0]
@@ -77,15 +90,34 @@ def leaps_and_bounds(gram: Array, products: Array, wanted: Array, first: Array, 
         position = back[parent]
         gone = (position == dropped[:, None]) | (position >= size[parent, None])
         child_keys = jnp.where(position < dropped[:, None], -jnp.inf, jnp.where(gone, jnp.inf, worth[parent]))
-        children = child_keys.astype(np.float32), dropped.astype(np.int32), size[parent] - 1, child_bound.reshape(-1)[chosen]
-        stack = (lax.dynamic_update_slice_in_dim(a, b, floor, 0) for a, b in zip((tree.keys, tree.fixed, tree.size, tree.bound), children))
+        children = (
+            child_keys.astype(np.float32),
+            dropped.astype(np.int32),
+            size[parent] - 1,
+            child_bound.reshape(-1)[chosen],
+        )
+        stack = (
+            lax.dynamic_update_slice_in_dim(a, b, floor, 0)
+            for a, b in zip((tree.keys, tree.fixed, tree.size, tree.bound), children)
+        )
         return _Tree(*stack, floor + born.sum(dtype=np.int32), explained, best, tree.turn + 1)
 
     capacity = _NODES * p * (p // 2 + 3)
     keys = jnp.zeros((capacity, p), np.float32).at[0].set(first.astype(np.float32))
     counts, explained = jnp.zeros(capacity, np.int32), jnp.full(p + 1, -0.5, gram.dtype)
-    tree = _Tree(keys, counts, counts + p, jnp.full(capacity, jnp.inf, gram.dtype), jnp.int32(1), explained, jnp.zeros((p + 1, p), bool), 0)
-    tree = lax.while_loop(lambda t: (t.height > 0) & (t.height <= capacity - _NODES * p) & (t.turn < max_turns), expand, tree)
+    tree = _Tree(
+        keys,
+        counts,
+        counts + p,
+        jnp.full(capacity, jnp.inf, gram.dtype),
+        jnp.int32(1),
+        explained,
+        jnp.zeros((p + 1, p), bool),
+        0,
+    )
+    tree = lax.while_loop(
+        lambda t: (t.height > 0) & (t.height <= capacity - _NODES * p) & (t.turn < max_turns), expand, tree
+    )
     return tree.best, tree.height == 0
 
 
@@ -96,7 +128,9 @@ def enumeration_work(p: int, size: int) -> int:
 def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
     """The mask `(p,)` of the best subset of a small size: try every last column with every choice of the rest."""
     p, total = len(products), math.comb(len(products), size - 1)
-    tables = np.array([[min(math.comb(j, k), total) for j in range(p)] for k in range(size - 1, 0, -1)], np.int32).reshape(-1, p)
+    tables = np.array(
+        [[min(math.comb(j, k), total) for j in range(p)] for k in range(size - 1, 0, -1)], np.int32
+    ).reshape(-1, p)
     batch = min(max(_SUBSETS * 64 // p, 1), total)
 
     def try_batch(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -106,14 +140,30 @@ def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
             column = (table <= rank[:, None]).sum(-1) - 1
             return rank - table[column], column
 
-        rest = lax.scan(next_column, jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32), jnp.asarray(tables))[1].T
-        whiten = whitener(gram[rest[:, :, None], rest[:, None]], jitter(gram)) if size > 1 else jnp.zeros((1, 0, 0), gram.dtype)
-        loadings, scores = contract("bij,bjp->bip", whiten, gram[rest]), contract("bij,bj->bi", whiten, products[rest])
+        rest = lax.scan(
+            next_column,
+            jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32),
+            jnp.asarray(tables),
+        )[1].T
+        whiten = (
+            whitener(gram[rest[:, :, None], rest[:, None]], jitter(gram))
+            if size > 1
+            else jnp.zeros((1, 0, 0), gram.dtype)
+        )
+        loadings, scores = (
+            contract("bij,bjp->bip", whiten, gram[rest]),
+            contract("bij,bj->bi", whiten, products[rest]),
+        )
         left = jnp.diagonal(gram) - (loadings**2).sum(1)
-        gain = divide((products - (loadings * scores[..., None]).sum(1)) ** 2, jnp.where(left > 10 * jitter(gram), left, 0))
+        gain = divide(
+            (products - (loadings * scores[..., None]).sum(1)) ** 2,
+            jnp.where(left > 10 * jitter(gram), left, 0),
+        )
         explained = (scores**2).sum(-1) + gain.max(-1)
         winner = explained.argmax()
         mask = jnp.zeros(p, bool).at[rest[winner]].set(True).at[gain[winner].argmax()].set(True)
-        return jnp.maximum(explained[winner], state[0]), jnp.where(explained[winner] > state[0], mask, state[1])
+        return jnp.maximum(explained[winner], state[0]), jnp.where(
+            explained[winner] > state[0], mask, state[1]
+        )
 
     return lax.fori_loop(0, -(-total // batch), try_batch, (jnp.array(-1, gram.dtype), jnp.zeros(p, bool)))[1]

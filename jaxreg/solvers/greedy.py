@@ -22,7 +22,9 @@ class Search(Node):
 
     def grow(self, basis: ActiveBasis, wanted: Array = True) -> ActiveBasis:
         """With a forced column that is still out, or else the one that lowers the error most."""
-        gain = jnp.where(self.forced, jnp.inf, divide((self.products - basis.solution) ** 2, 1 - basis.squares))
+        gain = jnp.where(
+            self.forced, jnp.inf, divide((self.products - basis.solution) ** 2, 1 - basis.squares)
+        )
         can_join = basis.can_join(self.alive)
         j = jnp.where(can_join, gain, -1).argmax()
         return basis.add(self.gram, j, self.products[j], wanted & can_join[j] & (basis.size < self.rank))
@@ -36,14 +38,18 @@ class Search(Node):
         return (coef * self.products).sum(-1)
 
     def filled(self, size: int) -> ActiveBasis:
-        return lax.fori_loop(0, size, lambda _, basis: self.grow(basis), ActiveBasis.empty(size, self.products))
+        return lax.fori_loop(
+            0, size, lambda _, basis: self.grow(basis), ActiveBasis.empty(size, self.products)
+        )
 
     def forward(self, most: int, swaps: bool = False) -> Array:
         def swap(state: tuple[ActiveBasis, Array]) -> tuple[ActiveBasis, Array]:
             basis, going = state
             larger = self.grow(basis, going)
             swapped = self.shrink(larger, larger.size > basis.size)
-            return swapped, going & (self.explained(swapped.coef) > self.explained(basis.coef) * (1 + 64 * epsilon(basis.coef)))
+            return swapped, going & (
+                self.explained(swapped.coef) > self.explained(basis.coef) * (1 + 64 * epsilon(basis.coef))
+            )
 
         def next_size(basis: ActiveBasis, _: None) -> tuple[ActiveBasis, Array]:
             basis = self.grow(basis)
@@ -51,7 +57,9 @@ class Search(Node):
                 basis, _ = lax.while_loop(lambda state: any_lane(state[1]), swap, (basis, True))
             return basis, basis.coef
 
-        return jnp.pad(lax.scan(next_size, ActiveBasis.empty(most + 1, self.products), length=most)[1], ((1, 0), (0, 0)))
+        return jnp.pad(
+            lax.scan(next_size, ActiveBasis.empty(most + 1, self.products), length=most)[1], ((1, 0), (0, 0))
+        )
 
     def both(self, most: int) -> Array:
         """After each addition, swap columns while that helps. Never worse than plain forward search."""

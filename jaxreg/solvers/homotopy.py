@@ -29,7 +29,16 @@ class _Walk(Node):
     turn: Array
 
 
-def walk(kind: str, gram: Gram, products: Array, price: Array, rank: Array, stop: Array, sizes: tuple[int, int], traced_through: bool) -> Knots:
+def walk(
+    kind: str,
+    gram: Gram,
+    products: Array,
+    price: Array,
+    rank: Array,
+    stop: Array,
+    sizes: tuple[int, int],
+    traced_through: bool,
+) -> Knots:
     """Follow the path down to `lam = stop`. Column j joins when its correlation reaches `lam * price[j]`.
 
     `sizes` bounds the active columns and the knots. A loop `traced_through` has a fixed length, for derivatives.
@@ -53,7 +62,9 @@ def walk(kind: str, gram: Gram, products: Array, price: Array, rank: Array, stop
         distance = to_join.min(0)
         if kind != "lar":
             backwards = basis.active & (direction * basis.right < 0)
-            distance = jnp.where(backwards, divide(jnp.abs(s.coef), jnp.abs(direction)) * (kind == "lasso"), distance)
+            distance = jnp.where(
+                backwards, divide(jnp.abs(s.coef), jnp.abs(direction)) * (kind == "lasso"), distance
+            )
         j = distance.argmin()
         ends = distance[j] >= s.lam - tie
         move, leaves = jnp.where(ends, s.lam, distance[j]), basis.active[j] & ~ends
@@ -64,20 +75,40 @@ def walk(kind: str, gram: Gram, products: Array, price: Array, rank: Array, stop
         if traced_through:
             basis = basis.drop(gram, j, leaves)
         elif kind != "lar":  # a loop of one turn or none, since a branch would copy the table
-            basis, _ = lax.while_loop(lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, most(leaves)))
+            basis, _ = lax.while_loop(
+                lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, most(leaves))
+            )
         return basis, coef, correlation, s.lam - move
 
     def advance(s: _Walk) -> _Walk:
         basis, coef, correlation, lam = regress(s) if kind == "stepwise" else slide(s)
         lam = jnp.where(lam > tie, lam, 0)
         position = s.position + ((s.lam > 0) if kind == "stepwise" else (lam < s.lam))
-        return _Walk(basis, coef, correlation, lam, s.knots.at[position].set(lam), s.coefs.at[position].set(coef), position, s.turn + 1)
+        return _Walk(
+            basis,
+            coef,
+            correlation,
+            lam,
+            s.knots.at[position].set(lam),
+            s.coefs.at[position].set(coef),
+            position,
+            s.turn + 1,
+        )
 
     def going(s: _Walk) -> Array:
         return (s.lam > stop) & (s.position < capacity - 1) & (s.turn < 4 * capacity)
 
     coefs, zero = jnp.zeros((capacity, len(products)), products.dtype), jnp.zeros_like(products)
-    s = _Walk(ActiveBasis.empty(most_active, products), zero, products, top, jnp.full(capacity, top), coefs, jnp.int32(0), 0)
+    s = _Walk(
+        ActiveBasis.empty(most_active, products),
+        zero,
+        products,
+        top,
+        jnp.full(capacity, top),
+        coefs,
+        jnp.int32(0),
+        0,
+    )
     if traced_through:
         s = lax.fori_loop(0, 2 * capacity, lambda _, s: lax.cond(going(s), advance, lambda s: s, s), s)
     else:

@@ -20,14 +20,18 @@ from jaxreg.solvers.working_set import WorkingSet
 
 
 @jax.custom_jvp
-def differentiable(loss: Loss, penalty: Penalty, solution: Point, stiffness: Array) -> tuple[Array, Array, Array | None]:
+def differentiable(
+    loss: Loss, penalty: Penalty, solution: Point, stiffness: Array
+) -> tuple[Array, Array, Array | None]:
     """A solution's `coef`, `level` and `fitted`, with their derivatives in the loss and the penalty."""
     return solution.coef, solution.level, solution.fitted
 
 
 def _tangents(primals: Any, tangents: Any) -> Any:
     loss, penalty, _, stiffness = primals
-    coef, level, fitted = differentiable(*primals)  # through the rule again, so that second derivatives hold too
+    coef, level, fitted = differentiable(
+        *primals
+    )  # through the rule again, so that second derivatives hold too
     frozen_loss, frozen_penalty, frozen_coef, frozen_level = lax.stop_gradient((loss, penalty, coef, level))
     point = frozen_loss.at(frozen_coef, frozen_level)
     surroundings = frozen_loss.around(point, precise=True)
@@ -37,9 +41,14 @@ def _tangents(primals: Any, tangents: Any) -> Any:
 
     def proximal_step(coef: Array, loss: Loss, penalty: Penalty) -> tuple[Array, Any]:
         at = loss.at(coef, frozen_level)
-        return penalty.prox(coef - step * at.gradient, step, frozen_coef), (at.level, None if fitted is None else at.fitted)
+        return penalty.prox(coef - step * at.gradient, step, frozen_coef), (
+            at.level,
+            None if fitted is None else at.fitted,
+        )
 
-    push, direct = _jvp_of_perturbed(lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2])
+    push, direct = _jvp_of_perturbed(
+        lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2]
+    )
     _, respond = jax.linearize(lambda coef: proximal_step(coef, loss, penalty), coef)
     solve, solve_transposed = _solvers(frozen_loss, frozen_penalty, point, step)
     change = lax.custom_linear_solve(lambda v: v - respond(v)[0], push, solve, solve_transposed)
@@ -52,7 +61,9 @@ differentiable.defjvp(_tangents, symbolic_zeros=True)
 def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
     """A directional derivative that spends nothing on inputs that hold still, as X mostly does."""
     leaves, structure = jax.tree.flatten(inputs)
-    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)}
+    moving = {
+        i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)
+    }
 
     def of_moving(values: dict[int, Array]) -> Any:
         return function(structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
@@ -73,7 +84,9 @@ def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[A
 
     def system() -> ActiveSystem:
         hessian = loss.around(point, precise=True).expand(working).hessian
-        return ActiveSystem.at(hessian, local, coef - local_step * working.take_in_use(point.gradient), local_step, coef)
+        return ActiveSystem.at(
+            hessian, local, coef - local_step * working.take_in_use(point.gradient), local_step, coef
+        )
 
     def solve_active(active: ActiveSystem, force: Array) -> Array:
         moved, reached, _ = active.solve_active(force, reduction)

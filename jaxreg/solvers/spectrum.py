@@ -41,7 +41,9 @@ class Spectrum(Node):
         rank = columns.training.counts() - columns.centred
 
         def of_fold(fold: Array) -> tuple[Array, ...]:
-            return _decompose(columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam)
+            return _decompose(
+                columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam
+            )
 
         directions, data, prior, delicate = each(of_fold, jnp.arange(len(reach)))
         return cls(directions, data, prior, reach, free if may_be_free else None, delicate)
@@ -69,19 +71,27 @@ class Spectrum(Node):
         def forms(fold: Array) -> tuple[Array, Array]:
             directions, data, prior = self.directions[fold], self.data[fold], self.prior[fold]
             if columns.gram is not None:
-                return inner(contract("rp,pq->rq", directions, columns.gram[fold]), directions), inner(directions**2, penalty[fold])
+                return inner(contract("rp,pq->rq", directions, columns.gram[fold]), directions), inner(
+                    directions**2, penalty[fold]
+                )
             rows = unit_rows(columns, fold, None)
             loadings = contract("rn,np->rp", directions, rows)
             if self.free is not None:
-                overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(prior == 0, data)
+                overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(
+                    prior == 0, data
+                )
                 loadings -= contract("rs,sp->rp", overlap * prior[:, None], loadings)
-            return inner(loadings**2, divide(1, penalty[fold])) * prior[:, None], jnp.zeros_like(data)[:, None]
+            return inner(loadings**2, divide(1, penalty[fold])) * prior[:, None], jnp.zeros_like(data)[
+                :, None
+            ]
 
         data, prior = map(tangent_of, each(forms, jnp.arange(len(self.data))))
         return self._with(data=self.data + (self.data > 0) * data[..., 0], prior=self.prior + prior[..., 0])
 
 
-def _decompose(columns: Columns, fold: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array) -> tuple[Array, ...]:
+def _decompose(
+    columns: Columns, fold: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array
+) -> tuple[Array, ...]:
     primal = columns.gram is not None
 
     def eigen(scale: Array, mix: Array | None, rank: Array, least_lam: Array) -> tuple[Array, Array, Array]:
@@ -98,8 +108,14 @@ def _decompose(columns: Columns, fold: Array, reach: Array, free: Array | None, 
             return scale[:, None] * mixed(matrix)
 
         product = transformed(transformed(columns.gram[fold]).T)
-        vectors, values, delicate = _eigen(product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale)
-        return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate
+        vectors, values, delicate = _eigen(
+            product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale
+        )
+        return (
+            vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix),
+            values,
+            delicate,
+        )
 
     if free is None:
         directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
@@ -107,18 +123,29 @@ def _decompose(columns: Columns, fold: Array, reach: Array, free: Array | None, 
     size = columns.X.shape[primal]
     nothing = jnp.zeros((size, size), reach.dtype), jnp.zeros(size, reach.dtype), jnp.array(False)
     free_rank = jnp.minimum(rank, free.sum())
-    spanned, strength, fragile = if_any(free, lambda: eigen(free.astype(reach.dtype), None, free_rank, 0), lambda: nothing)
+    spanned, strength, fragile = if_any(
+        free, lambda: eigen(free.astype(reach.dtype), None, free_rank, 0), lambda: nothing
+    )
     if primal:
         explained = contract("pq,rq,r->pr", columns.gram[fold], spanned, divide(1, strength))
     else:
         explained = spanned.T * (strength > 0)
     mix = jnp.eye(size, dtype=reach.dtype) - contract("ar,rb->ab", explained, spanned)
-    directions, data, delicate = eigen(reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam)
+    directions, data, delicate = eigen(
+        reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam
+    )
     prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
-    return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile
+    return (
+        jnp.concatenate([directions, spanned]),
+        jnp.concatenate([data, strength]),
+        prior,
+        delicate | fragile,
+    )
 
 
-def _eigen(product: Array, make_root: Callable[[], Array], rank: Array, least_lam: Array, scale: Array | None) -> tuple[Array, Array, Array]:
+def _eigen(
+    product: Array, make_root: Callable[[], Array], rank: Array, least_lam: Array, scale: Array | None
+) -> tuple[Array, Array, Array]:
     """Eigenvectors, as rows, and falling eigenvalues of `product = root @ root.T`, 0 from `rank` on."""
     values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)
     values, vectors = values[::-1], vectors.T[::-1]
@@ -131,10 +158,16 @@ def _eigen(product: Array, make_root: Callable[[], Array], rank: Array, least_la
         if scale is None:
             left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(factor.T, mode="r").T, full_matrices=False)
             return left.T, jnp.where(singular > noise * singular[0], singular**2, 0)
-        order = jnp.argsort(-scale)  # LAPACK keeps the small values of a graded matrix if its large columns come first
+        order = jnp.argsort(
+            -scale
+        )  # LAPACK keeps the small values of a graded matrix if its large columns come first
         _, singular, right = jnp.linalg.svd(factor[order].T, full_matrices=False)
         directions = right[:, jnp.argsort(order)]
-        return directions, jnp.where(singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0)
+        return directions, jnp.where(
+            singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0
+        )
 
-    vectors, values = if_any(delicate, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0)))
+    vectors, values = if_any(
+        delicate, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0))
+    )
     return vectors, jnp.where(jnp.arange(len(values)) < rank, values, 0), delicate

@@ -41,7 +41,11 @@ def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...
 
     def held(*shares: float) -> tuple[int, ...]:
         widths = [-(-int(usual * share) // 16) * 16 for share in shares]
-        return tuple(w for w, total in zip(widths, np.cumsum(widths)) if w < p and min(X.values.itemsize, 4) * n * total <= _HELD_BYTES)
+        return tuple(
+            w
+            for w, total in zip(widths, np.cumsum(widths))
+            if w < p and min(X.values.itemsize, 4) * n * total <= _HELD_BYTES
+        )
 
     if precise:
         return (Layout(p, held(1 / 8, 1 / 2)),)
@@ -64,13 +68,24 @@ class WorkingSet(NamedTuple):
             return cls(len(score), in_use=score > 1 if layout.masks else None)
         columns = lax.top_k(score.astype(np.float32), layout.capacity)[1]
         tier = most((count > np.array(layout.widths)).sum())
-        return cls(len(score), columns, layout.widths, tier, jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier])
+        return cls(
+            len(score),
+            columns,
+            layout.widths,
+            tier,
+            jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier],
+        )
 
     def take(self, values: Array) -> Array:
         if self.columns is None:
             return values
         # Lane by lane: a plain gather would put the lanes innermost, and every later step would pay to undo that.
-        return jnp.take_along_axis(values, jnp.broadcast_to(self.columns, (*values.shape[:-1], len(self.columns))), -1, mode="promise_in_bounds")
+        return jnp.take_along_axis(
+            values,
+            jnp.broadcast_to(self.columns, (*values.shape[:-1], len(self.columns))),
+            -1,
+            mode="promise_in_bounds",
+        )
 
     def take_in_use(self, values: Array) -> Array:
         return values if self.in_use is None else jnp.where(self.in_use, self.take(values), 0)
@@ -89,13 +104,21 @@ class WorkingSet(NamedTuple):
 
         def held(tier: int, width: int) -> Scaled:
             unused = jax.eval_shape(X.take, columns[:width])
-            return lax.cond(self.tier == tier, lambda: X.take(columns[:width]), lambda: jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), unused))
+            return lax.cond(
+                self.tier == tier,
+                lambda: X.take(columns[:width]),
+                lambda: jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), unused),
+            )
 
         times, transposed = [], []
         for tier, width in enumerate(self.widths):
             block, padding = held(tier, width), ((0, 0), (0, 0), (0, len(columns) - width))
             times.append(lambda coef, block=block, width=width: block.times(coef[..., :width]))
-            transposed.append(lambda residual, block=block, padding=padding: jnp.pad(block.transposed_times(residual), padding))
+            transposed.append(
+                lambda residual, block=block, padding=padding: jnp.pad(
+                    block.transposed_times(residual), padding
+                )
+            )
         if len(columns) not in self.widths:
             times.append(lambda coef: X.times(self.put(coef)))
             transposed.append(lambda residual: self.take(X.transposed_times(residual)))
