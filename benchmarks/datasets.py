@@ -77,9 +77,7 @@ def violation(data, answer, family="gaussian", group=1):
             "binomial": lambda e: 1 / (1 + np.exp(-e)),
         }[family](eta)
     pull, coef = (residual @ X / len(y)).reshape(len(coef), -1, group), coef.reshape(len(coef), -1, group)
-    size, reach, limit = (
-        np.linalg.norm(a, axis=-1, keepdims=True) for a in (coef, pull, lam * np.ones(group))
-    )
+    size, reach, limit = (np.linalg.norm(a, axis=-1, keepdims=True) for a in (coef, pull, lam * np.ones(group)))
     excess = np.where(
         size > 0, pull - limit * coef / (size + 1e-300), pull * np.maximum(1 - limit / (reach + 1e-300), 0)
     )
@@ -100,9 +98,7 @@ def steps(n):
 def many_targets(n, p, targets):
     rng = np.random.default_rng(0)
     X = columns(rng, n, p, "ar", 0.5)
-    y = X @ (rng.normal(size=(p, targets)) * rng.uniform(0, 1, targets) / np.sqrt(p)) + rng.normal(
-        size=(n, targets)
-    )
+    y = X @ (rng.normal(size=(p, targets)) * rng.uniform(0, 1, targets) / np.sqrt(p)) + rng.normal(size=(n, targets))
     return {"X": X, "y": y, "grid": np.geomspace(100, 1e-3, 20), "fold": np.arange(n) * 5 // n}
 
 

@@ -69,9 +69,7 @@ JOBS = {
     **{f"lasso32/{name}": sweep(*shape, dtype="float32") for name, shape in LASSO_SHAPES.items()},
     "ridge/20000x500": versus(tall, "ridge", {"RidgeCV(cv=10)": "sklearn_ridge"}),
     "ridge/20000x500-loo": versus(tall, "ridge_loo", {"RidgeCV": "sklearn_ridge_loo"}),
-    "small/lasso-fit-100x10": versus(
-        partial(regression, 100, 10), "small_fit", {"scikit-learn": "sklearn_small_fit"}
-    ),
+    "small/lasso-fit-100x10": versus(partial(regression, 100, 10), "small_fit", {"scikit-learn": "sklearn_small_fit"}),
     "glm/logistic-10000x200": sweep(10_000, 200, rho=0.8, family="binomial"),
     "glm/poisson-10000x200": sweep(10_000, 200, family="poisson"),
     "glm/cox-5000x100": sweep(5000, 100, family="cox"),
@@ -87,9 +85,7 @@ JOBS = {
     "gradient/5000x500-each": gradient(5000, 500, True),
     "gradient/500x10000-one": gradient(500, 10_000, False),
     "gradient/500x10000-each": gradient(500, 10_000, True),
-    "classical/ols-50000x300": versus(
-        partial(regression, 50_000, 300), "ols", {"statsmodels": "statsmodels_ols"}
-    ),
+    "classical/ols-50000x300": versus(partial(regression, 50_000, 300), "ols", {"statsmodels": "statsmodels_ols"}),
     "classical/lars-20000x500": versus(tall, "lars", {"lars_path": "sklearn_lars"}),
     "classical/lars-cv-20000x500": versus(tall, "lars_cv", {"LassoLarsCV": "sklearn_lars_cv"}),
     "classical/subsets-500x40": versus(partial(regression, 500, 40), "subsets", {"leaps": ("leaps",)}),
@@ -102,16 +98,10 @@ JOBS = {
     "smooth/loess-20000": versus(points, "loess", {"R direct": ("loess", "direct")}),
     "smooth/loess-20000-approximate": versus(points, "loess", {"R interpolated": ("loess", "interpolate")}),
     "smooth/loess-200000": versus(partial(datasets.curve, 200_000), "loess"),
-    "smooth/lowess-20000": versus(
-        points, "lowess", {"R lowess": ("lowess",), "statsmodels": "statsmodels_lowess"}
-    ),
-    "smooth/spline-100000": versus(
-        partial(datasets.curve, 100_000), "spline", {"smooth.spline": ("spline",)}
-    ),
+    "smooth/lowess-20000": versus(points, "lowess", {"R lowess": ("lowess",), "statsmodels": "statsmodels_lowess"}),
+    "smooth/spline-100000": versus(partial(datasets.curve, 100_000), "spline", {"smooth.spline": ("spline",)}),
     "smooth/spline-10000": versus(partial(datasets.curve, 10_000), "spline", {"SciPy": "scipy_spline"}),
-    "smooth/bandwidth-2000": versus(
-        partial(datasets.curve, 2000), "bandwidth", {"KernelReg": "statsmodels_bandwidth"}
-    ),
+    "smooth/bandwidth-2000": versus(partial(datasets.curve, 2000), "bandwidth", {"KernelReg": "statsmodels_bandwidth"}),
     "scale/targets-5000x500x2000": versus(
         partial(datasets.many_targets, 5000, 500, 2000),
         "ridge",

@@ -88,9 +88,7 @@ def subsets(data):
 
 def components(data, name):
     return lambda: (
-        jr.cross_validate(
-            getattr(jr, name)(), data["X"], data["y"], grid=np.arange(1, 51), folds=data["fold"]
-        ).mean
+        jr.cross_validate(getattr(jr, name)(), data["X"], data["y"], grid=np.arange(1, 51), folds=data["fold"]).mean
     )
 
 
@@ -111,9 +109,7 @@ def spline(data):
 
 
 def bandwidth(data):
-    return lambda: jr.cross_validate(jr.LocalRegression(), data["x"], data["y"], folds="loo").best.predict(
-        data["x"]
-    )
+    return lambda: jr.cross_validate(jr.LocalRegression(), data["x"], data["y"], folds="loo").best.predict(data["x"])
 
 
 def sparse(data):
@@ -132,8 +128,6 @@ def walk_forward(data):
 
     def call():
         folds = jr.folds.walk_forward(time, 30, gap=5)
-        return jr.cross_validate(
-            jr.Lasso(), data["X"], data["y"], folds=folds, weights=weights, loss=score
-        ).mean
+        return jr.cross_validate(jr.Lasso(), data["X"], data["y"], folds=folds, weights=weights, loss=score).mean
 
     return call

@@ -28,9 +28,7 @@ def sklearn_sweep(data):
 
     def answer():
         """LassoCV keeps no path, so its accuracy is read from the same solver, untimed."""
-        return np.column_stack(
-            [grid, np.full(len(grid), y.mean()), lasso_path(X, y - y.mean(), alphas=grid)[1].T]
-        )
+        return np.column_stack([grid, np.full(len(grid), y.mean()), lasso_path(X, y - y.mean(), alphas=grid)[1].T])
 
     def call():
         LassoCV(alphas=grid, cv=_splits(data), n_jobs=-1).fit(X, y)
@@ -51,9 +49,7 @@ def adelie_sweep(data, family="gaussian", group=1):
         return np.column_stack([state.lmdas, state.intercepts, state.betas.toarray()])
 
     def call(threads):
-        adelie.cv_grpnet(
-            X, glm, n_folds=10, min_ratio=grid[-1] / grid[0], seed=0, n_threads=threads, **options
-        )
+        adelie.cv_grpnet(X, glm, n_folds=10, min_ratio=grid[-1] / grid[0], seed=0, n_threads=threads, **options)
         return answer
 
     return [partial(call, 1), partial(call, 2)]
@@ -135,9 +131,7 @@ def statsmodels_ols(data):
     import statsmodels.api as sm
 
     X = sm.add_constant(data["X"])
-    return [
-        lambda method=method: sm.OLS(data["y"], X).fit(method=method).bse[1:] for method in ("qr", "pinv")
-    ]
+    return [lambda method=method: sm.OLS(data["y"], X).fit(method=method).bse[1:] for method in ("qr", "pinv")]
 
 
 def sklearn_lars(data):
@@ -166,9 +160,7 @@ def sklearn_components(data, name):
 
     pcr = make_pipeline(StandardScaler(), PCA(svd_solver="covariance_eigh"), LinearRegression())
     model, setting = (pcr, "pca__n_components") if name == "PCR" else (PLSRegression(), "n_components")
-    search = GridSearchCV(
-        model, {setting: range(1, 51)}, cv=_splits(data), scoring="neg_mean_squared_error", n_jobs=-1
-    )
+    search = GridSearchCV(model, {setting: range(1, 51)}, cv=_splits(data), scoring="neg_mean_squared_error", n_jobs=-1)
     return [lambda: -search.fit(data["X"], data["y"]).cv_results_["mean_test_score"]]
 
 

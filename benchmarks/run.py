@@ -18,7 +18,7 @@ import numpy as np
 from jobs import JOBS
 
 HERE = Path(__file__).parent
-PATIENCE, START_UP_SECONDS = 4, 5  # a peer is stopped when it has taken this many times the fastest one's run
+PATIENCE, START_UP_SECONDS = 2.3, 4  # a peer is stopped when it has taken this many times the fastest one's run
 
 
 def launch(command, limit):
@@ -68,7 +68,7 @@ def accuracy(job, data, answer, ours):
     if ours is None or np.isnan(answer).all():
         return ""
     ours = job.comparable(ours)
-    return f"differs by {np.abs(answer - ours[: len(answer)] if answer.ndim else answer - ours).max() / np.abs(ours).max():.0e}"
+    return f"differs by {np.abs(answer - ours).max() / np.abs(ours).max():.0e}"
 
 
 def run(name, job, programs):
@@ -119,9 +119,7 @@ def main():
     parser.add_argument("jobs", nargs="*", default=["lasso/", "ridge/"], help='starts of job names, or "all"')
     parser.add_argument("--list", action="store_true", help="name the jobs and stop")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
-    parser.add_argument(
-        "--adelie", default=sys.executable, metavar="PYTHON", help="an interpreter that has adelie"
-    )
+    parser.add_argument("--adelie", default=sys.executable, metavar="PYTHON", help="an interpreter that has adelie")
     parser.add_argument("--rscript", default="Rscript")
     args = parser.parse_args()
     chosen = [name for name in JOBS if "all" in args.jobs or name.startswith(tuple(args.jobs))]
@@ -130,7 +128,8 @@ def main():
     describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
     subprocess.run([sys.executable, "-c", describe], check=True)
     print(
-        "| Job | Warm, s | First call, s | Memory, MB | Violation | Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |"
+        "| Job | Warm, s | First call, s | Memory, MB | Violation | "
+        "Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |"
     )
     print("|---" * 10 + "|", flush=True)
     programs = {} if args.alone else {"adelie": args.adelie, "R": args.rscript}

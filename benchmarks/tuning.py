@@ -25,9 +25,7 @@ def against_random_search():
     seconds, losses = time.perf_counter() - start, []
     while time.perf_counter() - start < 11 * seconds:
         losses.append(trial(rng))
-    print(
-        f"Five block penalties: tune reaches {tuned.loss:.4f} in {seconds:.2f} s ({len(tuned.history)} evaluations)."
-    )
+    print(f"Five block penalties: tune reaches {tuned.loss:.4f} in {seconds:.2f} s ({len(tuned.history)} evaluations).")
     print(f"  Random search reaches {min(losses):.4f} in ten times as long ({len(losses)} trials).")
 
 
@@ -46,7 +44,8 @@ def on_fresh_rows(n=200, p=300, seeds=10):
     wins = sum(row[0] < row[1] for row in errors)
     print(f"One factor per column, {n} x {p}, {seeds} seeds, noise variance 1: test error {tuned:.3f}.")
     print(
-        f"  The best single lam gives {best:.3f} ({1 - tuned / best:.1%} more; beaten on {wins} seeds), and CV's {chosen:.3f}."
+        f"  The best single lam gives {best:.3f} (tune is {1 - tuned / best:.1%} lower; it wins on {wins} seeds), "
+        f"and CV's {chosen:.3f}."
     )
 
 

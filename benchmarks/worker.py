@@ -46,9 +46,7 @@ def main(folder, module, function, options):
         calls = [calls]
         importlib.import_module("jax").numpy.ones(1).block_until_ready()
     before = peak_bytes()
-    warm, first, answer = min(
-        (measure(call, module == "ours") for call in calls), key=lambda outcome: outcome[0]
-    )
+    warm, first, answer = min((measure(call, module == "ours") for call in calls), key=lambda outcome: outcome[0])
     memory = peak_bytes() - before
     answer = answer() if callable(answer) else answer
     np.savez(

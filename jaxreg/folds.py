@@ -36,9 +36,7 @@ def shuffled(n: int) -> Array:
 
 def _check_count(k: Any, least: int, most: int, what: str) -> None:
     if not isinstance(k, int | np.integer) or not least <= k <= most:
-        raise ValueError(
-            f"k, the number of folds, must be a whole number from {least} to {most} ({what}); got {k!r}"
-        )
+        raise ValueError(f"k, the number of folds, must be a whole number from {least} to {most} ({what}); got {k!r}")
 
 
 def _from_labels(labels: Array, k: int) -> Folds:
@@ -97,8 +95,6 @@ def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
     end = np.searchsorted(times, cutoff)
     start = np.zeros(k, int) if window is None else np.searchsorted(times, cutoff - window)
     if np.any(start >= end):
-        raise ValueError(
-            f"fold {np.argmax(start >= end)} has no training rows; lower gap or k, or raise window"
-        )
+        raise ValueError(f"fold {np.argmax(start >= end)} has no training rows; lower gap or k, or raise window")
     train = (codes >= start[:, None]) & (codes < end[:, None])
     return Folds(train, (codes >= edges[:-1, None]) & (codes < edges[1:, None]))

@@ -62,9 +62,7 @@ def design(formula: str, frame: Any, *, context: Mapping[str, Any] | None = None
             else np.squeeze(np.asarray(matrices.lhs, float), axis=1 if matrices.lhs.shape[1] == 1 else ())
         )
     X = _columns(right)
-    widths = {
-        str(term): len(columns) for term, columns in right.model_spec.term_indices.items() if str(term) != "1"
-    }
+    widths = {str(term): len(columns) for term, columns in right.model_spec.term_indices.items() if str(term) != "1"}
     return FormulaDesign(
         X,
         y,
@@ -86,9 +84,7 @@ def _as_pandas(frame: Any) -> Any:
     def converted(series: Any) -> Any:
         levels = getattr(series.dtype, "categories", None)
         return (
-            pandas.Categorical(series.to_list(), levels.to_list())
-            if hasattr(levels, "to_list")
-            else series.to_numpy()
+            pandas.Categorical(series.to_list(), levels.to_list()) if hasattr(levels, "to_list") else series.to_numpy()
         )
 
     return pandas.DataFrame({series.name: converted(series) for series in frame.get_columns()})
@@ -96,7 +92,12 @@ def _as_pandas(frame: Any) -> Any:
 
 def _evaluate(formula: Any, frame: Any, context: Mapping[str, Any]) -> Any:
     formulaic = require("formulaic", "formula")
-    functions = {"poly": basis.polynomial, "cut": _cut, "bs": basis.bspline, "ns": basis.natural_spline}
+    functions: dict[str, Callable[..., basis.Basis]] = {
+        "poly": basis.polynomial,
+        "cut": _cut,
+        "bs": basis.bspline,
+        "ns": basis.natural_spline,
+    }
     context = {name: _remembering(function) for name, function in functions.items()} | dict(context)
     with warnings.catch_warnings():
         warnings.simplefilter("error", formulaic.errors.DataMismatchWarning)

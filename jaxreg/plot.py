@@ -34,8 +34,7 @@ def _one_target(fit: Fit, target: int | None) -> Any:
 def _along_setting(ax: Any, grid: Any, model: Any) -> tuple[Any, dict[str, Any]]:
     """Label the x axis with the swept setting, simplest model first. Returns its values, and the other settings."""
     settings = {
-        name: np.asarray(v)
-        for name, v in (grid if isinstance(grid, dict) else {model.first or "point": grid}).items()
+        name: np.asarray(v) for name, v in (grid if isinstance(grid, dict) else {model.first or "point": grid}).items()
     }
     name = next((name for name in (model.first, *model.rivals) if name in settings), next(iter(settings)))
     values = settings.pop(name)
@@ -57,9 +56,7 @@ def path(result: Path | CrossValidation, x: str = "lam", *, ax: Any = None, targ
     """
     fits: Any = result.path if isinstance(result, CrossValidation) else result
     if not isinstance(fits, Path) or not hasattr(fits, "coef"):
-        raise TypeError(
-            'plot.path needs the Path of a linear model; cross_validate holds one with keep="path"'
-        )
+        raise TypeError('plot.path needs the Path of a linear model; cross_validate holds one with keep="path"')
     if isinstance(fits.grid, dict) and sum(len(np.unique(values)) > 1 for values in fits.grid.values()) > 1:
         raise ValueError("this path sweeps several settings; draw a slice of it, such as path[:100]")
     if x not in ("lam", "df", "norm", fits.model.first):
@@ -97,14 +94,10 @@ def cv(result: CrossValidation, *, ax: Any = None, target: int | None = None) ->
     own, ax = _one_target(result.best, target), _axes(ax)
     values, others = _along_setting(ax, result.grid, result.best.given)
     mean, se = np.asarray(result.mean)[own], np.asarray(result.se)[own]
-    labels = np.array(
-        [text.figures(**{name: v[i] for name, v in others.items()}) for i in range(len(values))]
-    )
+    labels = np.array([text.figures(**{name: v[i] for name, v in others.items()}) for i in range(len(values))])
     for label in dict.fromkeys(labels):
         curve = labels == label
-        ax.errorbar(
-            values[curve], mean[curve], se[curve], fmt="o", markersize=3, elinewidth=0.6, label=label or None
-        )
+        ax.errorbar(values[curve], mean[curve], se[curve], fmt="o", markersize=3, elinewidth=0.6, label=label or None)
     for name, position, style in (("best", result.index_min, "--"), ("best_1se", result.index_1se, ":")):
         value = values[np.asarray(position)[own]]
         ax.axvline(value, color="0.2", linestyle=style, linewidth=1, label=f"{name}: {value:.3g}")
@@ -113,9 +106,7 @@ def cv(result: CrossValidation, *, ax: Any = None, target: int | None = None) ->
     return ax
 
 
-def smooth(
-    fit: Fit, x: Any = None, y: Any = None, *, level: float | None = 0.95, ax: Any = None, **line: Any
-) -> Any:
+def smooth(fit: Fit, x: Any = None, y: Any = None, *, level: float | None = 0.95, ax: Any = None, **line: Any) -> Any:
     """A fit to one predictor over the range of `x`, with its confidence band, and the points if `y` is given.
 
     A smoother knows its own rows, so `x` may be left out. Other keywords style the line.

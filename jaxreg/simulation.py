@@ -16,7 +16,7 @@ _ENTRIES_AT_ONCE = 1 << 24
 
 
 class BiasVariance(Node):
-    """`bias2`, `variance` and their sum `mse`, each `(L,)` along `grid`: means over the rows of X, without the noise."""
+    """`bias2`, `variance` and their sum `mse`, each `(L,)` along `grid`: means over the rows, without the noise."""
 
     grid: Array | dict[str, Array]
     bias2: Array
@@ -62,9 +62,7 @@ def bias_variance(
     mean = mean if mean.shape == (n,) else (values * mean).sum(1)
     shape = (n, (draws + 1) // 2)
     noise = np.random.RandomState(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
-    noise = (noise if is_traced(noise) else np.asarray(noise)).astype(
-        np.result_type(values.dtype, np.float32)
-    )
+    noise = (noise if is_traced(noise) else np.asarray(noise)).astype(np.result_type(values.dtype, np.float32))
     noise = noise * sd.astype(noise.dtype).reshape(-1, 1)
     fits = path(
         model,

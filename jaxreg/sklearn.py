@@ -40,17 +40,13 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
         params = super().get_params(deep)
         if deep and isinstance(self.model, Model):
             fields = dataclasses.fields(self.model)  # type: ignore[arg-type]
-            params |= {
-                f"model__{field.name}": getattr(self.model, field.name) for field in fields if field.init
-            }
+            params |= {f"model__{field.name}": getattr(self.model, field.name) for field in fields if field.init}
         return params
 
     def set_params(self, **params: Any) -> Self:
         """`model__lam` and the like swap in a changed copy of the model."""
         changes = {
-            name.removeprefix("model__"): params.pop(name)
-            for name in list(params)
-            if name.startswith("model__")
+            name.removeprefix("model__"): params.pop(name) for name in list(params) if name.startswith("model__")
         }
         super().set_params(**params)
         if changes:
@@ -61,9 +57,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
         if self.rule not in ("min", "1se"):
             raise ValueError(f'rule must be "min" or "1se"; got {self.rule!r}')
         if sample_weight is not None:
-            sample_weight = (
-                np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
-            )
+            sample_weight = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
             if not sample_weight.any():
                 raise ValueError("sample_weight is zero in every row; some weight must be non-zero")
         if self.cv is None:
@@ -80,9 +74,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
 
     def _predict(self, X: Any, link: bool = False) -> Array:
         _validation.check_is_fitted(self)
-        return np.array(
-            self.fit_.predict(_validation.validate_data(self, X, reset=False, **_INPUT), link=link)
-        )
+        return np.array(self.fit_.predict(_validation.validate_data(self, X, reset=False, **_INPUT), link=link))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -149,9 +141,7 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
         self.classes_, codes = np.unique(y, return_inverse=True)
         counted = codes if np.shape(sample_weight) != codes.shape else codes[np.asarray(sample_weight) != 0]
         if len(np.unique(counted)) == 1:
-            raise ValueError(
-                "y has only one class among the rows that count; a classifier needs at least two classes"
-            )
+            raise ValueError("y has only one class among the rows that count; a classifier needs at least two classes")
         return self._fit(
             X,
             codes if len(self.classes_) == 2 else codes[:, None] == np.arange(len(self.classes_)),

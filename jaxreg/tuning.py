@@ -67,9 +67,7 @@ def tune(
     model = model._with(**{name: model.in_effect(name, p) for name in names})
     follows = {name: _blocks(blocks, p) if model.ranges()[name].per == "column" else None for name in names}
     if blocks is not None and all(labels is None for labels in follows.values()):
-        raise ValueError(
-            "blocks ties entries of a per-column setting, such as penalty_factor; name one in params"
-        )
+        raise ValueError("blocks ties entries of a per-column setting, such as penalty_factor; name one in params")
     counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
     many = tuple(
         name
@@ -95,9 +93,7 @@ def tune(
         raise ValueError(f"give {missing[0]} a value to start tuning from")
 
     call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
-    shapes = tuple(
-        (name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names
-    )
+    shapes = tuple((name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names)
     search = tuner.Search(
         follows, jax.tree.map(call.boundary.cast, second_start), shapes, many, optimizer, int(max_updates)
     )
@@ -105,31 +101,17 @@ def tune(
     require(call, status, "a fold's fit")
     tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
     if is_traced(used) or not used.all():
-        common["weights"] = namespace(used, call.job.weights).where(
-            used, 1 if weights is None else call.job.weights, 0
-        )
-    return Tuned(
-        tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)]
-    )
+        common["weights"] = namespace(used, call.job.weights).where(used, 1 if weights is None else call.job.weights, 0)
+    return Tuned(tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)])
 
 
 def _names(model: Model, params: Any) -> tuple[str, ...]:
     ranges = model.ranges()
-    names = (
-        (model.first,)
-        if params is None
-        else (params,)
-        if isinstance(params, str)
-        else tuple(dict.fromkeys(params))
-    )
+    names = (model.first,) if params is None else (params,) if isinstance(params, str) else tuple(dict.fromkeys(params))
     smooth = [name for name, within in ranges.items() if not within.fixed and within.low > -np.inf]
     for name in names or (None,):
         if name not in smooth:
-            discrete = (
-                f"{name} is discrete, so use cross_validate; "
-                if name in ranges and ranges[name].fixed
-                else ""
-            )
+            discrete = f"{name} is discrete, so use cross_validate; " if name in ranges and ranges[name].fixed else ""
             raise ValueError(
                 f"{discrete}params of {type(model).__name__} may name {', '.join(smooth) or 'nothing'}; got {name!r}"
             )

@@ -123,9 +123,7 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    call = intake(
-        model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss)
-    )
+    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss))
     value, status, _ = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

@@ -49,10 +49,7 @@ def net_violation(fit, X, y, lam, l1_ratio=1.0, factor=1.0, w=None):
 def refit_losses(fit_rows, X, y, labels):
     """Held-out squared error by fold; `fit_rows(mask)` fits those rows alone."""
     return np.array(
-        [
-            np.mean((y[labels == k] - fit_rows(labels != k).predict(X[labels == k])) ** 2)
-            for k in np.unique(labels)
-        ]
+        [np.mean((y[labels == k] - fit_rows(labels != k).predict(X[labels == k])) ** 2) for k in np.unique(labels)]
     )
 
 

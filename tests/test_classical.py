@@ -38,9 +38,7 @@ def test_ols_matches_statsmodels(intercept):
 def test_p_values_hold_on_many_rows(dtype, tol):
     X, y = (a.astype(dtype) for a in problem(300_000, 6))
     fit = jr.fit(jr.OLS(), X, y)
-    close(
-        fit.p_value[3:] / (2 * stats.t.sf(np.abs(fit.t[3:].astype(float)), fit.df_residual)), np.ones(3), tol
-    )
+    close(fit.p_value[3:] / (2 * stats.t.sf(np.abs(fit.t[3:].astype(float)), fit.df_residual)), np.ones(3), tol)
 
 
 def test_ols_is_stable_and_names_a_dependent_column():
@@ -130,9 +128,7 @@ def test_components_match_scikit_learn(shape):
     close(fit.components, pca.components_)
     close(fit.explained_variance_ratio, pca.explained_variance_ratio_)
     close(fit.predict(X), linear_model.LinearRegression().fit(pca.transform(Z), y).predict(pca.transform(Z)))
-    expected = refit_losses(
-        lambda rows: cross_decomposition.PLSRegression(4).fit(X[rows], y[rows]), X, y, labels
-    )
+    expected = refit_losses(lambda rows: cross_decomposition.PLSRegression(4).fit(X[rows], y[rows]), X, y, labels)
     close(jr.cross_validate(jr.PLS(), X, y, folds=labels).fold_loss[:, 4], expected)
 
 

@@ -12,10 +12,23 @@ from helpers import close, curve, problem, weights
 import jaxreg as jr
 
 MODELS = [
-    jr.Lasso(0.1), jr.Lasso(0.05, family="cox"), jr.Ridge(0.1), jr.GroupLasso(0.05, groups=np.arange(8) // 2, family="binomial"),
-    jr.FusedLasso(0.1), jr.Bridge(0.1, q=1.5), jr.OLS(), jr.BayesianRidge(), jr.Stepwise(3), jr.Lars(0.1), jr.Stagewise(20),
-    jr.PCR(3), jr.PLS(2), jr.SmoothingSpline(0.01), jr.Loess(0.5), jr.LocalRegression(0.5),
-]  # fmt: skip
+    jr.Lasso(0.1),
+    jr.Lasso(0.05, family="cox"),
+    jr.Ridge(0.1),
+    jr.GroupLasso(0.05, groups=np.arange(8) // 2, family="binomial"),
+    jr.FusedLasso(0.1),
+    jr.Bridge(0.1, q=1.5),
+    jr.OLS(),
+    jr.BayesianRidge(),
+    jr.Stepwise(3),
+    jr.Lars(0.1),
+    jr.Stagewise(20),
+    jr.PCR(3),
+    jr.PLS(2),
+    jr.SmoothingSpline(0.01),
+    jr.Loess(0.5),
+    jr.LocalRegression(0.5),
+]
 EACH_MODEL = pytest.mark.parametrize("model", MODELS, ids=repr)
 
 
@@ -44,9 +57,7 @@ def test_lowers_for_accelerators_at_full_precision(model):
     assert not rough_products(everything, *data(model))
 
 
-@pytest.mark.parametrize(
-    "shape, family", [((400, 60), "gaussian"), ((50, 2000), "gaussian"), ((2000, 60), "binomial")]
-)
+@pytest.mark.parametrize("shape, family", [((400, 60), "gaussian"), ((50, 2000), "gaussian"), ((2000, 60), "binomial")])
 def test_each_form_of_the_solver_lowers_at_full_precision(shape, family):
     assert not rough_products(
         lambda X, y: jr.cross_validate(jr.Lasso(family=family), X, y), *problem(*shape, family=family)

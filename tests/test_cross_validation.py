@@ -19,6 +19,7 @@ def test_all_forms_of_folds_agree_with_refits():
         LABELS,
         np.array(list("abcd"))[LABELS],
         model_selection.PredefinedSplit(LABELS),
+        list(model_selection.PredefinedSplit(LABELS).split()),
         jr.Folds(1.0 * ~test, test),
     ):
         close(jr.cross_validate(jr.Ridge(), X, y, grid=GRID, folds=folds).fold_loss[:, 1], expected)
@@ -58,9 +59,7 @@ def test_fold_weights_multiply_and_unused_rows_are_used_nowhere():
 
 def test_mean_se_and_choice_follow_glmnet():
     w, grid = weights(60), np.random.default_rng(0).permutation(np.geomspace(10, 1e-3, 15))
-    cv = jr.cross_validate(
-        jr.Ridge(), X, y + 4 * np.cos(np.arange(60) ** 2), grid=grid, folds=LABELS, weights=w
-    )
+    cv = jr.cross_validate(jr.Ridge(), X, y + 4 * np.cos(np.arange(60) ** 2), grid=grid, folds=LABELS, weights=w)
     fold_weight = np.bincount(LABELS, w)
     close(cv.mean, np.average(cv.fold_loss, 0, fold_weight))
     close(cv.se, np.sqrt(np.average((cv.fold_loss - cv.mean) ** 2, 0, fold_weight) / 3))
@@ -69,9 +68,7 @@ def test_mean_se_and_choice_follow_glmnet():
 
 
 def test_a_dict_grid_is_a_row_major_product():
-    cv = jr.cross_validate(
-        jr.ElasticNet(), X, y, grid={"lam": GRID, "l1_ratio": [0.9, 0.1]}, folds=LABELS, tol=1e-10
-    )
+    cv = jr.cross_validate(jr.ElasticNet(), X, y, grid={"lam": GRID, "l1_ratio": [0.9, 0.1]}, folds=LABELS, tol=1e-10)
     close(cv.grid["lam"], np.repeat(GRID, 2))
     close(cv.grid["l1_ratio"], [0.9, 0.1] * 3)
     close(cv.mean[3], jr.cv_loss(jr.ElasticNet(0.1, l1_ratio=0.1), X, y, folds=LABELS))
@@ -83,9 +80,7 @@ def test_a_custom_loss_sees_all_rows_on_the_response_scale():
         return (weights * jnp.abs(prediction / y - 1)).sum() / weights.sum()
 
     offset = weights(60)
-    cv = jr.cross_validate(
-        jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss=own, offset=offset, keep="predictions"
-    )
+    cv = jr.cross_validate(jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss=own, offset=offset, keep="predictions")
     close(cv.mean, np.abs(cv.predictions / (y + 50) - 1).mean(1))
     mae = jr.cross_validate(jr.Ridge(), X, y + 50, grid=GRID, folds=LABELS, loss="mae", offset=offset)
     close(mae.mean, np.abs(cv.predictions - y - 50).mean(1))
@@ -99,10 +94,7 @@ def test_auc_with_ties_and_weights():
     rows = [k == LABELS for k in range(4)]
     close(
         cv.fold_loss,
-        [
-            [1 - metrics.roc_auc_score(y[r], p[r].round(12), sample_weight=w[r]) for p in cv.predictions]
-            for r in rows
-        ],
+        [[1 - metrics.roc_auc_score(y[r], p[r].round(12), sample_weight=w[r]) for p in cv.predictions] for r in rows],
     )
     with pytest.raises(ValueError, match="fold 1"):
         jr.cross_validate(jr.Lasso(family="binomial"), X, y * (LABELS != 1), **options)
@@ -125,10 +117,7 @@ def test_concordance_counts_comparable_pairs():
     wrong = (1 - np.sign(cv.predictions[0][:, None] - cv.predictions[0])) / 2
     close(
         cv.fold_loss[:, 0],
-        [
-            np.average(wrong, weights=comparable * np.outer(w * (k == LABELS), w * (k == LABELS)))
-            for k in range(4)
-        ],
+        [np.average(wrong, weights=comparable * np.outer(w * (k == LABELS), w * (k == LABELS))) for k in range(4)],
     )
 
 

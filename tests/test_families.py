@@ -8,9 +8,7 @@ from scipy import optimize, special
 import jaxreg as jr
 
 
-@pytest.mark.parametrize(
-    "family, peer", [("binomial", sm.families.Binomial()), ("poisson", sm.families.Poisson())]
-)
+@pytest.mark.parametrize("family, peer", [("binomial", sm.families.Binomial()), ("poisson", sm.families.Poisson())])
 def test_no_penalty_matches_statsmodels(family, peer):
     X, y = problem(150, family=family)
     offset = weights(150) / 3
@@ -30,8 +28,7 @@ def test_sweeps_meet_their_tolerance(family, shape):
         w = weights(len(y))
         cv = jr.cross_validate(jr.Lasso(family=family), X, y, weights=w, grid=25, folds=3)
         assert (
-            net_violation(cv.path, X, y, cv.grid[:, None], w=w)
-            <= np.minimum(1e-4 * cv.grid[0], 1e-2 * cv.grid)
+            net_violation(cv.path, X, y, cv.grid[:, None], w=w) <= np.minimum(1e-4 * cv.grid[0], 1e-2 * cv.grid)
         ).all()
         assert net_violation(cv.best, X, y, cv.best.model.lam, w=w) < 1e-11
 
@@ -47,9 +44,7 @@ def test_cox_matches_statsmodels(ties):
     close(fit.aic, 16 - 2 * expected.llf)
     if ties == "breslow":
         risk = np.exp(X @ fit.coef)
-        hazard = [
-            sum(1 / risk[time >= t].sum() for t in time[event & (time <= until)]) for until in (0.5, 10, 30)
-        ]
+        hazard = [sum(1 / risk[time >= t].sum() for t in time[event & (time <= until)]) for until in (0.5, 10, 30)]
         close(fit.survival(X[:4], [0.5, 10, 30]), np.exp(-np.outer(risk[:4], hazard)))
 
 

@@ -79,9 +79,9 @@ def test_tune_ends_where_the_gradient_vanishes():
 def test_tune_takes_any_optimiser_and_escapes_a_flat_start():
     X, y = problem()
     grid_best = jr.cross_validate(jr.Lasso(), X, y, folds=4, keep=()).mean.min()
-    tuned = jax.jit(
-        lambda lam: jr.tune(jr.Lasso(lam), X, y, folds=4, optimizer=optax.adam(0.05), max_updates=30)
-    )(100.0)
+    tuned = jax.jit(lambda lam: jr.tune(jr.Lasso(lam), X, y, folds=4, optimizer=optax.adam(0.05), max_updates=30))(
+        100.0
+    )
     assert tuned.loss <= grid_best * (1 + 1e-4) < tuned.history[0]
 
 

@@ -22,9 +22,7 @@ def test_frames_are_matched_by_name(library):
     frame = library.DataFrame(COLUMNS)
     fit = jr.fit(jr.OLS(), frame, library.Series(y), weights=library.Series(np.ones(60)))
     assert "\nc  " in repr(fit)
-    close(
-        fit.predict(library.DataFrame({"text": ["x"] * 60} | dict(reversed(COLUMNS.items())))), fit.predict(X)
-    )
+    close(fit.predict(library.DataFrame({"text": ["x"] * 60} | dict(reversed(COLUMNS.items())))), fit.predict(X))
     assert jr.cv_loss(jr.OLS(), frame, y, folds=library.Series(list("pq") * 30)) > 0
     with pytest.raises(ValueError, match="lacks the column 'd'"):
         fit.predict(frame[["a", "b", "c"]])
@@ -52,7 +50,7 @@ def test_formulas(library):
         made.transform(library.DataFrame(columns | {"g": ["q"] * 60}))
     for gap in (
         {"x": np.r_[np.nan, X[1:, 0]]},
-        {"g": [None] + columns["g"][1:]},
+        {"g": [None, *columns["g"][1:]]},
         {"y": np.r_[np.nan, y[1:]]},
     ):
         with pytest.raises(ValueError, match="missing"):

@@ -25,9 +25,7 @@ def test_every_point_of_a_default_sweep_meets_its_tolerance(shape, dtype):
         cv = jr.cross_validate(jr.Lasso(), X, y, folds=4)
         lam, X, y = cv.grid.astype(float), X.astype(float), y.astype(float)
         rounding = 0 if dtype == np.float64 else 2e-5
-        assert (
-            net_violation(cv.path, X, y, lam[:, None]) <= np.minimum(1e-4 * lam[0], 1e-2 * lam) + rounding
-        ).all()
+        assert (net_violation(cv.path, X, y, lam[:, None]) <= np.minimum(1e-4 * lam[0], 1e-2 * lam) + rounding).all()
         assert net_violation(cv.best, X, y, cv.best.model.lam) <= 1e-12 + rounding
         assert cv.path.df[0] == 0 < cv.path.df[1]
 
@@ -91,14 +89,11 @@ def test_wide_folds_equal_separate_fits_under_jit_and_vmap(x64):
     X[0] *= 1e4
     labels, ys = np.arange(40) % 4, np.stack([y, y[::-1]])
     sweep = jax.jit(
-        jax.vmap(
-            lambda y: jr.cross_validate(jr.Lasso(), X, y, grid=[0.5, 0.2], folds=labels, tol=1e-10).fold_loss
-        )
+        jax.vmap(lambda y: jr.cross_validate(jr.Lasso(), X, y, grid=[0.5, 0.2], folds=labels, tol=1e-10).fold_loss)
     )
     for y, losses in zip(ys, sweep(ys)):
         close(
-            losses[:, 1]
-            / refit_losses(lambda rows, y=y: jr.fit(jr.Lasso(0.2), X[rows], y[rows]), X, y, labels),
+            losses[:, 1] / refit_losses(lambda rows, y=y: jr.fit(jr.Lasso(0.2), X[rows], y[rows]), X, y, labels),
             np.ones(4),
         )
 

@@ -6,9 +6,7 @@ from scipy import optimize
 import jaxreg as jr
 
 
-@pytest.mark.parametrize(
-    "shape, family", [((80, 12), "gaussian"), ((50, 400), "gaussian"), ((80, 12), "binomial")]
-)
+@pytest.mark.parametrize("shape, family", [((80, 12), "gaussian"), ((50, 400), "gaussian"), ((80, 12), "binomial")])
 def test_sparse_group_optimality(shape, family):
     X, y = problem(*shape, family=family)
     groups = np.random.default_rng(0).integers(0, shape[1] // 3, shape[1])
@@ -24,9 +22,7 @@ def test_sparse_group_optimality(shape, family):
     assert path.df[0] == 0 < path.df[1]
     for fit in path:
         (coef, pull), lam = standardised(fit, X, y), fit.model.lam
-        pull = np.where(
-            coef != 0, pull - 0.2 * lam * np.sign(coef), pull - np.clip(pull, -0.2 * lam, 0.2 * lam)
-        )
+        pull = np.where(coef != 0, pull - 0.2 * lam * np.sign(coef), pull - np.clip(pull, -0.2 * lam, 0.2 * lam))
         for label, weight in zip(labels, 0.8 * lam * group_weights):
             b, g = coef[groups == label], pull[groups == label]
             assert (

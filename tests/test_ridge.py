@@ -12,9 +12,7 @@ def hat_and_coef(X, y, w, lam, factor):
     w = w / w.sum()
     design = np.column_stack([np.ones(len(y)), X])
     sd = np.sqrt(w @ (X - w @ X) ** 2)
-    inverse = np.linalg.pinv(
-        np.vstack([design * w[:, None] ** 0.5, np.diag(np.r_[0, sd * (lam * factor) ** 0.5])])
-    )
+    inverse = np.linalg.pinv(np.vstack([design * w[:, None] ** 0.5, np.diag(np.r_[0, sd * (lam * factor) ** 0.5])]))
     solve = inverse[:, : len(y)] * w**0.5
     return np.diag(design @ solve), solve @ y
 

@@ -45,9 +45,7 @@ def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
     X, y = problem(400, 30)
     Y = y[:, None] + np.random.default_rng(0).normal(size=(400, 5))
     options = {"grid": 7, "folds": 5, "tol": 1e-10, "keep": ("path", "predictions")}
-    whole, cut = (
-        jr.cross_validate(jr.Lasso(), X, Y, max_memory=limit, **options) for limit in (None, "350kB")
-    )
+    whole, cut = (jr.cross_validate(jr.Lasso(), X, Y, max_memory=limit, **options) for limit in (None, "350kB"))
     close(cut.fold_loss, whole.fold_loss)
     close(cut.predictions, whole.predictions)
     close(cut.path.coef, whole.path.coef)
@@ -55,9 +53,7 @@ def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
         jr.cross_validate(jr.Lasso(), X, Y, max_memory=1000, **options)
 
 
-@pytest.mark.skipif(
-    threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread"
-)
+@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread")
 def test_a_long_call_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     x = np.random.default_rng(0).random(150_000)
@@ -69,6 +65,15 @@ def test_a_long_call_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
     finally:
         interrupt.cancel()
     assert time.monotonic() - started < 60 and "jaxreg [" in capsys.readouterr().err
+
+
+def test_watching_a_call_leaves_its_result_alone(monkeypatch):
+    X, y = problem()
+    Y = np.column_stack([y, -y])
+    expected = jr.cross_validate(jr.Lasso(), X, Y, grid=4), jr.tune(jr.Lasso(), X, y, max_updates=3)
+    monkeypatch.setattr("jaxreg.engine.intake._WATCHED_OPERATIONS", 0)
+    close(jr.cross_validate(jr.Lasso(), X, Y, grid=4).mean, expected[0].mean)
+    close(jr.tune(jr.Lasso(), X, y, max_updates=3).history, expected[1].history)
 
 
 def devices(count):
@@ -85,8 +90,7 @@ def test_two_processes():
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     processes = [
-        subprocess.Popen([sys.executable, SHARDED, "Explicit", address, str(rank)], env=devices(1))
-        for rank in range(2)
+        subprocess.Popen([sys.executable, SHARDED, "Explicit", address, str(rank)], env=devices(1)) for rank in range(2)
     ]
     try:
         assert [process.wait(150) for process in processes] == [0, 0]

@@ -87,11 +87,7 @@ def test_loess_matches_a_loop(n, p, span):
 
     def weigh(offsets):
         distance = np.linalg.norm(offsets / divisor, axis=1)
-        return (
-            w
-            / w.mean()
-            * np.clip(1 - (distance / np.sort(distance)[int(n * span + 1e-5) - 1]) ** 3, 0, None) ** 3
-        )
+        return w / w.mean() * np.clip(1 - (distance / np.sort(distance)[int(n * span + 1e-5) - 1]) ** 3, 0, None) ** 3
 
     fit, hat = jr.fit(jr.Loess(span), X, y, weights=w), smoother_rows(X, X, 2, weigh)
     close(fit.predict(X), hat @ y)

@@ -33,7 +33,7 @@ class Polynomial(Basis):
     def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
         known, mean, ordered = ~jnp.isnan(x), jnp.nanmean(x), jnp.sort(x)
         x, first = jnp.where(known, x - mean, 0), 1 / jnp.sqrt(known.sum().astype(x.dtype))
-        before, current, centres, norms = 0, known * first, [], [0]
+        before, current, centres, norms = 0 * x, known * first, [], [0 * first]
         for _ in range(self.degree):
             centres.append((x * current**2).sum())
             following = (x - centres[-1]) * current - norms[-1] * before
@@ -43,16 +43,13 @@ class Polynomial(Basis):
             (jnp.diff(ordered) > 0).sum() < self.degree,
             "degree must be less than the number of distinct values of x",
         )
-        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [
-            too_few
-        ]
+        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [too_few]
 
     def _rows(self, x: Array) -> Array:
-        columns = [0, jnp.full_like(x, self.first)]
+        columns = [jnp.zeros_like(x), jnp.full_like(x, self.first)]
         for k in range(self.degree):
             columns.append(
-                ((x - self.mean - self.centres[k]) * columns[-1] - self.norms[k - 1] * columns[-2])
-                / self.norms[k]
+                ((x - self.mean - self.centres[k]) * columns[-1] - self.norms[k - 1] * columns[-2]) / self.norms[k]
             )
         return jnp.stack(columns[2:], -1)
 
@@ -79,9 +76,7 @@ class Step(Basis):
     def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
         if given is not None:
             edges = jnp.sort(given)
-            return self._with(edges=edges), [
-                Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")
-            ]
+            return self._with(edges=edges), [Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")]
         low, high = jnp.nanmin(x), jnp.nanmax(x)
         edges = low + np.arange(self.bins + 1, dtype=x.dtype) * ((high - low) / self.bins)  # type: ignore[operator]
         edges = edges.at[0].set(low - (high - low) / 1000).at[-1].set(high + (high - low) / 1000)
@@ -105,6 +100,4 @@ def step(x: Any, bins: int | None = None, breaks: Any = None, right: bool = True
     exactly_one(bins=bins, breaks=breaks)
     if breaks is not None and np.size(breaks) < 3:
         raise ValueError("breaks must hold both outer edges and at least one between them")
-    return learn(
-        Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks
-    )
+    return learn(Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks)

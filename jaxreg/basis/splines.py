@@ -77,9 +77,7 @@ class NaturalSpline(BSpline):
             mirror = contract("i,ij->j", curvature[end], mixture)
             mirror = mirror / jnp.abs(mirror).max()
             mirror = mirror.at[0].add(jnp.where(mirror[0] < 0, -1, 1) * jnp.sqrt((mirror**2).sum()))
-            mixture = (
-                mixture - 2 * contract("ij,j->i", mixture, mirror)[:, None] * mirror / (mirror**2).sum()
-            )[:, 1:]
+            mixture = (mixture - 2 * contract("ij,j->i", mixture, mirror)[:, None] * mirror / (mirror**2).sum())[:, 1:]
         return basis._with(mixture=mixture), faults
 
     def _rows(self, x: Array) -> Array:
@@ -111,6 +109,4 @@ def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
     True
     """
     exactly_one(df=df, knots=knots)
-    return learn(
-        NaturalSpline(None, 3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots
-    )
+    return learn(NaturalSpline(None, 3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots)

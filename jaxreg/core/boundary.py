@@ -30,9 +30,7 @@ def _compile(
     traceable = jaxreg if mesh is None else with_automatic_axes(jaxreg, mesh)
     # JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
     old_emitters = outermost and jax.__version_info__[:2] == (0, 10)
-    return jax.jit(
-        traceable, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None
-    )
+    return jax.jit(traceable, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None)
 
 
 # A compiled solver holds about a thousand memory mappings, and Linux ends a process that passes 65,530.
@@ -59,7 +57,7 @@ class Boundary(NamedTuple):
         traced = any(map(is_traced, arrays)) or is_traced(_probe())
         on_host = not (traced or arrays)
         widths = [kind.itemsize for kind in data_types if jax.dtypes.issubdtype(kind, np.floating)]
-        double = max(widths, default=8) > 4 and (on_host or jax.config.jax_enable_x64)
+        double = max(widths, default=8) > 4 and (on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
         return cls(np.dtype(np.float64 if double else np.float32), on_host, traced)
 
     def cast(self, value: Any) -> Array:

@@ -10,18 +10,14 @@ from jaxreg.core.tree import Array
 
 def f_tail(statistic: Array, top: Array, bottom: Array) -> Array:
     """The chance that F on `top` and `bottom` degrees of freedom exceeds `statistic`. t squared has `top` 1."""
-    top, bottom = lax.stop_gradient(
-        jnp.broadcast_arrays(jnp.asarray(top, statistic.dtype), bottom, statistic)[:2]
-    )
+    top, bottom = lax.stop_gradient(jnp.broadcast_arrays(jnp.asarray(top, statistic.dtype), bottom, statistic)[:2])
     ratio = top * statistic / bottom
     # The beta function loses its digits on many rows, which is where Bartlett's chi-square becomes exact.
     many = bottom > (1e5 if statistic.dtype == jnp.float64 else 150) * top
     shape, near = bottom / 2, ratio * bottom < top
     a, b = jnp.where(many, 1, shape), top / 2
     area = betainc(jnp.where(near, b, a), jnp.where(near, a, b), jnp.where(near, ratio, 1) / (1 + ratio))
-    return jnp.where(
-        many, gammaincc(b, (shape + top / 4 - 0.5) * jnp.log1p(ratio)), jnp.where(near, 1 - area, area)
-    )
+    return jnp.where(many, gammaincc(b, (shape + top / 4 - 0.5) * jnp.log1p(ratio)), jnp.where(near, 1 - area, area))
 
 
 def t_radius(level: Array, df: Array) -> Array:

@@ -71,8 +71,7 @@ def raise_first(faults: Iterable[Fault], column_names: tuple[str, ...] | None = 
         if not (bad := fault.bad if hasattr(fault.bad, "shape") else np.asarray(fault.bad)).any():
             continue
         places = [
-            f"{axis} {position}"
-            + (f" ({column_names[position]!r})" if column_names and axis == "column" else "")
+            f"{axis} {position}" + (f" ({column_names[position]!r})" if column_names and axis == "column" else "")
             for axis, position in zip(fault.axes, np.unravel_index(int(bad.argmax()), bad.shape))
         ]
         raise ValueError(fault.message + (f": first at {', '.join(places)}" if places else ""))

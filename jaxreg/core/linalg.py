@@ -24,9 +24,7 @@ def gram(rows: Array) -> Array:
         return contract("in,jn->ij", columns, columns)
     left, right = lax.optimization_barrier((rows[:, : width // 2].T, rows[:, width // 2 :].T))
     corner = contract("in,jn->ij", left, right)
-    return jnp.block(
-        [[contract("in,jn->ij", left, left), corner], [corner.T, contract("in,jn->ij", right, right)]]
-    )
+    return jnp.block([[contract("in,jn->ij", left, left), corner], [corner.T, contract("in,jn->ij", right, right)]])
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -76,9 +74,7 @@ def whitener(products: Array, tolerance: Array) -> Array:
         pivot = both[:, j, j, None]
         row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
         position = jnp.arange(size)[:, None]
-        return jnp.where(
-            position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None]
-        )
+        return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None])
 
     identity = jnp.broadcast_to(jnp.eye(size, dtype=products.dtype), products.shape)
     return lax.fori_loop(0, size, eliminate, jnp.concatenate([products, identity], -1))[..., size:]

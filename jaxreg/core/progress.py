@@ -5,6 +5,7 @@ calls and short ones are compiled without any callback.
 """
 
 import contextvars
+import logging
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from jax.experimental import io_callback
+import jax
 
 _QUIET_SECONDS = 2.0
 _BAR_WIDTH = 30
@@ -37,13 +38,13 @@ def _report(finished: int) -> None:
 def checkpoint() -> None:
     """While tracing: a place where a watched call may be stopped."""
     if _reporting.get():
-        io_callback(_report, None, 0)
+        jax.debug.callback(_report, 0)
 
 
 def advance() -> None:
     """While tracing: one more piece of a watched call is done."""
     if _reporting.get():
-        io_callback(_report, None, 1)
+        jax.debug.callback(_report, 1)
 
 
 def run_watched(call: Callable[[], Any], pieces: int) -> Any:
@@ -65,12 +66,13 @@ def run_watched(call: Callable[[], Any], pieces: int) -> Any:
                 if visible and (elapsed := time.monotonic() - started) > _QUIET_SECONDS:
                     share, drawn = min(_watch.done / pieces, 1), True
                     bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
-                    print(
-                        f"\rjaxreg [{bar}] {share:4.0%} {elapsed:5.0f} s", end="", file=sys.stderr, flush=True
-                    )
+                    print(f"\rjaxreg [{bar}] {share:4.0%} {elapsed:5.0f} s", end="", file=sys.stderr, flush=True)
         except KeyboardInterrupt:
             _watch.stopped = True
+            level = logging.root.manager.disable
+            logging.disable(logging.ERROR)  # JAX would log the exception that stops it
             wait([result])
+            logging.disable(level)
             raise
         finally:
             if drawn:

@@ -57,14 +57,10 @@ def find_root(
         done = s.done | (jnp.abs(value) <= tolerance) | narrow | (following == s.at) | jnp.isnan(s.at)
         done |= s.turn >= _MAX_TURNS
         at = jnp.where(done, s.at, following)
-        return _Search(
-            at, low, high, low_value, high_value, value, s.stride * growth, done, s.turn + 1, state
-        )
+        return _Search(at, low, high, low_value, high_value, value, s.stride * growth, done, s.turn + 1, state)
 
     zero = jnp.zeros_like(guess)
-    start = _Search(
-        guess, zero - jnp.inf, zero + jnp.inf, zero, zero, zero, zero + stride, zero > 0, 0, state
-    )
+    start = _Search(guess, zero - jnp.inf, zero + jnp.inf, zero, zero, zero, zero + stride, zero > 0, 0, state)
     end = lax.while_loop(lambda s: ~s.done.all(), advance, start)
     return end.at, end.state
 
@@ -131,9 +127,7 @@ def least(function: Callable[[Array], Array], low: Array, high: Array, count: in
         return points.at[turn].set(at), values.at[turn].set(value), jnp.where(finished, len(points), turn + 1)
 
     points = jnp.pad(grid, (0, 30))
-    points, values, _ = lax.while_loop(
-        lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0)
-    )
+    points, values, _ = lax.while_loop(lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0))
     at = points[values.argmin()]
     followed = follow_root(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1], at)
     return jnp.where((at > grid[0]) & (at < grid[-1]), followed, at)

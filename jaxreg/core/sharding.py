@@ -20,17 +20,11 @@ def _layout(array: Array) -> Any:
 def shards(array: Array, axis: int) -> int:
     """How many parts one axis is cut into."""
     layout = _layout(array)
-    return (
-        1
-        if layout is None or array.ndim <= axis
-        else array.shape[axis] // layout.shard_shape(array.shape)[axis]
-    )
+    return 1 if layout is None or array.ndim <= axis else array.shape[axis] // layout.shard_shape(array.shape)[axis]
 
 
 def explicit_mesh(leaves: Sequence[Array]) -> Any:
-    meshes = [layout.mesh for layout in map(_layout, leaves) if layout is not None] + [
-        jax.sharding.get_abstract_mesh()
-    ]
+    meshes = [layout.mesh for layout in map(_layout, leaves) if layout is not None] + [jax.sharding.get_abstract_mesh()]
     return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
 
 
@@ -39,8 +33,6 @@ def with_automatic_axes(function: Callable[..., Any], mesh: Any) -> Callable[...
 
     def automatic(*leaves: Array) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, PartitionSpec()))(
-                *leaves
-            )
+            return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, PartitionSpec()))(*leaves)
 
     return automatic

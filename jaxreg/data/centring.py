@@ -61,9 +61,7 @@ def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[
     """X and its origin, if it is to stay sparse or narrow."""
     if is_sparse(values):
         if boundary.traced:
-            raise TypeError(
-                "a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad"
-            )
+            raise TypeError("a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad")
         return Sparse.of(values, np.asarray(live), boundary.dtype, centre)
     if not is_compact(values):
         return None
@@ -93,9 +91,7 @@ class Staged(Node):
         with np.errstate(over="ignore"):
             np.subtract(values, origin, out=centred)
         centred[~known] = 0
-        return cls(
-            centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None
-        )
+        return cls(centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None)
 
     @classmethod
     def of_matrix(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":

@@ -24,9 +24,7 @@ class Gram(Node):
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(gram, *arguments)` for every training set."""
-        return one_by_one(
-            lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments)
-        )
+        return one_by_one(lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments))
 
     def times(self, unit: Array) -> Array:
         if self.matrix is not None:

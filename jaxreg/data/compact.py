@@ -56,9 +56,7 @@ class Compact(Matrix):
         return matrix._by_tiles(lambda coef, tile: contract("...p,np->...n", coef, tile), coef, 1)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
-        return self._by_tiles(
-            lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0
-        )
+        return self._by_tiles(lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0)
 
     def bad_cells(self, locate: bool) -> Array:
         return jnp.array(False)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.boundary import is_traced
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
 
@@ -16,11 +17,7 @@ def is_numeric(array: Array) -> bool:
 
 def as_array(value: Any, name: str) -> Array:
     """A numeric NumPy or JAX array."""
-    if (
-        isinstance(value, np.ndarray | jax.Array)
-        and type(value) is not np.ma.MaskedArray
-        and value.dtype.kind == "f"
-    ):
+    if isinstance(value, np.ndarray | jax.Array) and type(value) is not np.ma.MaskedArray and value.dtype.kind == "f":
         return np.asarray(value) if isinstance(value, np.ndarray) else value
     if frames.is_frame(value):
         return frames.frame_values(value, name)
@@ -29,7 +26,7 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
         return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
         array = array.astype(float) if array.dtype == object and value is not None else array
@@ -69,10 +66,8 @@ def per_row(value: Any, name: str, n: int, *also: tuple[int, ...]) -> Array:
 
 def as_labels(value: Any, name: str) -> tuple[Array, Array]:
     """The sorted distinct labels, and each entry's position among them. Labels are static."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit"
-        )
+    if is_traced(value):
+        raise TypeError(f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit")
     labels = np.asarray(value)
     if labels.ndim != 1:
         raise ValueError(f"{name} must be a sequence of labels; got shape {labels.shape}")

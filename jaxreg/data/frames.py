@@ -23,17 +23,13 @@ def frame_values(frame: Any, name: str) -> Array:
         str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in frame.dtypes
     ):
         return values
-    return np.column_stack(
-        [series_values(frame[label], f"{name} column {label!r}") for label in frame.columns]
-    )
+    return np.column_stack([series_values(frame[label], f"{name} column {label!r}") for label in frame.columns])
 
 
 def series_values(series: Any, name: str) -> Array:
     values, kind = np.asarray(series), str(series.dtype)
     if values.dtype == object and not kind.lower().startswith(("categ", "enum", "str")):
-        numbers = [
-            value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values
-        ]
+        numbers = [value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values]
         if all(
             value is None or type(value).__name__ == "NAType" or number is value
             for value, number in zip(values, numbers)
@@ -62,12 +58,7 @@ def select(X: Any, names: tuple[str, ...] | None) -> Any:
 def check_aligned(X: Any, **others: Any) -> None:
     """Rows are matched by position, so pandas indexes that differ are almost always a mistake."""
     for name, other in others.items():
-        if (
-            hasattr(X, "iloc")
-            and hasattr(other, "iloc")
-            and len(X) == len(other)
-            and not X.index.equals(other.index)
-        ):
+        if hasattr(X, "iloc") and hasattr(other, "iloc") and len(X) == len(other) and not X.index.equals(other.index):
             raise ValueError(
                 f"{name} has a different index from X, so their rows may not match; pass {name}.loc[X.index], or "
                 f"{name}.to_numpy() to match them by position"

@@ -37,9 +37,7 @@ class Sparse(Matrix):
         width = int(np.clip(2 ** np.floor(np.log2(max(matrix.nnz / p / 4, 1))), 2, 16))
         pieces = -(-counts // width)
         batch = _BATCH_ENTRIES // width
-        grain = max(
-            batch, 2 ** (int(pieces.sum()).bit_length() - 5)
-        )  # like matrices share one compiled program
+        grain = max(batch, 2 ** (int(pieces.sum()).bit_length() - 5))  # like matrices share one compiled program
         total = max(-(-int(pieces.sum()) // grain), 1) * grain
         owner = np.zeros(total, np.int32)
         owner[: pieces.sum()] = np.repeat(np.arange(p, dtype=np.int32), pieces)
@@ -79,9 +77,7 @@ class Sparse(Matrix):
             if self.in_use is None:
                 return add(total, self.values[pieces], self.positions[pieces], self.owner[pieces])
             counted, pieces = pieces < self.in_use[1], self.in_use[0][pieces]
-            return add(
-                total, self.values[pieces] * counted[:, None], self.positions[pieces], self.owner[pieces]
-            )
+            return add(total, self.values[pieces] * counted[:, None], self.positions[pieces], self.owner[pieces])
 
         return lax.fori_loop(
             0,
@@ -92,13 +88,9 @@ class Sparse(Matrix):
 
     def rows(self, rows: Array | None) -> Array:
         (n, p), count = self.size, self.size[0] if rows is None else len(rows)
-        slot = (
-            jnp.arange(n) if rows is None else jnp.full(n, count).at[rows].set(jnp.arange(count), mode="drop")
-        )
+        slot = jnp.arange(n) if rows is None else jnp.full(n, count).at[rows].set(jnp.arange(count), mode="drop")
         return self._over_pieces(
-            lambda total, values, positions, owner: total.at[slot[positions], owner[:, None]].add(
-                values, mode="drop"
-            ),
+            lambda total, values, positions, owner: total.at[slot[positions], owner[:, None]].add(values, mode="drop"),
             jnp.zeros((count, p), self.dtype),
         )
 
@@ -109,9 +101,7 @@ class Sparse(Matrix):
         lanes = coef.reshape(-1, self.size[1]).T
 
         def add(total: Array, values: Array, positions: Array, owner: Array) -> Array:
-            return total.at[positions].add(
-                values[..., None] * lanes[owner][:, None], mode="promise_in_bounds"
-            )
+            return total.at[positions].add(values[..., None] * lanes[owner][:, None], mode="promise_in_bounds")
 
         product = self._over_pieces(add, jnp.zeros((self.size[0], lanes.shape[1]), self.dtype))
         return at_rows(product.T.reshape(*coef.shape[:-1], -1), rows)

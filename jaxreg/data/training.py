@@ -18,11 +18,7 @@ def at_rows(values: Array, rows: Array | None) -> Array:
 def contiguous_chunks(n: int, limit: int) -> Array | None:
     """All rows as `(chunks, size)` positions padded with n, or None if one chunk holds them."""
     size = even_size(n, limit)
-    return (
-        None
-        if size == n
-        else np.minimum(np.arange(-(-n // size) * size, dtype=np.int32), n).reshape(-1, size)
-    )
+    return None if size == n else np.minimum(np.arange(-(-n // size) * size, dtype=np.int32), n).reshape(-1, size)
 
 
 class Chunks(Node):
@@ -66,9 +62,7 @@ class Training(Node):
 
     def counts(self) -> Array:
         """The number of rows in each set, `(K,)`."""
-        in_cell = (
-            jnp.zeros(self.share.shape[1], np.int32).at[self.cell].add((self.weights > 0).astype(np.int32))
-        )
+        in_cell = jnp.zeros(self.share.shape[1], np.int32).at[self.cell].add((self.weights > 0).astype(np.int32))
         return ((self.share > 0) * in_cell).sum(-1)
 
     def chunks(self) -> Chunks:

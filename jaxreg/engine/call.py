@@ -35,9 +35,7 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
 
     return map_fits(
-        lambda fit: fit._with(
-            given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)
-        ),
+        lambda fit: fit._with(given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)),
         result,
     )
 
@@ -62,5 +60,6 @@ def require(call: Call, status: Array, what: str) -> None:
 
 def warn(call: Call, status: Array, noun: str) -> None:
     if not call.boundary.traced and status.any():
-        message = f"{int((status > 0).sum())} of {np.size(status)} {noun} of {call.given!r} failed and are NaN: {reason(status)}"
+        share = f"{int((status > 0).sum())} of {np.size(status)} {noun}"
+        message = f"{share} of {call.given!r} failed and are NaN: {reason(status)}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))

@@ -43,9 +43,7 @@ def parse_bytes(limit: Any) -> float:
     ):
         limit = float(match[1]) * _UNITS[match[2]]
     if not isinstance(limit, int | float | np.number) or not limit > 0:
-        raise ValueError(
-            f'max_memory must be a positive number of bytes, or a size such as "2GB"; got {limit!r}'
-        )
+        raise ValueError(f'max_memory must be a positive number of bytes, or a size such as "2GB"; got {limit!r}')
     return float(limit)
 
 
@@ -53,9 +51,7 @@ def parse_bytes(limit: Any) -> float:
 def device_bytes() -> float:
     if stats := jax.local_devices()[0].memory_stats():
         return float(stats["bytes_limit"])
-    return (
-        float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else np.inf
-    )
+    return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else np.inf
 
 
 def comfortable_bytes() -> int:
@@ -68,13 +64,12 @@ def rows_per_chunk(p: int, itemsize: int, max_memory: float | None) -> int:
     return max(int(room // (p * itemsize)), 16)
 
 
-def plan(
-    cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_memory: float | None
-) -> Chunking:
+def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_memory: float | None) -> Chunking:
     """`scored` counts the predictions for one fold and point. `held` is the bytes of the data and the results."""
     if cost.operations > _MAX_OPERATIONS:
         raise ValueError(
-            f"this job needs about {cost.operations:.0e} operations, too many to finish; use fewer folds or a smaller grid"
+            f"this job needs about {cost.operations:.0e} operations, too many to finish; "
+            "use fewer folds or a smaller grid"
         )
     limit = max_memory or 0.85 * device_bytes()
     spare = (limit - held) / sizes.itemsize - cost.shared
@@ -100,9 +95,7 @@ def plan(
             "use float32, keep fewer results or targets, or raise max_memory"
         )
     # Chunks of targets should be wide enough to repay reading what they share.
-    ample = max(
-        comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26)
-    )
+    ample = max(comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26))
     room = min(spare, need(sets, block, 1) + ample)
     points = block
     while not cost.streams and points < sizes.points and need(sets, points + block, 1) <= room:

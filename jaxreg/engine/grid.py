@@ -43,21 +43,17 @@ class Grid(Node):
         for name, values in entries.items():
             if name not in ranges or ranges[name].per:
                 sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
-                raise ValueError(
-                    f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}"
-                )
+                raise ValueError(f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}")
             if name == first and (values is None or isinstance(values, int | np.integer)):
                 if values is not None and values < 1:
                     raise ValueError(f"grid must have at least 1 point; got {values}")
-                values = model.default_values(n, p, values)
+                values = model.default_values(n, p, None if values is None else int(values))
                 if isinstance(values, int):
                     axes.append((name, values))
                     continue
             values = as_array(values, "grid")
             if values.ndim != 1 or not len(values):
-                raise ValueError(
-                    f"grid must give a sequence of values of {name}, or a count; got shape {values.shape}"
-                )
+                raise ValueError(f"grid must give a sequence of values of {name}, or a count; got shape {values.shape}")
             if ranges[name].fixed:
                 if is_traced(values):
                     raise TypeError(f"{name} is compiled in, so grid cannot be traced; pass a NumPy array")
@@ -113,7 +109,7 @@ class Grid(Node):
         return settings
 
     def _flat(self, axes: list[tuple[str, int]]) -> dict[str, Array]:
-        positions = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
+        positions: Array = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
         return {name: self.given[name][at] for (name, _), at in zip(axes, positions) if name in self.given}
 
     def public(self, settings: dict[str, Array]) -> Array | dict[str, Array]:

@@ -101,12 +101,11 @@ def intake(
     row_limit = n if row_shards > 1 else chunks.rows_per_chunk(p, boundary.dtype.itemsize, max_memory)
     row_shards = 1 if validation and validation.key is not None and boundary.traced else row_shards
     live = np.ones(n, bool) if weights is None else weights != 0
-    splits, loss, keep = None, None, ("path",) if sweep else ()
+    splits, loss = None, None
+    keep: tuple[str, ...] = ("path",) if sweep else ()
     if validation is not None:
         splits, loss = (
-            make_splits(
-                folds, validation.key, n, Cut(row_limit, row_shards), X, y, model.leaves_out_cheaply(p)
-            ),
+            make_splits(folds, validation.key, n, Cut(row_limit, row_shards), X, y, model.leaves_out_cheaply(p)),
             validation.loss,
         )
         keep = _keep(validation.keep, bool(wide) and targets > 1)
@@ -132,19 +131,11 @@ def intake(
     )
     cost = model.cost(sizes)
     score = find_score(loss, model.response)
-    scored = (
-        0
-        if splits is None
-        else n
-        if score.all_rows or splits.test_rows is None
-        else splits.test_rows.shape[1]
-    )
+    scored = 0 if splits is None else n if score.all_rows or splits.test_rows is None else splits.test_rows.shape[1]
     returned = (2 + points * ("path" in keep)) * cost.per_fit + points * (k + n * ("predictions" in keep))
     held = sizes.x_bytes / row_shards + (n + returned) * targets * itemsize / target_shards
     chunking = chunks.plan(cost, sizes, k, scored + n * ("predictions" in keep), held, max_memory)
-    watched = (
-        not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
-    )
+    watched = not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
 
     job = Job(
         model,
@@ -159,9 +150,7 @@ def intake(
         None if start is None else boundary.cast(start),
         Plan(sizes, chunking, row_limit, bool(wide), loss, keep, row_shards, target_shards, watched),
     )
-    return Call(
-        job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes)
-    )
+    return Call(job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes))
 
 
 def _bytes(values: Array, itemsize: int) -> int:
@@ -177,17 +166,11 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
     if isinstance(y, Survival):
         return per_row(y.time, "y.time", n), per_row(y.event, "y.event", n), None
     classes = None
-    if (
-        isinstance(model.response, Binomial)
-        and not any(map(is_traced, jax.tree.leaves(y)))
-        and np.ndim(y) == 1
-    ):
+    if isinstance(model.response, Binomial) and not any(map(is_traced, jax.tree.leaves(y))) and np.ndim(y) == 1:
         y, classes = _two_labels(y)
     values = as_array(y, "y")
     if values.ndim not in (1, 2) or len(values) != n or not values.size:
-        raise ValueError(
-            f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}"
-        )
+        raise ValueError(f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}")
     return values, None, classes
 
 
@@ -218,17 +201,13 @@ def _start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array | None:
         )
     start = init._warm_start()
     if start is not None and start.shape not in ((p,), (p, *targets)):
-        raise ValueError(
-            f"init must be a fit to the same {p} columns and targets; its coef has shape {start.shape}"
-        )
+        raise ValueError(f"init must be a fit to the same {p} columns and targets; its coef has shape {start.shape}")
     return start
 
 
 def _cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) -> Model:
     def cast_float(leaf: Any) -> Any:
-        if isinstance(leaf, int | float) or (
-            hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)
-        ):
+        if isinstance(leaf, int | float) or (hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)):
             return boundary.cast(leaf)
         return leaf
 

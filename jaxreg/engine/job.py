@@ -62,13 +62,9 @@ class Job(Node):
         scale *= (weights / scale).sum() / count
         design = Design(self._matrix(values), origin, weights / scale, scale, count)
         offset = (
-            None
-            if self.offset is None
-            else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
+            None if self.offset is None else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
         )
-        target = Target(
-            y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin
-        )
+        target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
         opened = OpenJob(self, design, target, family)
         invalid = any_fault(opened.faults(locate=False))
         return opened._replace(invalid=invalid)
@@ -164,9 +160,7 @@ class OpenJob(NamedTuple):
         bad = ~jnp.isfinite(y)
         if y.ndim == 2 and y.shape[1] > 1:  # a target that is missing throughout fails alone
             bad &= ~(jnp.isnan(y) | (self.design.weights == 0)[:, None]).all(0)
-        yield Fault(
-            bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES
-        )
+        yield Fault(bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES)
         if target.offset is not None:
             yield Fault(~jnp.isfinite(target.offset), "offset has NaN or infinity", ROW_AXES)
         counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
@@ -193,5 +187,7 @@ class OpenJob(NamedTuple):
             found = jax.vmap(lambda fold, w: pairs(self.held_out(splits, self.target, fold, w)))(
                 jnp.arange(len(splits)), test_weights
             )
-            message = "loss ranks pairs of test rows, and a fold has none to compare; use fewer folds, or jr.folds.stratified"
+            message = (
+                "loss ranks pairs of test rows, and a fold has none to compare; use fewer folds, or jr.folds.stratified"
+            )
             yield Fault((found == 0) & (test_weights.sum(-1) > 0), message, ("fold",))

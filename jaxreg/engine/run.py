@@ -48,9 +48,7 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
     """Call `function` for each target. With several, every array that is a target's own gains a last axis."""
     job, model = opened.job, opened.job.model
     if not job.plan.several_targets:
-        return function(
-            _Task(model, opened.target, job.start, status_where(opened.invalid, Status.BAD_INPUT))
-        )
+        return function(_Task(model, opened.target, job.start, status_where(opened.invalid, Status.BAD_INPUT)))
     own_settings = {
         name: value
         for name, within in model.ranges().items()
@@ -75,25 +73,19 @@ def _for_each_target(opened: OpenJob, function: Callable[[_Task], Any]) -> Any:
             )
 
         def of_chunk(columns: Array) -> Any:
-            results, common = (
-                jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
-            )
+            results, common = jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
             return results, index(common, np.s_[:1])
 
         results, common = each(
             of_chunk,
-            jnp.asarray(
-                chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets))
-            ),
+            jnp.asarray(chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets))),
         )
         return join(results, count // shards), index(common, (0, 0))
 
     if shards == 1:
         results, common = of_shard(own, own_settings)
     else:  # each device walks through its own targets
-        arrays = jax.tree.map(
-            lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared
-        )
+        arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
         axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
         results, common = jax.vmap(of_shard, (axes, 0))(
             arrays, {name: value.reshape(shards, -1) for name, value in own_settings.items()}
@@ -118,9 +110,7 @@ class _Poser:
 
     def __init__(self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> None:
         self.opened, self.brief = opened, opened.brief(splits)
-        self.prepared = opened.job.model.prepare(
-            opened.design, opened.training(splits, with_all_rows), self.brief
-        )
+        self.prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), self.brief)
 
     def __call__(self, task: _Task) -> Problem:
         return task.model.pose(self.prepared, self.opened.design, task.target, self.brief)
@@ -160,17 +150,11 @@ def _score(
             def of_row(row: Array) -> Array:
                 return score.function(held._replace(rows=row, weights=held.weights[row]), eta[:, row])
 
-            return sums, jax.lax.map(
-                of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1])
-            )
+            return sums, jax.lax.map(of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1]))
         loss = score.function(held, eta)
         return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
 
-    sums = (
-        jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype)
-        if keep
-        else None
-    )
+    sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
     if (
         not keep
         and opened.job.plan.loss in (None, "deviance", "mse")
@@ -181,9 +165,7 @@ def _score(
         sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
-    status = jnp.maximum(
-        jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status
-    )
+    status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
     return _Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
 
 
@@ -193,11 +175,7 @@ def _along_grid(
     """Solve the grid chunk by chunk, simplest first, and join what `visit` makes of each, in the grid's order."""
     plan, keys = opened.job.plan, simplicity(problem.model, settings)
     in_order = opened.job.grid.counted and len(keys) == 1  # type: ignore[union-attr]
-    order = (
-        np.arange(plan.sizes.points)
-        if in_order
-        else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
-    )
+    order = np.arange(plan.sizes.points) if in_order else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
 
     def next_chunk(carry: Any, chunk: Settings) -> tuple[Any, Any]:
         solution, carry = problem.advance(chunk, carry)
@@ -222,14 +200,10 @@ def _over_fold_groups(opened: OpenJob, function: Callable[[Splits, _Poser], _Sco
 
     scores = each(of_group, (groups, fresh))
     loss = scores.loss.swapaxes(0, 1).reshape(scores.loss.shape[1], -1)[:, : len(splits)]  # type: ignore[arg-type]
-    return _Scores(
-        loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0)
-    )
+    return _Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))
 
 
-def _sweep(
-    opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Settings], Any]
-) -> tuple[Any, Any]:
+def _sweep(opened: OpenJob, pose: _Poser, function: Callable[[_Task, Problem, Settings], Any]) -> tuple[Any, Any]:
     """The grid, which all targets share, and `function` of each target."""
     grid: Any = opened.job.grid
     if not opened.job.plan.several_targets:
@@ -242,9 +216,7 @@ def _sweep(
         return _for_each_target(opened, alone)
     values = None
     if grid.counted:
-        values = _for_each_target(
-            opened, lambda task: spoil(grid.default_values(pose(task)), task.status > 0)
-        )
+        values = _for_each_target(opened, lambda task: spoil(grid.default_values(pose(task)), task.status > 0))
         values = opened.job.model.shared_grid(values)
     settings = grid.settings(values)
     return grid.public(settings), _for_each_target(opened, lambda task: function(task, pose(task), settings))
@@ -294,9 +266,7 @@ def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
             return _score(opened, problem, solution, {}, some, task), solution
 
         scores, solution = (
-            score(splits, pose)
-            if pose
-            else (_over_fold_groups(opened, lambda *group: score(*group)[0]), None)
+            score(splits, pose) if pose else (_over_fold_groups(opened, lambda *group: score(*group)[0]), None)
         )
         coef = None if job.plan.several_targets else getattr(solution, "coef", None)
         return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef

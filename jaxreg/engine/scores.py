@@ -39,11 +39,7 @@ class HeldOut(NamedTuple):
         if self.rows is None:
             return values
         n = len(jax.tree.leaves(self.target.y)[0])
-        return (
-            (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill)
-            .at[..., self.rows]
-            .set(values, mode="drop")
-        )
+        return (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill).at[..., self.rows].set(values, mode="drop")
 
 
 class Score(NamedTuple):
@@ -97,9 +93,7 @@ def _auc(held: HeldOut, eta: Array) -> Array:
     def lead(eta: Array) -> Array:
         ranks = _ranks(eta)
         return (
-            held.weights
-            * held.y
-            * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))
+            held.weights * held.y * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))
         ).sum()
 
     return (1 - divide(jax.vmap(lead)(eta), _class_pairs(held))) / 2
@@ -118,14 +112,12 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
     earlier = np.tri(size, k=-1, dtype=bool)
 
     def lead(ranks: Array, order: Array) -> Array:
-        def add_block(seen: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        def add_block(seen: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
             rank, weight, event = block
             within = (jnp.sign(rank[:, None] - rank) * earlier * weight).sum(-1)
             return seen.at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
 
-        blocks = [
-            jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)
-        ]
+        blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)]
         return lax.scan(add_block, jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
 
     # Events at one time are not comparable. Taken in both orders, their pairs cancel.
@@ -141,20 +133,14 @@ def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
 
     def of_point(prediction: Array) -> Array:
         try:
-            value = jnp.asarray(
-                function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype
-            )
+            value = jnp.asarray(function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype)
         except jax.errors.JAXTypeError as error:
-            raise TypeError(
-                "loss is compiled, so write it with jax.numpy and mask rows by their weights"
-            ) from error
+            raise TypeError("loss is compiled, so write it with jax.numpy and mask rows by their weights") from error
         if value.shape:
             raise ValueError(f"loss must return one number; got shape {value.shape}")
         return value
 
-    return lax.map(
-        of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights)))
-    )
+    return lax.map(of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights))))
 
 
 def response_scale(held: HeldOut, eta: Array) -> Array:
@@ -185,7 +171,5 @@ def find_score(loss: Any, family: Family) -> Score:
         "binomial": isinstance(family, Binomial),
         "cox": censored,
     }[suits]:
-        raise ValueError(
-            f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}"
-        )
+        raise ValueError(f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}")
     return Score(_cox_deviance, all_rows=True) if censored and name == "deviance" else score

@@ -30,9 +30,7 @@ class Splits(Node):
     test_rows: Array | None  # (K, m), padded with n; None for all rows
     chunk_rows: Array | None
     chunk_cell: Array | None
-    row_by_row: bool = static(
-        default=False
-    )  # one split of all rows, which stands for leaving out each in turn
+    row_by_row: bool = static(default=False)  # one split of all rows, which stands for leaving out each in turn
 
     def __len__(self) -> int:
         return len(self.train)
@@ -83,18 +81,22 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
         if folds != "loo":
             raise ValueError(f'folds must be a count, labels, "loo", a splitter or jr.Folds; got {folds!r}')
         if cheap_loo and n > 1:
-            return Splits(
-                np.zeros(n, np.int32), np.ones((1, 1), bool), np.ones((1, 1), bool), None, None, None, True
-            )
+            return Splits(np.zeros(n, np.int32), np.ones((1, 1), bool), np.ones((1, 1), bool), None, None, None, True)
         folds = np.arange(n)
     if hasattr(folds, "split"):
-        folds = _of_splitter(folds, n, X, y)
+        folds = _split(folds, n, X, y)
+    if isinstance(folds, list) and folds and isinstance(folds[0], tuple | list):
+        sides = (
+            [np.bincount(np.arange(n)[rows], minlength=n).astype(np.int16) for rows in side] for side in zip(*folds)
+        )
+        folds = Folds(*map(np.stack, sides))
     if isinstance(folds, Folds):
         return _of_weights(folds, n, cut)
     distinct, labels = as_labels(folds, "folds")
     if len(labels) != n or len(distinct) < 2:
         raise ValueError(
-            f"folds must give each of the {n} rows one of 2 or more labels; got {len(labels)} entries with {len(distinct)}"
+            f"folds must give each of the {n} rows one of 2 or more labels; "
+            f"got {len(labels)} entries and {len(distinct)} labels"
         )
     return _of_labels(labels, cut)
 
@@ -125,18 +127,14 @@ def _of_labels(labels: Array, cut: Cut) -> Splits:
     return _of_cells(labels, ~test, test, cut)
 
 
-def _of_splitter(splitter: Any, n: int, X: Any, y: Any) -> Folds:
+def _split(splitter: Any, n: int, X: Any, y: Any) -> list[tuple[Array, Array]]:
     known_y = None if any(map(is_traced, jax.tree.leaves(y))) else getattr(y, "event", y)
     try:
-        pairs = list(splitter.split(np.zeros((n, 1)) if is_traced(X) else X, known_y))
+        return list(splitter.split(np.zeros((n, 1)) if is_traced(X) else X, known_y))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"folds could not split the rows ({error}); pass labels, or jr.folds.grouped(groups)"
         ) from error
-    train, test = (
-        np.stack([np.bincount(rows, minlength=n).astype(np.int16) for rows in side]) for side in zip(*pairs)
-    )
-    return Folds(train, test)
 
 
 def _of_weights(folds: Folds, n: int, cut: Cut) -> Splits:
@@ -166,9 +164,7 @@ def _of_cells(cell: Array, train: Array, test: Array, cut: Cut) -> Splits:
         np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32),
         np.cumsum(sizes)[:-1],
     )
-    tested = [
-        np.concatenate([members[0][:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test
-    ]
+    tested = [np.concatenate([members[0][:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test]
     test_rows = np.concatenate(_in_chunks(tested, n, Cut(n, cut.shards)))
     if len(sizes) > min(_MAX_CELLS, 3 * len(train) + 2) or len(train) > _MAX_CELLS // 2:
         return Splits(cell, train, test, test_rows, None, None)
@@ -180,9 +176,7 @@ def _of_cells(cell: Array, train: Array, test: Array, cut: Cut) -> Splits:
 def _in_chunks(groups: list[Array], n: int, cut: Cut) -> list[Array]:
     """Each group of rows as chunks `(count, size)` of one size, padded with n, with an equal part for each shard."""
     parts = [
-        [rows[rows // (n // cut.shards) == shard] for shard in range(cut.shards)]
-        if cut.shards > 1
-        else [rows]
+        [rows[rows // (n // cut.shards) == shard] for shard in range(cut.shards)] if cut.shards > 1 else [rows]
         for rows in groups
     ]
     size = even_size(max(1, *(len(part) for group in parts for part in group)), cut.rows // cut.shards)

@@ -16,9 +16,7 @@ from jaxreg.models.base import Range
 
 MANY = 20  # an array with more free entries than this can overfit the folds
 _PRIOR_SD = 1.0
-_LINEAR_UNIT = (
-    0.25  # a setting with two ends moves by this share of its range where another moves by a factor e
-)
+_LINEAR_UNIT = 0.25  # a setting with two ends moves by this share of its range where another moves by a factor e
 _FURTHEST = 25.0
 _STALE_GAIN = 1e-5
 
@@ -65,7 +63,7 @@ class _State(NamedTuple):
     count: Array
 
 
-def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array, Array, Array], Array]:
+def tune(job: Job, search: Search) -> run.Outcome:
     """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
     import optax  # slow to import, and needed only here
 
@@ -78,9 +76,9 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
     }
     low, high = (ravel_pytree({name: pair[side] for name, pair in ends.items()})[0] for side in (0, 1))
     held = (
-        ravel_pytree(
-            {name: zero + bool(search.many and name in search.second_start) for name, zero in zeros.items()}
-        )[0]
+        ravel_pytree({name: zero + bool(search.many and name in search.second_start) for name, zero in zeros.items()})[
+            0
+        ]
         > 0
     )
     own_optimizer = search.optimizer is None
@@ -97,15 +95,9 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
         }
 
     def objective(position: Array, starts: Array | None) -> tuple[Array, Any]:
-        (loss, status, coef), flagged = run.cv_loss(
-            job._with(model=model._with(**settings(position))), starts
-        )
+        (loss, status, coef), flagged = run.cv_loss(job._with(model=model._with(**settings(position))), starts)
         scaled = divide(loss, lax.stop_gradient(jnp.abs(loss)))
-        value = (
-            lax.stop_gradient(jnp.sign(loss) * jnp.log(jnp.abs(loss)) - scaled) + scaled
-            if own_optimizer
-            else loss
-        )
+        value = lax.stop_gradient(jnp.sign(loss) * jnp.log(jnp.abs(loss)) - scaled) + scaled if own_optimizer else loss
         if own_optimizer:
             # A prior on the log of each of many factors, against the log likelihood of n held-out rows.
             value += sum((unravel(position)[name] ** 2).sum() for name in search.many) / (
@@ -120,18 +112,13 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
     )
     rival = ravel_pytree(
         zeros
-        | {
-            name: zeros[name] + jnp.log(value / getattr(model, name))
-            for name, value in search.second_start.items()
-        }
+        | {name: zeros[name] + jnp.log(value / getattr(model, name)) for name, value in search.second_start.items()}
     )[0]
     scouts = 1 + bool(search.second_start)
 
     def advance(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
         s, first_status, flagged = carry
-        (value, (loss, status, coef, bad)), gradient = jax.value_and_grad(objective, has_aux=True)(
-            s.trial, s.starts
-        )
+        (value, (loss, status, coef, bad)), gradient = jax.value_and_grad(objective, has_aux=True)(s.trial, s.starts)
         gradient = jnp.where(
             held | ((s.trial <= low) & (gradient > 0)) | ((s.trial >= high) & (gradient < 0)), 0, gradient
         )
@@ -155,13 +142,9 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
         if own_optimizer:
             update = jnp.where((update * current.gradient).sum() > 0, -update, update)
             longest = jnp.abs(update).max()
-            update = jnp.where(
-                s.count < scouts, divide(0.5 * update, longest), update / jnp.maximum(longest / 1.5, 1)
-            )
+            update = jnp.where(s.count < scouts, divide(0.5 * update, longest), update / jnp.maximum(longest / 1.5, 1))
         steps_on = (s.count >= scouts - 1) & (accepted | (s.count == scouts - 1))
-        trial = jnp.where(
-            steps_on, current.position + update, current.position + (s.trial - current.position) / 3
-        )
+        trial = jnp.where(steps_on, current.position + update, current.position + (s.trial - current.position) / 3)
         trial = jnp.clip(jnp.where(s.count < scouts - 1, rival, trial), low, high)
         stale = jnp.where((usable & (gain > _STALE_GAIN)) | (s.count < scouts), 0, s.stale + 1)
         starts = None if s.starts is None else jnp.where(usable, coef, s.starts)
@@ -180,13 +163,11 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
     def unfinished(carry: tuple[_State, Array, Array]) -> Array:
         s, _, flagged = carry
         going = (
-            (s.stale < (6 if own_optimizer else 25))
-            & (s.trial != s.current.position).any()
-            & jnp.isfinite(s.best.loss)
+            (s.stale < (6 if own_optimizer else 25)) & (s.trial != s.current.position).any() & jnp.isfinite(s.best.loss)
         )
         return ~flagged & (s.count < search.max_updates) & ((s.count < scouts) | going)
 
-    nowhere = _Point(origin, *[jnp.array(jnp.inf, dtype)] * 2, origin)
+    nowhere = _Point(origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), origin)
     warm = model.starts_warm and not job.plan.several_targets and job.plan.chunking.folds == len(job.splits)  # type: ignore[arg-type]
     starts = jnp.zeros((len(job.splits), 1, job.plan.sizes.p), dtype) if warm else None  # type: ignore[arg-type]
     start = _State(
@@ -202,7 +183,5 @@ def tune(job: Job, search: Search) -> tuple[tuple[dict[str, Array], Array, Array
     end, status, flagged = lax.while_loop(unfinished, advance, (start, np.int8(0), False))
     found = jnp.isfinite(end.best.loss)
     history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
-    values = jax.tree.map(
-        lambda value: jnp.where(found, value, jnp.nan), (settings(end.best.position), end.best.loss)
-    )
+    values = jax.tree.map(lambda value: jnp.where(found, value, jnp.nan), (settings(end.best.position), end.best.loss))
     return (*values, jnp.where(found, 0, status), history, end.count), flagged

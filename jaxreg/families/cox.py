@@ -44,11 +44,7 @@ class RiskSets(Node):
         """Sum over each event's risk set, less the share `removed` of its tied events."""
         running = jnp.cumsum(values, -1)
         through = _take(running, self.last)
-        return (
-            through
-            if removed is None
-            else through - removed * (through - _take(running - values, self.first))
-        )
+        return through if removed is None else through - removed * (through - _take(running - values, self.first))
 
     def exposure(self, values: Array, removed: Array | None) -> Array:
         """The transpose of `at_risk`: sum over the events that each row was at risk for."""
@@ -138,9 +134,7 @@ class Cox(Family):
     def sample_size(self, y: RiskSets, weights: Array, count: Array) -> Array:
         return (y.event * (y.sort(weights) > 0)).sum()
 
-    def _terms(
-        self, y: RiskSets, eta: Array, weights: Array
-    ) -> tuple[Array, Array, Array, Array, Array | None]:
+    def _terms(self, y: RiskSets, eta: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array | None]:
         """In sorted order: eta, each row's risk, its weight as an event, its tie's weight, Efron's share."""
         eta = y.sort(jnp.where(weights > 0, eta - _middle(eta, weights), 0))
         weights = y.sort(weights)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.boundary import is_traced
 from jaxreg.core.failure import Fault
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.convert import as_array
@@ -41,16 +42,15 @@ class Range(NamedTuple):
     def describe(self) -> str:
         if self.low == -np.inf:
             return "a number"
-        start = f"{'a whole number' if self.whole else 'a finite number'} {'above' if self.open else 'of at least'} {self.low:g}"
+        kind = "a whole number" if self.whole else "a finite number"
+        start = f"{kind} {'above' if self.open else 'of at least'} {self.low:g}"
         return start if self.high == np.inf else f"{start} and at most {self.high:g}"
 
 
 def setting(*, default: Any = None, kw_only: bool = True, **limits: Any) -> Any:
     """A numeric field that verbs can check, sweep and tune."""
     within = Range(**limits)
-    return dataclasses.field(
-        default=default, kw_only=kw_only, metadata={"range": within, "static": within.fixed}
-    )
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"range": within, "static": within.fixed})
 
 
 def option(*, default: Any) -> Any:
@@ -114,7 +114,7 @@ class Model(Node):
     def filled(self, settings: dict[str, Array]) -> Self:
         ranges = self.ranges()
         known = {
-            name: value.item() if ranges[name].fixed and isinstance(value, np.generic) else value
+            name: value.item() if ranges[name].fixed and not (value.ndim or is_traced(value)) else value
             for name, value in settings.items()
             if name in ranges
         }
@@ -135,9 +135,7 @@ class Model(Node):
             raise ValueError(f"give only one of {' and '.join(chosen)}")
         if self.first and not chosen and not self.optional:
             ways = " or ".join((self.first, *self.rivals))
-            raise ValueError(
-                f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it"
-            )
+            raise ValueError(f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it")
         for name, within in self.ranges().items():
             value = getattr(self, name)
             if within.per == "column" and value is not None and np.shape(value) not in ((), (p,)):
@@ -189,7 +187,7 @@ class Model(Node):
 
 
 def fixed_value(name: str, value: Any, within: Range) -> float:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise TypeError(f"{name} is compiled in, so it cannot be traced; pass a Python number")
     number = as_array(value, name)
     if number.ndim or within.excludes(number) or (within.whole and number != int(number)):

@@ -152,9 +152,7 @@ class BayesianProblem(LeastSquaresProblem):
             }
 
         given = self._given(settings), jnp.arange(lanes(settings))
-        unit, found = each(
-            lambda fold: each(lambda lane: one(fold, lane[0]), given), jnp.arange(len(self.products))
-        )
+        unit, found = each(lambda fold: each(lambda lane: one(fold, lane[0]), given), jnp.arange(len(self.products)))
         return self.coefficients(unit, 0, **found)
 
     def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
@@ -172,9 +170,7 @@ class BayesianProblem(LeastSquaresProblem):
             return covariance_fields(
                 jnp.sqrt(variances["noise_var"]), cov_root, columns.centre[-1], design.origin, level_ratio
             ) | {
-                "log_evidence": (
-                    log_weights - self.model.intercept * jnp.log(design.count) - posterior.exactly(lam)[0]
-                )
+                "log_evidence": (log_weights - self.model.intercept * jnp.log(design.count) - posterior.exactly(lam)[0])
                 / 2,
                 "df": (contract("pq,qr->pr", posterior.gram, inverse) * inverse).sum(),
             }

@@ -50,9 +50,7 @@ class PCRFit(LinearFit):
 
     def _used(self, values: Array) -> Array:
         count = self.settings.get("n_components")
-        return (
-            values[: int(count)] if count is not None and not count.ndim and not is_traced(count) else values
-        )
+        return values[: int(count)] if count is not None and not count.ndim and not is_traced(count) else values
 
     @property
     def components(self) -> Array:
@@ -82,11 +80,7 @@ class PCR(ComponentModel):
         """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
         spread = Scaling.of(columns, self.standardize).spread[:, 0]
         spectrum = Spectrum.of(columns, 1 / spread**2, False, 0)
-        vectors = (
-            spectrum.directions
-            if columns.gram is None
-            else divide(spectrum.directions, spectrum.reach[:, None])
-        )
+        vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
 
         def on_basis(fold: Array) -> Array:
             if columns.gram is not None:
@@ -108,9 +102,7 @@ class PCR(ComponentModel):
 class PCRProblem(LeastSquaresProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         (vectors, values, change, spread), primal = self.factors, self.columns.gram is not None
-        kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (
-            values[:, None] > 0
-        )
+        kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (values[:, None] > 0)
         gains, roots = divide(kept, values[:, None]), root(self.columns.training.row_weights())[:, None]
         seen = self.products * spread if primal else (roots * (self.response - self.null.level))[:, 0]
         scores = contract("kp,krp->kr", seen, vectors)
@@ -164,9 +156,7 @@ class PLSProblem(LeastSquaresProblem):
             """Conjugate gradients, with each direction made orthogonal to all earlier ones twice over."""
             floor = (16 * epsilon(products)) ** 2 * (products**2).sum()
 
-            def add(
-                state: tuple[Array, Array, Array], count: Array
-            ) -> tuple[tuple[Array, Array, Array], Array]:
+            def add(state: tuple[Array, Array, Array], count: Array) -> tuple[tuple[Array, Array, Array], Array]:
                 left, directions, images = state
                 direction = left * spread**2
                 for _ in range(2):
@@ -174,9 +164,7 @@ class PLSProblem(LeastSquaresProblem):
                 image = gram.times(direction)
                 square = (direction * image).sum()
                 useful = (
-                    (count < rank)
-                    & ((left**2).sum() > floor)
-                    & (square > 16 * epsilon(left) * (direction**2).sum())
+                    (count < rank) & ((left**2).sum() > floor) & (square > 16 * epsilon(left) * (direction**2).sum())
                 )
                 scale = divide(1, root(jnp.where(useful, square, 0)))
                 direction, image = direction * scale, image * scale

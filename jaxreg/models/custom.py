@@ -45,9 +45,7 @@ class Penalized(PenalisedModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(callable(getattr(self.penalty, method, None)) for method in ("value", "prox")):
-            raise TypeError(
-                f"penalty must have the methods value(coef) and prox(v, step); got {self.penalty!r}"
-            )
+            raise TypeError(f"penalty must have the methods value(coef) and prox(v, step); got {self.penalty!r}")
         if jax.tree_util.all_leaves([self.penalty]):
             vars(self)["penalty"] = _Opaque(self.penalty)
 

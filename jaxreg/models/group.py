@@ -45,14 +45,11 @@ class GroupLasso(PenalisedModel):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if len(self.groups) != p:
+            raise ValueError(f"groups must have one label for each of the {p} columns of X; got {len(self.groups)}")
+        if self.group_weights is not None and np.shape(self.group_weights) != (count := len(set(self.groups)),):
             raise ValueError(
-                f"groups must have one label for each of the {p} columns of X; got {len(self.groups)}"
-            )
-        if self.group_weights is not None and np.shape(self.group_weights) != (
-            count := len(set(self.groups)),
-        ):
-            raise ValueError(
-                f"group_weights must have one entry for each of the {count} groups; got shape {np.shape(self.group_weights)}"
+                f"group_weights must have one entry for each of the {count} groups; "
+                f"got shape {np.shape(self.group_weights)}"
             )
 
     def in_effect(self, name: str, p: int) -> Array | None:

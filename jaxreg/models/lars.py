@@ -1,5 +1,6 @@
 """Least angle regression and its relatives."""
 
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -42,9 +43,7 @@ class Lars(LeastSquaresModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.kind not in _KNOTS_PER_COLUMN:
-            raise ValueError(
-                f"kind must be one of {', '.join(map(repr, _KNOTS_PER_COLUMN))}; got {self.kind!r}"
-            )
+            raise ValueError(f"kind must be one of {', '.join(map(repr, _KNOTS_PER_COLUMN))}; got {self.kind!r}")
 
     def most_knots(self, n: int, p: int) -> int:
         per_column = _KNOTS_PER_COLUMN[self.kind]
@@ -64,9 +63,7 @@ class Lars(LeastSquaresModel):
 class LarsProblem(LeastSquaresProblem):
     @property
     def _price(self) -> Array:
-        return divide(
-            self.columns.inverse_spread > 0, Scaling.of(self.columns, self.model.standardize).spread[:, 0]
-        )
+        return divide(self.columns.inverse_spread > 0, Scaling.of(self.columns, self.model.standardize).spread[:, 0])
 
     def _walk(self, traced_through: bool) -> Knots:
         (n, p), brief = self.design.X.shape, self.brief
@@ -74,7 +71,7 @@ class LarsProblem(LeastSquaresProblem):
         stop = jnp.where(brief.accuracy.max_steps > 0, stop, jnp.inf)
         sizes = min(n, p), self.model.most_knots(n, p)
         return self.columns.grams().each(
-            lambda *own: walk(self.model.kind, *own, stop, sizes, traced_through),
+            partial(walk, kind=self.model.kind, stop=stop, sizes=sizes, traced_through=traced_through),
             self.products,
             self._price,
             self.ranks,
@@ -84,9 +81,7 @@ class LarsProblem(LeastSquaresProblem):
         knots = lax.stop_gradient(self)._walk(False)
         if self.model.kind == "stagewise":  # resting coefficients remember the whole path
             through = self._walk(True)
-            knots = knots._with(
-                lam=knots.lam + tangent_of(through.lam), coef=knots.coef + tangent_of(through.coef)
-            )
+            knots = knots._with(lam=knots.lam + tangent_of(through.lam), coef=knots.coef + tangent_of(through.coef))
         return self._with(factors=knots)
 
     def default_grid(self, model: Any, count: int) -> Array:
@@ -104,9 +99,7 @@ class LarsProblem(LeastSquaresProblem):
             if kind == "stepwise":
                 after = jnp.where(exact.any(-1), exact.argmax(-1), after)
             before = jnp.maximum(after - 1, 0)
-            share = divide(lam - knots.lam[after], knots.lam[before] - knots.lam[after])[:, None] * (
-                kind != "stepwise"
-            )
+            share = divide(lam - knots.lam[after], knots.lam[before] - knots.lam[after])[:, None] * (kind != "stepwise")
             return knots.coef[after] + share * (knots.coef[before] - knots.coef[after]), ~reached.any(-1)
 
         unit, unreached = jax.vmap(at)(self.factors)

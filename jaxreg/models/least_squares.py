@@ -36,9 +36,7 @@ class LeastSquaresModel(Model):
     def cost(self, sizes: Sizes) -> Cost:
         n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
         held = 4 * p * (p if self.uses_gram(sizes) else short)
-        return Cost(
-            held, 3 * p, 2 * n * p * short + 10 * sizes.sets * sizes.targets * held * short, p, per_task=held
-        )
+        return Cost(held, 3 * p, 2 * n * p * short + 10 * sizes.sets * sizes.targets * held * short, p, per_task=held)
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """Work on the columns alone, with a leading axis of training sets."""
@@ -60,7 +58,7 @@ class LeastSquaresModel(Model):
 
 
 class LeastSquaresProblem(LinearProblem):
-    loss: Loss
+    loss: Any  # a GramLoss or a RowLoss, as the model chose
     null: Point
     factors: Any
 
@@ -98,24 +96,16 @@ class LeastSquaresProblem(LinearProblem):
         """Coefficients that solve least squares on `mask`, with their derivatives."""
         level = lax.stop_gradient(self.null.level) + jnp.zeros_like(unit[..., :1])
         penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(tilt, unit.dtype))
-        return differentiable(
-            self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level)
-        )[0]
+        return differentiable(self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[0]
 
-    def coefficients(
-        self, unit: Array, df: Array, status: Array = np.int8(0), **found: Array
-    ) -> Coefficients:
+    def coefficients(self, unit: Array, df: Array, status: Array = 0, **found: Array) -> Coefficients:
         """The solution, from coefficients `(K, B, p)` of the unit columns."""
         coef = unit * self.columns.inverse_spread[:, None]
         level = self.null.level[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
-        status = jnp.maximum(
-            status, status_where(~jnp.isfinite(level + self.null.gradient.sum(-1)), Status.OVERFLOW)
-        )
+        status = jnp.maximum(status, status_where(~jnp.isfinite(level + self.null.gradient.sum(-1)), Status.OVERFLOW))
         return Coefficients(status, coef, level, df + jnp.zeros_like(level), found=found)
 
 
 def counts_up_to(low: int, high: int, count: int | None) -> Array:
     """Every whole number in a range, or about `count` of them, evenly spread."""
-    return np.unique(
-        np.linspace(low, max(low, high), count or max(high - low, 0) + 1).round().astype(np.int32)
-    )
+    return np.unique(np.linspace(low, max(low, high), count or max(high - low, 0) + 1).round().astype(np.int32))

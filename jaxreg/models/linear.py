@@ -61,9 +61,7 @@ class LinearProblem(Problem):
         family, weights = self.model.response, self.design.weights
 
         def part(rows: Array | None) -> Array:
-            return family.total(
-                at_rows(self.target.y, rows), self._eta(solution, rows), at_rows(weights, rows)
-            )
+            return family.total(at_rows(self.target.y, rows), self._eta(solution, rows), at_rows(weights, rows))
 
         return 2 * self.over_rows(part, len(solution.coef)).sum(0)[:, 0]
 
@@ -111,10 +109,6 @@ def squares_by_gram(problem: LinearProblem, loss: Loss, solution: Coefficients) 
         return LinearProblem.deviance(problem, solution)
     unit = divide(solution.coef, loss.columns.inverse_spread[-1])
     total = loss.mean_square[-1, 0]
-    left = total + (unit * (contract("bp,pq->bq", unit, loss.columns.gram[-1]) - 2 * loss.products[-1])).sum(
-        -1
-    )
+    left = total + (unit * (contract("bp,pq->bq", unit, loss.columns.gram[-1]) - 2 * loss.products[-1])).sum(-1)
     cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(-1))
-    return if_any(
-        cancels, lambda: LinearProblem.deviance(problem, solution), lambda: problem.design.count * left
-    )
+    return if_any(cancels, lambda: LinearProblem.deviance(problem, solution), lambda: problem.design.count * left)

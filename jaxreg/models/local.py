@@ -48,15 +48,14 @@ class LocalModel(Model):
             raise ValueError(f"degree must be 0, 1 or 2; got {self.degree!r}")
         if self.terms(p) > _MOST_TERMS:
             raise ValueError(
-                f"degree {self.degree} on the {p} columns of X has too many local terms; lower degree, or use fewer columns"
+                f"degree {self.degree} on the {p} columns of X has too many local terms; "
+                "lower degree, or use fewer columns"
             )
 
     def cost(self, sizes: Sizes) -> Cost:
         n, passes = sizes.n, 1 + self.refits * sizes.sets
         operations = 20 * self.terms(sizes.p) * n * n * passes * sizes.points * sizes.targets
-        return Cost(
-            n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(sizes.p), batches_targets=n < 2000
-        )
+        return Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(sizes.p), batches_targets=n < 2000)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         order = jnp.argsort(design.X.dense()[:, 0])
@@ -101,9 +100,7 @@ class Loess(LocalModel):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if not isinstance(self.robust, int | np.integer) or self.robust < 0:
-            raise ValueError(
-                f"robust counts refits, so it must be a whole number of at least 0; got {self.robust!r}"
-            )
+            raise ValueError(f"robust counts refits, so it must be a whole number of at least 0; got {self.robust!r}")
         if self.span * n + 1e-5 < 1:
             raise ValueError(f"span {self.span:g} of {n} rows is less than one row; raise span")
 
@@ -111,13 +108,9 @@ class Loess(LocalModel):
         live = weights > 0
         count = live.sum() - left_out
         rows = count * reach
-        k = jnp.clip(
-            jnp.floor(rows + jnp.maximum(1e-5, 2 * epsilon(rows) * rows)).astype(count.dtype), 1, count
-        )
+        k = jnp.clip(jnp.floor(rows + jnp.maximum(1e-5, 2 * epsilon(rows) * rows)).astype(count.dtype), 1, count)
         divisor = _trimmed_sd(X, live) if X.shape[1] > 1 else jnp.ones(1, X.dtype)
-        return LocalSmoother(
-            X, weights, y, divisor, jnp.sqrt(jnp.maximum(reach, 1)), k, "tricube", self.degree
-        )
+        return LocalSmoother(X, weights, y, divisor, jnp.sqrt(jnp.maximum(reach, 1)), k, "tricube", self.degree)
 
 
 def _trimmed_sd(X: Array, live: Array) -> Array:
@@ -174,9 +167,7 @@ class LocalRegression(LocalModel):
         one = jnp.ones(X.shape[1], X.dtype)
         if self.neighbors is None:
             return LocalSmoother(X, weights, y, one, reach, None, self.kernel, self.degree)
-        return LocalSmoother(
-            X, weights, y, one, one[0], jnp.round(reach).astype(np.int32), "nearest", self.degree
-        )
+        return LocalSmoother(X, weights, y, one, one[0], jnp.round(reach).astype(np.int32), "nearest", self.degree)
 
 
 class _Solved(Solution):
@@ -197,21 +188,13 @@ class LocalProblem(SmootherProblem):
         X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
         top = root(
             (
-                (
-                    X.max(0, where=live[:, None], initial=-jnp.inf)
-                    - X.min(0, where=live[:, None], initial=jnp.inf)
-                )
-                ** 2
+                (X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)) ** 2
             ).sum()
         )
-        few = lax.stop_gradient(self._smoother(-1, top))._with(
-            k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1
-        )
+        few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
         lonely = few.widths(X).max(where=live, initial=0)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
-        bottom = jnp.clip(
-            lonely / 6 if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2
-        )
+        bottom = jnp.clip(lonely / 6 if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2)
         return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
@@ -231,9 +214,7 @@ class LocalProblem(SmootherProblem):
     def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
         X, own = self.design.X.rows(rows), self.rank if self.brief.leave_one_out else None
         return each(
-            lambda lane: (
-                self._smoother(fold, lane.reach)._with(robustness=lane.robustness).at(X, own=own).value
-            ),
+            lambda lane: self._smoother(fold, lane.reach)._with(robustness=lane.robustness).at(X, own=own).value,
             solution,
         )
 

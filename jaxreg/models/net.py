@@ -45,9 +45,7 @@ class NetModel(PenalisedModel):
                 infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller)
             )
 
-        return Net(
-            self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper)
-        )
+        return Net(self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper))
 
     def within_limits(self, coef: Array) -> Array:
         for limit in lax.stop_gradient((self.lower, self.upper)):

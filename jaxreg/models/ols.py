@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,9 +39,7 @@ class OLS(LeastSquaresModel):
 
     def cost(self, sizes: Sizes) -> Cost:
         n, p = sizes.n, sizes.p
-        return Cost(
-            6 * p * p, 3 * (n + p), 4 * n * p * (p + sizes.targets) + sizes.sets * p**3, 2 * p * p + n
-        )
+        return Cost(6 * p * p, 3 * (n + p), 4 * n * p * (p + sizes.targets) + sizes.sets * p**3, 2 * p * p + n)
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """W `(K, p, p)` with `W W'` the inverse Gram matrix of the independent columns."""
@@ -48,9 +47,7 @@ class OLS(LeastSquaresModel):
         # A column far from 0 was rounded more coarsely than its spread suggests.
         coarseness = jnp.abs(frozen.centre + design.origin.sum(0)) * frozen.inverse_spread
         tolerance = lax.stop_gradient(
-            jnp.maximum(
-                1e-9 if coarseness.dtype == np.float64 else 1e-4, 4 * epsilon(coarseness) * coarseness
-            )
+            jnp.maximum(1e-9 if coarseness.dtype == np.float64 else 1e-4, 4 * epsilon(coarseness) * coarseness)
         )
         inverse = each(lambda fold: inverse_root(frozen, fold, tolerance[fold]), jnp.arange(len(tolerance)))
         whitened = contract("kpr,kps->krs", inverse, contract("kpq,kqs->kps", columns.gram, inverse))
@@ -66,13 +63,9 @@ class OLSProblem(LeastSquaresProblem):
             return contract("kbr,kpr->kbp", contract("kbp,kpr->kbr", products, inverse), inverse)
 
         unit = solved(self.products[:, None])
-        for _ in range(
-            2
-        ):  # correcting against the rows wins back the digits that the Gram matrix squares away
+        for _ in range(2):  # correcting against the rows wins back the digits that the Gram matrix squares away
             unit = lax.stop_gradient(unit)
-            unit += solved(
-                columns.transposed_times(weights * (self.response - self.null.level - columns.times(unit)))
-            )
+            unit += solved(columns.transposed_times(weights * (self.response - self.null.level - columns.times(unit))))
         df = (jnp.diagonal(inverse, axis1=1, axis2=2) != 0).sum(-1, keepdims=True)
         return self.coefficients(jnp.repeat(unit, lanes(settings), 1), df)
 
@@ -95,11 +88,7 @@ class OLSProblem(LeastSquaresProblem):
 
         def leverage(rows: Array | None) -> Array:
             whitened = contract("mp,pq->mq", design.X.rows(rows) - centre, cov_root)
-            return (
-                at_rows(design.weights, rows)
-                * design.weight_scale
-                * ((whitened**2).sum(-1) + fields["level_ratio"])
-            )
+            return at_rows(design.weights, rows) * design.weight_scale * ((whitened**2).sum(-1) + fields["level_ratio"])
 
         fields |= {
             "cov": jnp.where(undefined | undefined[:, None], jnp.nan, fields["cov"]),
@@ -120,6 +109,4 @@ class OLSProblem(LeastSquaresProblem):
             "deviance": fields["deviance"] * design.weight_scale,
             "total_squares": fields["total_squares"] * design.weight_scale,
         }
-        return OLSFit(
-            **{name: jnp.broadcast_to(value, (lane_count, *value.shape)) for name, value in fields.items()}
-        )
+        return OLSFit(**jax.tree.map(lambda value: jnp.broadcast_to(value, (lane_count, *value.shape)), fields))

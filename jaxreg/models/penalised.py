@@ -111,9 +111,7 @@ class PenalisedModel(Model):
             brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None
         )
         frozen = lax.stop_gradient(problem)
-        return problem._with(
-            null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free)
-        )
+        return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
 
 
 class PenalisedProblem(LinearProblem):
@@ -136,13 +134,7 @@ class PenalisedProblem(LinearProblem):
         if columns.gram is not None:
             return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
         n, p = design.X.shape
-        pools = (
-            type(model.family) is not Gaussian
-            and design.X.is_dense
-            and 4 * p <= n
-            and n * p >= 1e5
-            and p <= 2000
-        )
+        pools = type(model.family) is not Gaussian and design.X.is_dense and 4 * p <= n and n * p >= 1e5 and p <= 2000
         return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
 
     def deviance(self, solution: Coefficients) -> Array:
@@ -151,7 +143,7 @@ class PenalisedProblem(LinearProblem):
     def last(self) -> Self:
         return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]))
 
-    def at(self, settings: dict[str, Array]) -> PenalisedModel:
+    def at(self, settings: dict[str, Array]) -> Any:
         return self.model._with(**{name: values[:, None] for name, values in settings.items()})
 
     def penalty(self, settings: dict[str, Array], **found: Array) -> Penalty:
@@ -185,16 +177,12 @@ class PenalisedProblem(LinearProblem):
         frozen, count = lax.stop_gradient(self), lanes(settings)
 
         def next_block(trail: Trail, block: dict[str, Array]) -> tuple[Trail, Solved]:
-            solved, trail = trail.follow(
-                frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy
-            )
+            solved, trail = trail.follow(frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy)
             return trail, solved
 
         blocks = index(lax.stop_gradient(settings), chunk_indices(count, min(count, self.brief.block)))
         carry, solved = scan(next_block, carry, blocks)
-        solved = jax.tree.map(
-            lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved
-        )
+        solved = jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved)
         return self.finish(solved, settings), carry
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:

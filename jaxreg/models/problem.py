@@ -52,9 +52,7 @@ class Brief(Node):
     block: int = static()
     sweeps: bool = static()
     needs_grid: bool = static()
-    leave_one_out: bool = (
-        static()
-    )  # the one fold is all rows, and each row is to be predicted from the others
+    leave_one_out: bool = static()  # the one fold is all rows, and each row is to be predicted from the others
 
 
 class Solution(Node):

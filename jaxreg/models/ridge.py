@@ -76,21 +76,15 @@ class Ridge(PenalisedModel):
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
         gaussian, (n, p) = type(self.family) is Gaussian, design.X.shape
-        columns = Columns.of(
-            design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n
-        )
+        columns = Columns.of(design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n)
         prepared = (
-            Prepared(columns, Steps.of(columns, single=False))
-            if gaussian
-            else super().prepare(design, training, brief)
+            Prepared(columns, Steps.of(columns, single=False)) if gaussian else super().prepare(design, training, brief)
         )
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
         given = brief.grid.get("lam", None if brief.needs_grid else self.lam)
-        spectrum = Spectrum.of(
-            columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min()
-        )
+        spectrum = Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min())
         factorised = Factorised(prepared, spectrum, penalty)
         return (
             factorised.for_many_targets(design, brief)
@@ -116,9 +110,7 @@ class IterativeRidgeProblem(PenalisedProblem):
     def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
         """`df` is the ridge trace with every row given the fit's mean curvature."""
         loss, lam = self.loss.last(), (solution.found or settings).get("lam", self.model.lam)
-        strength = loss.around(
-            Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True
-        ).strength
+        strength = loss.around(Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True).strength
         return super().summarise(
             solution._with(df=self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]), settings
         )

@@ -33,26 +33,18 @@ class Factorised(Node):
     hat: Hat | None = None
     tested: Array | None = None  # (folds, r, m): each direction's prediction at each fold's test rows
     overlap: Array | None = None  # (folds, r): the mean square of each of those
-    coupling: Array | None = (
-        None  # (folds, r, r): their mean products, over the gap between their eigenvalues
-    )
+    coupling: Array | None = None  # (folds, r, r): their mean products, over the gap between their eigenvalues
     strongest: Array | None = None  # (folds, r), of each direction's couplings
 
     def for_many_targets(self, design: Design, brief: Brief) -> Self:
         """With the products of rows and directions done once, so that no fold needs coefficients."""
         columns, spectrum = self.prepared.columns, self.spectrum
         ahead = self._with(hat=_hat(design, columns.last(), spectrum.last(), None))
-        if (
-            brief.test_rows is None
-            or not brief.sweeps
-            or (columns.gram is None and spectrum.free is not None)
-        ):
+        if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
 
         def of_fold(fold: Array) -> Array:
-            rows = (design.X.rows(brief.test_rows[fold]) - columns.centre[fold]) * columns.inverse_spread[
-                fold
-            ]
+            rows = (design.X.rows(brief.test_rows[fold]) - columns.centre[fold]) * columns.inverse_spread[fold]
             if columns.gram is None:
                 rows = contract("mp,np->mn", rows * spectrum.reach[fold] ** 2, unit_rows(columns, fold, None))
             return contract("rp,mp->rm", spectrum.directions[fold], rows)
@@ -101,6 +93,7 @@ class _Spectral(Coefficients):
 
 
 class RidgeProblem(PenalisedProblem):
+    loss: Any  # a GramLoss, or a RowLoss when there are more columns than rows
     factorised: Factorised = None  # type: ignore[assignment]
 
     @property
@@ -151,9 +144,7 @@ class RidgeProblem(PenalisedProblem):
             return contract("br,rm->bm", solution.loadings, self.factorised.tested[fold]) + solution.centre
         return super().predict(solution, fold, rows)
 
-    def squared_errors(
-        self, solution: Coefficients, settings: dict[str, Array]
-    ) -> tuple[Array, Array] | None:
+    def squared_errors(self, solution: Coefficients, settings: dict[str, Array]) -> tuple[Array, Array] | None:
         """Since `g_i g_j = (g_i - g_j) / (a_j - a_i)` for gains `g = 1 / (a + lam)`, one product serves every lam."""
         known, brief = self.factorised, self.brief
         if not isinstance(solution, _Spectral) or known.coupling is None:
@@ -162,9 +153,7 @@ class RidgeProblem(PenalisedProblem):
         deviation = at_rows(self.response, brief.test_rows) - solution.centre[:folds]
         weighted = divide(brief.test_weights, brief.test_weights.sum(-1, keepdims=True)) * deviation
         components, loadings = self._components()[:folds, 0], solution.loadings[:folds]
-        linear = contract("krs,ks->kr", known.coupling, components) - contract(
-            "krm,km->kr", known.tested, weighted
-        )
+        linear = contract("krs,ks->kr", known.coupling, components) - contract("krm,km->kr", known.tested, weighted)
         total = inner(weighted, deviation)
         errors = total + (loadings * (loadings * known.overlap[:, None] + 2 * linear[:, None])).sum(-1)
         # Close eigenvalues, or a near-perfect fit, cancel too many digits.
@@ -173,11 +162,7 @@ class RidgeProblem(PenalisedProblem):
         return errors, accurate | jnp.isnan(total)
 
     def _centre(self) -> Array:
-        return (
-            self.loss.mean
-            if self._primal
-            else inner(self.loss.weights, self.response) * self.loss.columns.centred
-        )
+        return self.loss.mean if self._primal else inner(self.loss.weights, self.response) * self.loss.columns.centred
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         return self._solve(settings, refine=True)
@@ -187,19 +172,15 @@ class RidgeProblem(PenalisedProblem):
         spectrum, loss = frozen.factorised.spectrum, frozen.loss
         zero = jnp.zeros((len(loss.spread), lanes(settings), 1), loss.spread.dtype)
         status, floor, found = zero.astype(np.int8), frozen._span()[1], None
-        search = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
+        search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
         if model.df is not None:
             sensitive = self._sensitive()
             found = floor * jnp.expm1(
                 solve_increasing(lambda x: model.df - sensitive.df(floor * jnp.expm1(x)), zero + 5, **search)
             )
-            status = status_where(
-                jnp.abs(spectrum.df(found) - model.df) > 1e-4 * model.df, Status.UNREACHABLE
-            )
+            status = status_where(jnp.abs(spectrum.df(found) - model.df) > 1e-4 * model.df, Status.UNREACHABLE)
         elif model.bound is not None:
-            squares = (
-                frozen._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
-            )
+            squares = frozen._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
             bound = lax.stop_gradient(model.bound)
             position, _ = find_root(
                 lambda x, _: (bound - inner(squares, spectrum.gains(floor * jnp.expm1(x)) ** 2), None),
@@ -209,9 +190,7 @@ class RidgeProblem(PenalisedProblem):
             found = floor * jnp.expm1(position)
         lam = lax.stop_gradient(model.lam if found is None else found) + zero
         unit = frozen._unit_coefficients(lam)
-        unit, trouble = if_any(
-            spectrum.delicate, lambda: frozen._checked(unit, lam, refine), lambda: (unit, zero > 0)
-        )
+        unit, trouble = if_any(spectrum.delicate, lambda: frozen._checked(unit, lam, refine), lambda: (unit, zero > 0))
         trouble |= ~jnp.isfinite(unit.sum(-1, keepdims=True))
         solved = solved_at(Point(unit / loss.spread, None, frozen._centre() + zero))
         solved = solved._with(status=jnp.maximum(status, status_where(trouble, Status.OVERFLOW)))
@@ -224,9 +203,7 @@ class RidgeProblem(PenalisedProblem):
         return root(weights) * (self.response - inner(weights, self.response) * self.loss.columns.centred)
 
     def _components(self) -> Array:
-        return self.factorised.spectrum.along(
-            self.loss.products if self._primal else self._weighted_response()
-        )
+        return self.factorised.spectrum.along(self.loss.products if self._primal else self._weighted_response())
 
     def _unit_coefficients(self, lam: Array) -> Array:
         spectrum, columns = self.factorised.spectrum, self.loss.columns
@@ -234,9 +211,7 @@ class RidgeProblem(PenalisedProblem):
         if self._primal:
             return spectrum.combine(gains * self._components())
         roots = root(self.loss.weights)
-        unit = columns.transposed_times(
-            roots * spectrum.combine(gains * spectrum.prior[:, None] * self._components())
-        )
+        unit = columns.transposed_times(roots * spectrum.combine(gains * spectrum.prior[:, None] * self._components()))
         unit *= spectrum.reach[:, None] ** 2
         if spectrum.free is None:
             return unit
@@ -255,9 +230,7 @@ class RidgeProblem(PenalisedProblem):
         if refine and self._primal:
             roots = root(columns.training.row_weights()[:, None])
             for _ in range(2):
-                slope = columns.transposed_times(
-                    roots * (roots * columns.times(unit) - self._weighted_response())
-                )
+                slope = columns.transposed_times(roots * (roots * columns.times(unit) - self._weighted_response()))
                 unit -= spectrum.combine(spectrum.gains(lam) * spectrum.along(slope + shrink * unit))
         slope = self.loss.at(unit / self.loss.spread).gradient / self.loss.spread + shrink * unit
         return unit, largest(slope) > 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit))
@@ -270,9 +243,7 @@ class RidgeProblem(PenalisedProblem):
 
         def on_rows(rows: Array | None) -> tuple[Array, Array, Array]:
             weight, leverage = at_rows(weights, rows), (hat or _hat(design, columns, spectrum, rows)).at(lam)
-            residual = (
-                at_rows(self.response, rows) - design.X.times(solution.coef, rows) - solution.level[:, None]
-            )
+            residual = at_rows(self.response, rows) - design.X.times(solution.coef, rows) - solution.level[:, None]
             return (
                 leverage,
                 (weight * residual**2).sum(-1),
@@ -294,9 +265,9 @@ class RidgeProblem(PenalisedProblem):
             lam=lam,
             held_leverage=None if hat else leverage + unknown,
             hat=None,
-            log_volume=jnp.where(
-                spectrum.data * spectrum.prior > 0, jnp.log1p(spectrum.data / lam[:, None]), 0
-            ).sum(-1),
+            log_volume=jnp.where(spectrum.data * spectrum.prior > 0, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(
+                -1
+            ),
             penalty_squares=design.count * lam * (last.factorised.penalty * unit**2).sum(-1),
             free=jnp.zeros_like(lam) + ((spectrum.data > 0) & (spectrum.prior == 0)).sum() + intercept,
         )

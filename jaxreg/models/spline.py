@@ -47,9 +47,7 @@ class SmoothingSpline(Model):
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if p != 1:
-            raise ValueError(
-                f"SmoothingSpline takes one predictor, and X has {p} columns; use Loess for several"
-            )
+            raise ValueError(f"SmoothingSpline takes one predictor, and X has {p} columns; use Loess for several")
         if self.criterion not in ("gcv", "loo"):
             raise ValueError(f'criterion must be "gcv" or "loo"; got {self.criterion!r}')
         if self.knots is not None and not (np.ndim(self.knots) == 1 and 0 < len(self.knots) <= _MOST_KNOTS):
@@ -85,9 +83,7 @@ class SplineProblem(SmootherProblem):
 
     def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
         knots = (
-            None
-            if self.model.knots is None
-            else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
+            None if self.model.knots is None else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
         )
         return (
             self.design.X.dense()[self.order, 0],
@@ -103,16 +99,14 @@ class SplineProblem(SmootherProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
         def one(fold: Array, model: SmoothingSpline) -> tuple[Array, Array]:
             spline = Spline.of(*self._rows(fold))
-            (low, high), lam, missed = spline.log_lam_range(), model.lam, False
+            (low, high), lam, missed = spline.log_lam_range(), model.lam, jnp.array(False)
             if model.df is not None:
 
                 def shortfall(log_lam: Array) -> Array:
                     return jnp.log(model.df / spline.criteria(jnp.exp(log_lam))["df"])
 
                 guess = high - 4 * jnp.log(lax.stop_gradient(model.df))
-                log_lam = solve_increasing(
-                    shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low)
-                )
+                log_lam = solve_increasing(shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low))
                 lam, missed = jnp.exp(log_lam), ~(jnp.abs(shortfall(log_lam)) < 1e-3)
             elif lam is None:
                 count = 48 if len(self.order) <= 5000 else 14
@@ -137,13 +131,9 @@ class SplineProblem(SmootherProblem):
         x, weights, y, knots = rows = self._rows(-1)
         criteria, count = one_by_one(Spline.of(*rows).criteria, solution.lam), len(solution.lam)
         criteria["leverage"] = (
-            jnp.zeros_like(criteria["leverage"])
-            .at[:, self.order]
-            .set(criteria["leverage"], unique_indices=True)
+            jnp.zeros_like(criteria["leverage"]).at[:, self.order].set(criteria["leverage"], unique_indices=True)
         )
-        status = jnp.maximum(
-            solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW)
-        )
+        status = jnp.maximum(solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW))
         level = jnp.full(count, self.target.origin.sum())
         return SplineFit(
             status,

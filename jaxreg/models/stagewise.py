@@ -44,11 +44,7 @@ class StagewiseProblem(LeastSquaresProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         wanted = self.values("n_steps", settings)
         default = _DEFAULT_STEP * largest(self.products)
-        step = (
-            default
-            if self.model.step is None
-            else settings.get("step", self.model.step) + jnp.zeros_like(default)
-        )
+        step = default if self.model.step is None else settings.get("step", self.model.step) + jnp.zeros_like(default)
 
         def counts(gram: Gram, products: Array, step: Array) -> Array:
             """The net number of moves of each coefficient, after each wanted number of steps."""

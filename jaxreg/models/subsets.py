@@ -62,9 +62,7 @@ class SubsetProblem(LeastSquaresProblem):
         def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
             return function(Search(gram, products, alive, forced, rank), *more)
 
-        return frozen.columns.grams().each(
-            one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more
-        )
+        return frozen.columns.grams().each(one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more)
 
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         size, (coefs, finished) = self.values("size", settings), self.factors
@@ -139,10 +137,7 @@ class BestSubset(SubsetModel):
 
     def cost(self, sizes: Sizes) -> Cost:
         operations = (
-            1e3
-            * sizes.sets
-            * sizes.targets
-            * min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
+            1e3 * sizes.sets * sizes.targets * min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
         )
         return super().cost(sizes)._replace(operations=min(operations, 1e15), batches_targets=False)
 
@@ -155,9 +150,7 @@ class BestSubsetProblem(SubsetProblem):
         model, (n, p), frozen = self.model, self.design.X.shape, lax.stop_gradient(self)
         forced = np.array(model.include, int)
         free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
-        wanted = (
-            jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)
-        ).any(-1)
+        wanted = (jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)).any(-1)
 
         def search(own: tuple[Array, Array]) -> tuple[Array, Array]:
             gram, products = own[0][np.ix_(free, free)], own[1][free]
@@ -179,8 +172,6 @@ class BestSubsetProblem(SubsetProblem):
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
 
         def refit(search: Search, masks: Array) -> Array:
-            return jax.vmap(lambda mask: search._with(alive=search.alive & mask).filled(model.size).coef)(
-                masks
-            )
+            return jax.vmap(lambda mask: search._with(alive=search.alive & mask).filled(model.size).coef)(masks)
 
         return self._with(factors=(self.searches(refit, masks), finished))

@@ -73,7 +73,7 @@ class Penalty(Node):
         """The same penalty on some columns, with the others at 0."""
         raise NotImplementedError
 
-    def ends(self, null: Array, gradient: Array, metric: Array, ratio: float) -> tuple[Array, Array]:
+    def ends(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
         """The largest and smallest `lam` of the default grid, given the null model and its gradient.
 
         The largest is the first at which a proximal step from the null model goes nowhere. A penalty that

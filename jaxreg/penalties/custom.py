@@ -23,13 +23,9 @@ class Custom(Penalty):
 
     def _prox(self, point: Array, weight: Array) -> Array:
         vectors = point.reshape(-1, point.shape[-1])
-        result = jax.vmap(self.own.prox)(
-            vectors, jnp.broadcast_to(weight[..., 0], point.shape[:-1]).reshape(-1)
-        )
+        result = jax.vmap(self.own.prox)(vectors, jnp.broadcast_to(weight[..., 0], point.shape[:-1]).reshape(-1))
         if result.shape != vectors.shape:
-            raise ValueError(
-                f"penalty.prox must return a vector of shape {vectors.shape[1:]}; got {result.shape[1:]}"
-            )
+            raise ValueError(f"penalty.prox must return a vector of shape {vectors.shape[1:]}; got {result.shape[1:]}")
         return result.reshape(point.shape).astype(point.dtype)
 
     def prox(self, point: Array, step: Array, near: Array) -> Array:

@@ -50,9 +50,7 @@ class Groups(Penalty):
         return by_column * jnp.sign(coef) + coef * self._spread(divide(by_group, self._norms(coef)))
 
     def residual(self, coef: Array, gradient: Array, subgradient: Array) -> Array:
-        in_use = jnp.where(
-            coef == 0, soft_threshold(gradient, self._thresholds()[0]), gradient + self.slope(coef)
-        )
+        in_use = jnp.where(coef == 0, soft_threshold(gradient, self._thresholds()[0]), gradient + self.slope(coef))
         return jnp.where(self._spread(self._norms(coef) > 0), in_use, self._shrink(gradient, 1.0))
 
     def pull(self, gradient: Array) -> Array:

@@ -75,7 +75,7 @@ class Net(Penalty):
         per_column = {name: getattr(self, name) for name in ("factor", "lower", "upper")}
         return self._with(**{name: a[..., columns] for name, a in per_column.items() if a is not None})
 
-    def ends(self, null: Array, gradient: Array, metric: Array, ratio: float) -> tuple[Array, Array]:
+    def ends(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
         factor = 1 if self.factor is None else self.factor
         top = divide(divide(jnp.abs(self._unblocked(null, gradient)), factor).max(), self._mix)
         # No lam zeroes a ridge fit: its grid runs from df near 0 to hardly any shrinkage.

@@ -18,9 +18,7 @@ class Power(Penalty):
         return self.q >= 1
 
     def size(self, coef: Array) -> Array:
-        return jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q).sum(
-            -1, keepdims=True
-        )
+        return jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q).sum(-1, keepdims=True)
 
     def prox(self, point: Array, step: Array, near: Array) -> Array:
         q, weight = self.q, self.lam * step

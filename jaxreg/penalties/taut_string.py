@@ -32,9 +32,9 @@ def local_guess(signal: Array, width: Array) -> Array | None:
     padded = jnp.pad(signal, (_MARGIN, _MARGIN + -len(signal) % _WINDOW), mode="edge")
 
     def window(start: Array) -> Array:
-        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[
-            3
-        ][_MARGIN:-_MARGIN]
+        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[3][
+            _MARGIN:-_MARGIN
+        ]
 
     return lax.map(window, jnp.arange(0, len(signal), _WINDOW)).reshape(-1)[: len(signal)]
 
@@ -60,9 +60,7 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
     if p > _ONE_SUM_UP_TO:
         sums.append(padded(jnp.cumsum(signal - mean - jnp.diff(sums[0]), -1)))
     rounding = (
-        4
-        * epsilon(signal)
-        * (width + jnp.abs(signal - mean if len(sums) > 1 else sums[0]).max(-1, keepdims=True))
+        4 * epsilon(signal) * (width + jnp.abs(signal - mean if len(sums) > 1 else sums[0]).max(-1, keepdims=True))
     )
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:

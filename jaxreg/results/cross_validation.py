@@ -1,5 +1,7 @@
 """The outcome of a cross-validated sweep."""
 
+from typing import Any, cast
+
 import numpy as np
 
 from jaxreg.core.tree import Array, Node
@@ -50,11 +52,12 @@ class CrossValidation(Node):
         if not text.printable(self):
             return "CrossValidation(...)"
         lines = [
-            f"Cross-validation of {self.best.given!r}: {len(self.fold_loss)} folds, {text.tally(self.converged, 'points')}"
+            f"Cross-validation of {self.best.given!r}: {len(self.fold_loss)} folds, "
+            f"{text.tally(self.converged, 'points')}"
         ]
         if self.mean.ndim > 1:
             return f"{lines[0]} over {self.mean.shape[-1]} targets"
-        chosen, fits = np.array([self.index_min, self.index_1se]), (self.best, self.best_1se)
+        chosen, fits = np.array([self.index_min, self.index_1se]), cast(Any, (self.best, self.best_1se))
         columns = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
         columns |= {"loss": self.mean[chosen], "se": self.se[chosen], "df": [fit.df for fit in fits]}
         lines += text.table(["best", "best_1se"], columns)

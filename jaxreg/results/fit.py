@@ -13,7 +13,7 @@ from jaxreg.core.failure import Status, spoil
 from jaxreg.core.flow import each
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data import frames
-from jaxreg.data.centring import in_two_parts, measured_from, pack
+from jaxreg.data.centring import in_two_parts, measured_from, narrows, pack, split
 from jaxreg.data.convert import as_matrix, is_sparse, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
@@ -45,9 +45,7 @@ class Fit(Node):
     form: Form = static(default=Form())
 
     common: ClassVar[tuple[str, ...]] = ("given", "origin")  # fields without the axes of points and targets
-    is_costly: ClassVar[bool] = (
-        False  # predicting goes back to the training rows, so a path goes point by point
-    )
+    is_costly: ClassVar[bool] = False  # predicting goes back to the training rows, so a path goes point by point
 
     @property
     def model(self) -> Any:
@@ -78,22 +76,21 @@ class Fit(Node):
         values = as_matrix(frames.select(X, self.form.names))
         frames.check_aligned(X, offset=offset)
         if values.shape[1] != self.origin.shape[1]:
-            raise ValueError(
-                f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}"
-            )
+            raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         if offset is not None:
             wide = [(values.shape[0], self.status.shape[-1])] if self.form.targets else []
             offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
         packed = None if self.is_costly else pack(values, np.ones(values.shape[0], bool), False, boundary)
-        rows = (
-            packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
-        )
+        rows = packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
+        fit = self._with(form=self.form._replace(names=None))
+        if narrows(self.origin, boundary.dtype):
+            fit = fit._with(origin=np.stack(split(self.origin.sum(0), boundary.dtype)))
         return boundary.run(
             _evaluate,
             _Method(function),
-            self._with(form=self.form._replace(names=None)),
+            fit,
             rows,
             offset,
             options,
@@ -107,7 +104,7 @@ class Fit(Node):
         """The fit without its common fields, and those fields."""
         return self._with(**dict.fromkeys(self.common)), {name: getattr(self, name) for name in self.common}
 
-    def _map(self, function: Callable[[Array], Array], **form: bool) -> Self:
+    def _map(self, function: Callable[[Array], Array], **form: Any) -> Self:
         own, common = self._parts()
         return jax.tree.map(function, own)._with(**common, form=self.form._replace(**form))
 
@@ -135,9 +132,7 @@ class Fit(Node):
             return f"{type(self).__name__}(...)"
         if np.ndim(self.status):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
-        return "\n".join(
-            [f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])]
-        )
+        return "\n".join([f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])])
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:
@@ -173,11 +168,7 @@ class _Method(Node):
 
 
 def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
-    X = (
-        _Shifted(parts, fit.origin.sum(0))
-        if isinstance(parts, Matrix)
-        else Matrix(measured_from(fit.origin, parts))
-    )
+    X = _Shifted(parts, fit.origin.sum(0)) if isinstance(parts, Matrix) else Matrix(measured_from(fit.origin, parts))
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:

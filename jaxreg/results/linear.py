@@ -38,11 +38,7 @@ class LinearFit(Fit):
         if self.total_squares is None:
             return -self.bic / 2
         squares = self.deviance + (self.total_squares - self.deviance) / (1 + self.count)
-        misfit = (
-            (self.count - self.given.has_intercept) * xp.log(squares)
-            if noise_var is None
-            else squares / noise_var
-        )
+        misfit = (self.count - self.given.has_intercept) * xp.log(squares) if noise_var is None else squares / noise_var
         return -(self.df * xp.log1p(self.count) + misfit) / 2
 
     def _summary(self) -> list[str]:
@@ -68,9 +64,7 @@ class CoxFit(LinearFit):
     def survival(self, X: Any, times: Any, *, offset: Any = None) -> Array:
         """The chance that each row outlives each of `times`, `(m, len(times))`. A row of zeros gives the baseline."""
         times = as_array(times, "times").reshape(-1)
-        return self._at_rows(
-            _survival, X, self._offset(offset), times - self.time_origin[0] - self.time_origin[1]
-        )
+        return self._at_rows(_survival, X, self._offset(offset), times - self.time_origin[0] - self.time_origin[1])
 
 
 def _survival(fit: CoxFit, X: Matrix, offset: Array | None, times: Array) -> Array:

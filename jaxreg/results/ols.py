@@ -58,7 +58,8 @@ class OLSFit(CovarianceFit):
             *text.table(["(Intercept)", *names][start:], columns),
             f"Residual standard error: {number(self.sigma)} on {self.df_residual} degrees of freedom",
             f"Multiple R-squared: {number(self.r2)}, Adjusted R-squared: {number(self.adj_r2)}",
-            f"F-statistic: {number(self.f)} on {int(self.df)} and {self.df_residual} DF, p-value: {number(self.f_p_value)}",
+            f"F-statistic: {number(self.f)} on {int(self.df)} and {self.df_residual} DF, "
+            f"p-value: {number(self.f_p_value)}",
         ]
 
 

@@ -47,9 +47,7 @@ class Path(Node):
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             grid = (
-                {k: v[position] for k, v in self.grid.items()}
-                if isinstance(self.grid, dict)
-                else self.grid[position]
+                {k: v[position] for k, v in self.grid.items()} if isinstance(self.grid, dict) else self.grid[position]
             )
             return Path(grid, self.fits._map(lambda leaf: leaf[position]))
         if not is_traced(position):
@@ -68,9 +66,7 @@ class Path(Node):
         if name == "gcv" and hasattr(fits, "gcv"):
             return fits.gcv
         if not isinstance(fits, LinearFit):
-            raise ValueError(
-                f"criterion {name!r} is not defined for {type(self.model).__name__}; use cross_validate"
-            )
+            raise ValueError(f"criterion {name!r} is not defined for {type(self.model).__name__}; use cross_validate")
         if noise_var is not None and not self.model.response.shifts_with_y:
             raise ValueError("noise_var has no meaning for this family; leave it out")
         if noise_var is not None and not is_traced(noise_var) and not np.all(np.asarray(noise_var) > 0):
@@ -78,9 +74,7 @@ class Path(Node):
         xp, size = namespace(fits.deviance, noise_var), fits.df + self.model.has_intercept
         with np.errstate(divide="ignore", invalid="ignore"):
             if name == "gcv":
-                return xp.where(
-                    size < fits.count, fits.deviance / fits.count / (1 - size / fits.count) ** 2, np.inf
-                )
+                return xp.where(size < fits.count, fits.deviance / fits.count / (1 - size / fits.count) ** 2, np.inf)
             if name == "evidence":
                 return -fits._log_evidence(noise_var)
             if not self.model.response.shifts_with_y:
@@ -89,9 +83,7 @@ class Path(Node):
                 noise_var = _noise_of_largest(fits, size, name)
                 if name != "cp":
                     return getattr(fits, name) + 0 * noise_var
-            return (
-                fits.deviance / noise_var - fits.count + (xp.log(fits.count) if name == "bic" else 2) * size
-            )
+            return fits.deviance / noise_var - fits.count + (xp.log(fits.count) if name == "bic" else 2) * size
 
     def select(self, criterion: str, noise_var: Any = None) -> Fit:
         """The best point by `"aic"`, `"bic"`, `"cp"`, `"gcv"` or `"evidence"`."""
@@ -114,9 +106,7 @@ class Path(Node):
             columns = self.fits.settings | {
                 name: getattr(self.fits, name, None) for name in ("df", "deviance") if not self.fits.is_costly
             }
-            lines += text.table(
-                [str(i) for i in shown], {k: v[shown] for k, v in columns.items() if np.ndim(v) == 1}
-            )
+            lines += text.table([str(i) for i in shown], {k: v[shown] for k, v in columns.items() if np.ndim(v) == 1})
         return "\n".join(lines)
 
 

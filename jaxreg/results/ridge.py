@@ -17,9 +17,7 @@ class Hat(Node):
 
     def at(self, lam: Array) -> Array:
         return (
-            contract(
-                "...r,rm->...m", divide(self.data > 0, self.data + lam[..., None] * self.prior), self.squares
-            )
+            contract("...r,rm->...m", divide(self.data > 0, self.data + lam[..., None] * self.prior), self.squares)
             + self.base
         )
 

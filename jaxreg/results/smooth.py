@@ -105,12 +105,11 @@ class LocalFit(UncertainFit):
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         predictions = super().predict(X, offset=offset, link=link)
-        if (
-            not is_traced(predictions)
-            and np.all(self.converged)
-            and (lost := int(np.isnan(predictions).sum()))
-        ):
-            message = f"{lost} predictions are NaN: X is missing there, or too few rows are in reach; widen the window or lower degree"
+        if not is_traced(predictions) and np.all(self.converged) and (lost := int(np.isnan(predictions).sum())):
+            message = (
+                f"{lost} predictions are NaN: X is missing there, or too few rows are in reach; "
+                "widen the window or lower degree"
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return predictions
 

@@ -1,6 +1,6 @@
 """Small pieces of the printed summaries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,18 +15,13 @@ MAX_ROWS = 12
 def printable(tree: Any) -> bool:
     """Whether every leaf is a known number; inside a transform they may be tracers, shapes or axes."""
     return all(
-        isinstance(leaf, np.ndarray | np.generic | jax.Array) and not is_traced(leaf)
-        for leaf in jax.tree.leaves(tree)
+        isinstance(leaf, np.ndarray | np.generic | jax.Array) and not is_traced(leaf) for leaf in jax.tree.leaves(tree)
     )
 
 
 def number(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic | jax.Array | float) and not is_traced(value):
-        return (
-            f"{float(value):.4g}"
-            if np.ndim(value) == 0
-            else f"<{'x'.join(map(str, np.shape(value)))} values>"
-        )
+        return f"{float(value):.4g}" if np.ndim(value) == 0 else f"<{'x'.join(map(str, np.shape(value)))} values>"
     if type(value) is tuple:
         return f"({', '.join(map(number, value))})" if len(value) <= 6 else f"<{len(value)} values>"
     return repr(value)
@@ -45,16 +40,12 @@ def column_names(names: Sequence[str] | None, count: int) -> list[str]:
     return [f"x{j}" for j in range(count)] if names is None else list(names)
 
 
-def table(labels: Sequence[str], columns: dict[str, Sequence[Any]]) -> list[str]:
+def table(labels: Sequence[str], columns: Mapping[str, Sequence[Any]]) -> list[str]:
     """Rows of right-aligned cells under a header, after a left-aligned label."""
-    cells = [
-        [name, *(v if isinstance(v, str) else number(v) for v in values)] for name, values in columns.items()
-    ]
+    cells = [[name, *(v if isinstance(v, str) else number(v) for v in values)] for name, values in columns.items()]
     rows, widths = ["", *labels], [max(map(len, column)) for column in cells]
     label_width = max(map(len, rows))
     return [
-        "  ".join(
-            [label.ljust(label_width), *(column[i].rjust(w) for column, w in zip(cells, widths))]
-        ).rstrip()
+        "  ".join([label.ljust(label_width), *(column[i].rjust(w) for column, w in zip(cells, widths))]).rstrip()
         for i, label in enumerate(rows)
     ]

@@ -39,13 +39,9 @@ class GivenKnots(Node):
         )
         edges = jnp.concatenate([low[None], knots, high[None]])
         widths = jnp.diff(edges)[:, None]
-        bends = bspline_rows(
-            (edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2
-        )
+        bends = bspline_rows((edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2)
         bends = jnp.pad(bends[:, 1:-1], ((0, 0), (0, 2)))
-        spline = cls(
-            x, weights, y, edges, None, contract("gi,gj->ij", bends * jnp.repeat(widths / 2, 2, 0), bends)
-        )
+        spline = cls(x, weights, y, edges, None, contract("gi,gj->ij", bends * jnp.repeat(widths / 2, 2, 0), bends))
         size = min(len(x), max(_ENTRIES_AT_ONCE // len(edges), 64))
 
         @jax.checkpoint
@@ -53,14 +49,8 @@ class GivenKnots(Node):
             rows = jnp.column_stack([spline._rows(chunk[0]), chunk[2]])
             return total + contract("mi,mj->ij", rows * chunk[1][:, None], rows), None
 
-        chunks = (
-            jnp.pad(jnp.stack([x, weights, y]), ((0, 0), (0, -len(x) % size)))
-            .reshape(3, -1, size)
-            .swapaxes(0, 1)
-        )
-        return spline._with(
-            products=jax.lax.scan(add_chunk, jnp.zeros((len(edges) + 3,) * 2, x.dtype), chunks)[0]
-        )
+        chunks = jnp.pad(jnp.stack([x, weights, y]), ((0, 0), (0, -len(x) % size))).reshape(3, -1, size).swapaxes(0, 1)
+        return spline._with(products=jax.lax.scan(add_chunk, jnp.zeros((len(edges) + 3,) * 2, x.dtype), chunks)[0])
 
     def _rows(self, x: Array) -> Array:
         """A constant and a line stand in for the two end B-splines, so that the penalty is exactly 0 on them."""
@@ -78,9 +68,7 @@ class GivenKnots(Node):
         return in_chunks(of_chunk, len(x), _ENTRIES_AT_ONCE // len(self.edges))
 
     def at_rows(self, roughness: Array) -> tuple[Array, Array, Array]:
-        leverage = self.weights * self._through(
-            self._whitener(roughness), self.x, lambda rows: (rows**2).sum(-1)
-        )
+        leverage = self.weights * self._through(self._whitener(roughness), self.x, lambda rows: (rows**2).sum(-1))
         return self.y - self.curve(roughness, self.x), leverage, 1 - leverage
 
     def curve(self, roughness: Array, x: Array, order: int = 0) -> Array:

@@ -43,15 +43,11 @@ class _Window(NamedTuple):
 
 def _exponents(dimensions: int, degree: int) -> list[tuple[int, ...]]:
     """Monomials by rising degree, each as the columns that it multiplies."""
-    return [
-        term
-        for k in range(degree + 1)
-        for term in itertools.combinations_with_replacement(range(dimensions), k)
-    ]
+    return [term for k in range(degree + 1) for term in itertools.combinations_with_replacement(range(dimensions), k)]
 
 
 def _monomials(offsets: Array, degree: int) -> Array:
-    terms = {(): jnp.ones_like(offsets[..., 0])}
+    terms: dict[tuple[int, ...], Array] = {(): jnp.ones_like(offsets[..., 0])}
     for term in _exponents(offsets.shape[-1], degree)[1:]:
         terms[term] = terms[term[:-1]] * offsets[..., term[-1]]
     return jnp.stack(list(terms.values()), -1)
@@ -68,9 +64,7 @@ class LocalSmoother(Node):
     degree: int = static()
     robustness: Array | None = None
 
-    def at(
-        self, queries: Array, *, errors: bool = False, own: Array | None = None, ordered: bool = False
-    ) -> Estimates:
+    def at(self, queries: Array, *, errors: bool = False, own: Array | None = None, ordered: bool = False) -> Estimates:
         """Estimates at `queries (m, d)`. `own (m,)` names a row to leave out of each."""
         m = len(queries)
         if not m:
@@ -81,9 +75,7 @@ class LocalSmoother(Node):
         windows = index(self._windows(queries, own), order[chunk_indices(m, even_size(m, _BLOCK))])
         estimates = join(each(jax.checkpoint(lambda window: self._block(window, errors)), windows), m)
         if not ordered:
-            estimates = index(
-                estimates, jnp.zeros(m, order.dtype).at[order].set(jnp.arange(m, dtype=order.dtype))
-            )
+            estimates = index(estimates, jnp.zeros(m, order.dtype).at[order].set(jnp.arange(m, dtype=order.dtype)))
         return estimates._replace(value=jnp.where(known, estimates.value, jnp.nan))
 
     def at_own_rows(self, errors: bool = False) -> Estimates:
@@ -103,9 +95,9 @@ class LocalSmoother(Node):
         wanted = jnp.minimum(wanted, live.sum())
         queries = queries / self.divisor
         if self.X.shape[1] == 1:
-            found = jax.vmap(
-                lambda k: kth_on_line(queries[:, 0], self.X[:, 0] / self.divisor, live, k), out_axes=1
-            )(wanted)
+            found = jax.vmap(lambda k: kth_on_line(queries[:, 0], self.X[:, 0] / self.divisor, live, k), out_axes=1)(
+                wanted
+            )
         else:
 
             @jax.checkpoint
@@ -136,17 +128,13 @@ class LocalSmoother(Node):
             len(_exponents(self.X.shape[1], self.degree)),
         )
         reach = window.width * (1 + 8 * epsilon(centre))
-        reach = (
-            jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else reach
-        )
+        reach = jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else reach
         low, high = lax.stop_gradient(((window.at[:, :1] - reach).min(), (window.at[:, :1] + reach).max()))
         tiles = chunk_indices(n, size)
         fresh = np.arange(tiles.size).reshape(tiles.shape) < n
         tiled = index((self.X / self.divisor, self._used_weights, self.weights, self.y), tiles)
 
-        def of_tile(
-            rows: Array, used: Array, prior: Array, y: Array, positions: Array, fresh: Array
-        ) -> list[Array]:
+        def of_tile(rows: Array, used: Array, prior: Array, y: Array, positions: Array, fresh: Array) -> list[Array]:
             kernel, used = self._kernel(window, rows, positions), used * fresh
             terms = _monomials(jnp.where(used[:, None] > 0, rows - centre, 0) / scale, 2 * self.degree)
             sums = [
@@ -158,8 +146,7 @@ class LocalSmoother(Node):
             ]
             if errors:
                 sums += [
-                    contract("bm,mf->bf", kernel**2, w[:, None] * terms)
-                    for w in (used * divide(used, prior), used**2)
+                    contract("bm,mf->bf", kernel**2, w[:, None] * terms) for w in (used * divide(used, prior), used**2)
                 ]
             return sums
 
@@ -175,9 +162,7 @@ class LocalSmoother(Node):
 
         return scan(add_tile, empty, jnp.arange(len(tiles)))[0]
 
-    def _solve(
-        self, window: _Window, sums: list[Array], centre: Array, scale: Array
-    ) -> tuple[Estimates, Array]:
+    def _solve(self, window: _Window, sums: list[Array], centre: Array, scale: Array) -> tuple[Estimates, Array]:
         """The estimates, and the least share that any monomial keeps after the lower ones are taken out."""
         small, large = (_exponents(self.X.shape[1], k) for k in (self.degree, 2 * self.degree))
         pairs = np.array([[large.index(tuple(sorted(a + b))) for b in small] for a in small])
@@ -186,21 +171,19 @@ class LocalSmoother(Node):
         own = _monomials((window.at - centre) / scale, self.degree) * wanted
         whiten = whitener(products, 200 * epsilon(own))
         gain = (whiten * (whiten * own[:, None]).sum(-1, keepdims=True)).sum(1)
-        kept = divide(
-            1, jnp.diagonal(whiten, axis1=1, axis2=2) ** 2 * jnp.diagonal(products, axis1=1, axis2=2)
-        )
+        kept = divide(1, jnp.diagonal(whiten, axis1=1, axis2=2) ** 2 * jnp.diagonal(products, axis1=1, axis2=2))
         # Where a monomial was dropped, the estimate stands only if it reproduces that monomial at the query.
-        missed = jnp.abs((products * gain[:, None]).sum(-1) - own) > np.sqrt(epsilon(own)) * (
-            1 + jnp.abs(own)
-        )
+        missed = jnp.abs((products * gain[:, None]).sum(-1) - own) > np.sqrt(epsilon(own)) * (1 + jnp.abs(own))
         mark = jnp.where((missed & (kept == 0)).any(-1), jnp.nan, 0)
-        ratios = [(gain * (part[:, pairs] * gain[:, None]).sum(-1)).sum(-1) + mark for part in sums[1:]] or [
+        variance_ratio, squares = [
+            (gain * (part[:, pairs] * gain[:, None]).sum(-1)).sum(-1) + mark for part in sums[1:]
+        ] or [
             None,
             None,
         ]
         value, leverage = (gain * sums[0][:, len(large) :]).sum(-1) + mark, (gain * own).sum(-1)
         frame = (jnp.broadcast_to(part, window.at.shape) for part in (centre, scale))
-        return Estimates(value, leverage, *ratios, gain, *frame), jnp.where(wanted, kept, 1).min()
+        return Estimates(value, leverage, variance_ratio, squares, gain, *frame), jnp.where(wanted, kept, 1).min()
 
     def _block(self, window: _Window, errors: bool) -> Estimates:
         progress.checkpoint()
@@ -228,14 +211,10 @@ class LocalSmoother(Node):
                 return (centre + scale * shift, scale * root(jnp.maximum(square - shift**2, 1e-4))), None
 
             size = jnp.maximum(still.width, still.nearest)[0]
-            frame = lax.scan(
-                recentre, (still.at[0], jnp.where(size > 0, size, 1) + 0 * still.at[0]), length=2
-            )[0]
+            frame = lax.scan(recentre, (still.at[0], jnp.where(size > 0, size, 1) + 0 * still.at[0]), length=2)[0]
             return index(self._solve(window, self._sums(window, *frame, errors, depth), *frame)[0], 0)
 
-        return if_any(
-            ~(kept > (1e-5 if double else 1e-2)), lambda: jax.vmap(alone)(window), lambda: estimates
-        )
+        return if_any(~(kept > (1e-5 if double else 1e-2)), lambda: jax.vmap(alone)(window), lambda: estimates)
 
     def _scaled_residuals(self) -> tuple[Array, Array, Array]:
         """The fitted values, the residuals over six times their median size, and whether that median is 0."""
@@ -251,16 +230,10 @@ class LocalSmoother(Node):
             _, scaled, settled = self._with(robustness=robustness)._scaled_residuals()
             size = jnp.abs(scaled)
             # The floor leaves a window whose rows are all outliers with its plain fit.
-            bisquare = jnp.where(
-                size > 0.999, epsilon(size) ** 0.8, jnp.where(size > 0.001, (1 - scaled**2) ** 2, 1)
-            )
+            bisquare = jnp.where(size > 0.999, epsilon(size) ** 0.8, jnp.where(size > 0.001, (1 - scaled**2) ** 2, 1))
             return jnp.where(settled, robustness, bisquare), None
 
-        return (
-            self._with(robustness=lax.scan(refit, jnp.ones_like(self.y), length=refits)[0])
-            if refits
-            else self
-        )
+        return self._with(robustness=lax.scan(refit, jnp.ones_like(self.y), length=refits)[0]) if refits else self
 
     def pseudo_values(self) -> Array:
         """A response whose plain residuals estimate the noise of the robust fit."""

@@ -29,25 +29,17 @@ class Spline(Node):
         gaps = jnp.diff(lax.cummax(jnp.where(live, frozen, low)))
         distinct = (gaps > 0).sum() + 1
         unit = jnp.exp(divide(jnp.log(jnp.where(gaps > 0, gaps, 1)).sum(), distinct - 1))
-        solver = (
-            EveryKnot(x / unit, weights, y)
-            if knots is None
-            else GivenKnots.of(x / unit, weights, y, knots / unit)
-        )
+        solver = EveryKnot(x / unit, weights, y) if knots is None else GivenKnots.of(x / unit, weights, y, knots / unit)
         return cls(solver, unit, live.sum().astype(x.dtype), distinct, gaps.sum() / unit)
 
     def _roughness(self, lam: Array) -> Array:
-        limit = (
-            1e30 if lam.dtype == np.float64 else 1e12
-        )  # beyond this the spline interpolates to the last digit
+        limit = 1e30 if lam.dtype == np.float64 else 1e12  # beyond this the spline interpolates to the last digit
         return 1 / jnp.maximum(self.count * (lam / self.unit / self.unit / self.unit), 1 / limit)
 
     def log_lam_range(self) -> tuple[Array, Array]:
         """From nearly interpolating to nearly straight."""
         finest = (
-            1.0
-            if isinstance(self.solver, EveryKnot)
-            else jnp.diff(lax.stop_gradient(self.solver.edges)).mean() / 2
+            1.0 if isinstance(self.solver, EveryKnot) else jnp.diff(lax.stop_gradient(self.solver.edges)).mean() / 2
         )
         unit = 3 * jnp.log(self.unit)
         low = unit + jnp.log(1e-2 * finest**3 * jnp.maximum(finest / self.extent, 1 / self.distinct) / 5)
@@ -63,8 +55,7 @@ class Spline(Node):
         return {
             "df": jnp.where(live, leverage, 0).sum(),
             "gcv": squares / left * (self.count / left),
-            "loo": (weights * (jnp.where(live, residual, 0) / jnp.where(live, slack, 1)) ** 2).sum()
-            / self.count,
+            "loo": (weights * (jnp.where(live, residual, 0) / jnp.where(live, slack, 1)) ** 2).sum() / self.count,
             "deviance": squares,
             "sigma": jnp.sqrt(squares / left),
             "leverage": jnp.where(live, leverage, 0),

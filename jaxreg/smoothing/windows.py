@@ -30,9 +30,7 @@ def kth_on_line(queries: Array, x: Array, live: Array, k: Array) -> Array:
     """For rising x, the k nearest live rows are a run: the first whose midpoint with the next row is past the query."""
     count, position = live.sum(), jnp.arange(len(x))
     packed = x[jnp.nonzero(live, size=len(x))[0]]
-    middles = jnp.where(
-        position + k < count, (packed + packed[jnp.minimum(position + k, len(x) - 1)]) / 2, jnp.inf
-    )
+    middles = jnp.where(position + k < count, (packed + packed[jnp.minimum(position + k, len(x) - 1)]) / 2, jnp.inf)
     first = jnp.searchsorted(lax.stop_gradient(middles), lax.stop_gradient(queries))
     return jnp.maximum(queries - packed[first], packed[first + k - 1] - queries)
 

@@ -65,9 +65,7 @@ class ActiveBasis(Node):
         """Without column j: reflect the one direction that needs it into the last row, and clear that row."""
         last, needs = self.size - 1, self.table[:, j] * wanted
         mirror = needs.at[last].add(jnp.where(needs[last] < 0, -1, 1) * root((needs**2).sum()))
-        table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract(
-            "r,rp->p", mirror, self.table
-        )
+        table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, self.table)
         table = table.at[last].multiply(~wanted)
         active = self.active & ~((jnp.arange(len(self.active)) == j) & wanted)
         along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.right]) * active, table)

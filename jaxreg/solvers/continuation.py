@@ -64,9 +64,7 @@ class Trail(Node):
         unknown = jnp.full_like(start.point.level, jnp.inf)
         return cls(start, unknown, start.point.coef, start.point.gradient, unknown)
 
-    def follow(
-        self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy
-    ) -> tuple[Solved, "Trail"]:
+    def follow(self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "Trail"]:
         """Solve the next block, whose lam should carry on falling."""
         lam = penalty.lam + jnp.zeros_like(self.lam)
         lost = (self.latest.status > 0) | (lam[:, :1] > self.lam)
@@ -78,12 +76,8 @@ class Trail(Node):
         coef = penalty.feasible(jnp.where(coef * point.coef > 0, coef, 0))
         gradient = point.gradient + reach * (point.gradient - trail.earlier_gradient)
         start = widen(trail.latest, lam.shape[1])
-        solved = minimise(
-            loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient)
-        )
-        return solved, Trail(
-            index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam
-        )
+        solved = minimise(loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient))
+        return solved, Trail(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam)
 
 
 def meet_bound(

@@ -58,9 +58,7 @@ def leaps_and_bounds(
         )
         live = (floor + jnp.arange(_NODES) < tree.height) & promising(tree.explained, fixed, size, bound)
         order, inside = jnp.argsort(keys, -1), place < (size * live)[:, None]
-        block = jnp.where(
-            inside[:, None] & inside[:, :, None], gram[order[:, :, None], order[:, None]], identity
-        )
+        block = jnp.where(inside[:, None] & inside[:, :, None], gram[order[:, :, None], order[:, None]], identity)
         inverse = solve_triangular(
             jnp.linalg.cholesky(block, symmetrize_input=False),
             jnp.broadcast_to(identity, block.shape),
@@ -96,11 +94,11 @@ def leaps_and_bounds(
             size[parent] - 1,
             child_bound.reshape(-1)[chosen],
         )
-        stack = (
+        keys, fixed, size, bound = (
             lax.dynamic_update_slice_in_dim(a, b, floor, 0)
             for a, b in zip((tree.keys, tree.fixed, tree.size, tree.bound), children)
         )
-        return _Tree(*stack, floor + born.sum(dtype=np.int32), explained, best, tree.turn + 1)
+        return _Tree(keys, fixed, size, bound, floor + born.sum(dtype=np.int32), explained, best, tree.turn + 1)
 
     capacity = _NODES * p * (p // 2 + 3)
     keys = jnp.zeros((capacity, p), np.float32).at[0].set(first.astype(np.float32))
@@ -162,8 +160,6 @@ def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
         explained = (scores**2).sum(-1) + gain.max(-1)
         winner = explained.argmax()
         mask = jnp.zeros(p, bool).at[rest[winner]].set(True).at[gain[winner].argmax()].set(True)
-        return jnp.maximum(explained[winner], state[0]), jnp.where(
-            explained[winner] > state[0], mask, state[1]
-        )
+        return jnp.maximum(explained[winner], state[0]), jnp.where(explained[winner] > state[0], mask, state[1])
 
     return lax.fori_loop(0, -(-total // batch), try_batch, (jnp.array(-1, gram.dtype), jnp.zeros(p, bool)))[1]

@@ -22,9 +22,7 @@ class Search(Node):
 
     def grow(self, basis: ActiveBasis, wanted: Array = True) -> ActiveBasis:
         """With a forced column that is still out, or else the one that lowers the error most."""
-        gain = jnp.where(
-            self.forced, jnp.inf, divide((self.products - basis.solution) ** 2, 1 - basis.squares)
-        )
+        gain = jnp.where(self.forced, jnp.inf, divide((self.products - basis.solution) ** 2, 1 - basis.squares))
         can_join = basis.can_join(self.alive)
         j = jnp.where(can_join, gain, -1).argmax()
         return basis.add(self.gram, j, self.products[j], wanted & can_join[j] & (basis.size < self.rank))
@@ -38,9 +36,7 @@ class Search(Node):
         return (coef * self.products).sum(-1)
 
     def filled(self, size: int) -> ActiveBasis:
-        return lax.fori_loop(
-            0, size, lambda _, basis: self.grow(basis), ActiveBasis.empty(size, self.products)
-        )
+        return lax.fori_loop(0, size, lambda _, basis: self.grow(basis), ActiveBasis.empty(size, self.products))
 
     def forward(self, most: int, swaps: bool = False) -> Array:
         def swap(state: tuple[ActiveBasis, Array]) -> tuple[ActiveBasis, Array]:
@@ -51,7 +47,7 @@ class Search(Node):
                 self.explained(swapped.coef) > self.explained(basis.coef) * (1 + 64 * epsilon(basis.coef))
             )
 
-        def next_size(basis: ActiveBasis, _: None) -> tuple[ActiveBasis, Array]:
+        def next_size(basis: ActiveBasis, _: Array | None) -> tuple[ActiveBasis, Array]:
             basis = self.grow(basis)
             if swaps:
                 basis, _ = lax.while_loop(lambda state: any_lane(state[1]), swap, (basis, True))

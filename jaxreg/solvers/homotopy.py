@@ -30,11 +30,12 @@ class _Walk(Node):
 
 
 def walk(
-    kind: str,
     gram: Gram,
     products: Array,
     price: Array,
     rank: Array,
+    *,
+    kind: str,
     stop: Array,
     sizes: tuple[int, int],
     traced_through: bool,
@@ -62,9 +63,7 @@ def walk(
         distance = to_join.min(0)
         if kind != "lar":
             backwards = basis.active & (direction * basis.right < 0)
-            distance = jnp.where(
-                backwards, divide(jnp.abs(s.coef), jnp.abs(direction)) * (kind == "lasso"), distance
-            )
+            distance = jnp.where(backwards, divide(jnp.abs(s.coef), jnp.abs(direction)) * (kind == "lasso"), distance)
         j = distance.argmin()
         ends = distance[j] >= s.lam - tie
         move, leaves = jnp.where(ends, s.lam, distance[j]), basis.active[j] & ~ends

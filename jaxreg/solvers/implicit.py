@@ -29,9 +29,7 @@ def differentiable(
 
 def _tangents(primals: Any, tangents: Any) -> Any:
     loss, penalty, _, stiffness = primals
-    coef, level, fitted = differentiable(
-        *primals
-    )  # through the rule again, so that second derivatives hold too
+    coef, level, fitted = differentiable(*primals)  # through the rule again, so that second derivatives hold too
     frozen_loss, frozen_penalty, frozen_coef, frozen_level = lax.stop_gradient((loss, penalty, coef, level))
     point = frozen_loss.at(frozen_coef, frozen_level)
     surroundings = frozen_loss.around(point, precise=True)
@@ -46,9 +44,7 @@ def _tangents(primals: Any, tangents: Any) -> Any:
             None if fitted is None else at.fitted,
         )
 
-    push, direct = _jvp_of_perturbed(
-        lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2]
-    )
+    push, direct = _jvp_of_perturbed(lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2])
     _, respond = jax.linearize(lambda coef: proximal_step(coef, loss, penalty), coef)
     solve, solve_transposed = _solvers(frozen_loss, frozen_penalty, point, step)
     change = lax.custom_linear_solve(lambda v: v - respond(v)[0], push, solve, solve_transposed)
@@ -60,10 +56,9 @@ differentiable.defjvp(_tangents, symbolic_zeros=True)
 
 def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
     """A directional derivative that spends nothing on inputs that hold still, as X mostly does."""
+    structure: Any
     leaves, structure = jax.tree.flatten(inputs)
-    moving = {
-        i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)
-    }
+    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)}
 
     def of_moving(values: dict[int, Array]) -> Any:
         return function(structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))

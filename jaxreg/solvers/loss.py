@@ -105,29 +105,19 @@ class GramLoss(Loss):
     def of(cls, columns: Columns, spread: Array, steps: Steps, y: Array) -> Self:
         mean, mean_square, products = columns.against(y)
         mean_square = mean_square[:, None, None]
-        return cls(
-            columns, spread, steps, root(mean_square), products[:, None], mean[:, None, None], mean_square
-        )
+        return cls(columns, spread, steps, root(mean_square), products[:, None], mean[:, None, None], mean_square)
 
     def last(self) -> Self:
-        return (
-            super()
-            .last()
-            ._with(products=self.products[-1:], mean=self.mean[-1:], mean_square=self.mean_square[-1:])
-        )
+        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], mean_square=self.mean_square[-1:])
 
     def at(self, coef: Array, level: Array | None = None) -> Point:
-        gradient = self.spread * (
-            contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products
-        )
+        gradient = self.spread * (contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products)
         return Point(coef, gradient, self.mean + jnp.zeros_like(inner(coef, coef)))
 
     def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
         steps = self.steps_for(precise)
         gram = steps.gram
-        unit = in_range(
-            lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise
-        )
+        unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
         hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), steps.spikes)
         return Surroundings(
             lambda _: Expansion(hessian, lambda _: None), lambda coef, _: self.at(coef), hessian.strength

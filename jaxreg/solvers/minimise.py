@@ -4,6 +4,8 @@ Each round models the loss as a quadratic on a working set, minimises that, and 
 optimality violation on all columns, in the data's own precision. Only that measure ends a solve.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.descent import Iterate, descend
 from jaxreg.solvers.loss import Loss, Point, Surroundings
 from jaxreg.solvers.newton import newton_step
-from jaxreg.solvers.working_set import WorkingSet
+from jaxreg.solvers.working_set import Layout, WorkingSet
 
 _MAX_ROUNDS = 300
 _POOLED_ROUNDS = 5
@@ -59,37 +61,30 @@ def minimise(
     guess, expected_gradient = forecast or (start.point.coef, start.point.gradient)
 
     def violation(point: Point, subgradient: Array | None) -> Array:
-        worst = (
-            Iterate(point.coef, point.gradient, subgradient)
-            .violations(penalty, loss.spread)
-            .max(-1, keepdims=True)
-        )
+        worst = Iterate(point.coef, point.gradient, subgradient).violations(penalty, loss.spread).max(-1, keepdims=True)
         return worst if point.level_violation is None else worst + point.level_violation
 
     def score(coef: Array, gradient: Array) -> Array | None:
-        return (
-            jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / _MARGIN).max((0, 1)) if layouts else None
-        )
+        return jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / _MARGIN).max((0, 1)) if layouts else None
 
     def advance(s: _State) -> _State:
         progress.checkpoint()
         pooled = shortcut and shortcut._with(trusted=s.round < _POOLED_ROUNDS)
         surroundings = loss.around(s.point, accuracy.precise, s.damping, pooled)
         # A cold start admits columns gradually, since most early claims fade.
-        claims, admitted = 0, 0
+        claims = admitted = jnp.zeros((), int)
         if layouts:
             claims = (s.score > 1).sum()
             admitted = jnp.minimum(claims, 2 * jnp.isinf(s.score).sum() + 100)
 
         def work_on(working: WorkingSet) -> Any:
             ahead = None if forecast is None else guess
-            return _improve(
-                loss, penalty, surroundings, working, s, ahead, tolerance, claims > admitted, accuracy
-            )
+            return _improve(loss, penalty, surroundings, working, s, ahead, tolerance, claims > admitted, accuracy)
 
-        branches = [
-            lambda layout=layout: work_on(WorkingSet.of_best(s.score, admitted, layout)) for layout in layouts
-        ]
+        def in_layout(layout: Layout) -> Any:
+            return work_on(WorkingSet.of_best(s.score, admitted, layout))
+
+        branches: list[Callable[[], Any]] = [partial(in_layout, layout) for layout in layouts]
         level = most(sum(admitted > layout.capacity for layout in layouts))
         coef, subgradient, moved, stiffness, resolution, steps = lax.switch(
             level, branches or [lambda: work_on(WorkingSet(guess.shape[-1]))]
@@ -101,12 +96,8 @@ def minimise(
             if loss.may_run_off:
                 running = _runs_off(loss, penalty, s.point, point, s.violation, resolution)
                 status = jnp.maximum(status, status_where(running & ~kept, Status.UNBOUNDED))
-            point, subgradient, worst = select(
-                kept, (s.point, s.subgradient, s.violation), (point, subgradient, worst)
-            )
-            damping = jnp.where(
-                kept & ~s.done, jnp.maximum(8 * damping, surroundings.strength / 2), damping / 16
-            )
+            point, subgradient, worst = select(kept, (s.point, s.subgradient, s.violation), (point, subgradient, worst))
+            damping = jnp.where(kept & ~s.done, jnp.maximum(8 * damping, surroundings.strength / 2), damping / 16)
         stalled = (worst <= 64 * resolution) & (worst > s.violation / 2)
         status = jnp.maximum(status, status_where(~jnp.isfinite(worst), Status.OVERFLOW))
         done = s.done | (worst <= jnp.maximum(tolerance, 2 * resolution)) | stalled | (status > 0)
@@ -162,9 +153,7 @@ def _improve(
     hessian, fitted_move = surroundings.expand(working)
     penalty = penalty if working.columns is None else penalty.take(working.columns)
     coef = working.take(s.point.coef)
-    at = Iterate(
-        coef, working.take_in_use(s.point.gradient), penalty.slope(coef) if penalty.screens else s.subgradient
-    )
+    at = Iterate(coef, working.take_in_use(s.point.gradient), penalty.slope(coef) if penalty.screens else s.subgradient)
     if guess is not None:
         before = at
 
@@ -181,14 +170,10 @@ def _improve(
         budget = jnp.minimum(budget, 40 * (s.round + 1))
         step = 1 / (s.stiffness * hessian.strength * penalty.pool(hessian.spread**2))
         enough = jnp.maximum(tolerance, epsilon(coef) * loss.noise) / s.violation
-        reduction = jnp.maximum(
-            0.3 * enough, jnp.where(s.round < 2, 1e-3, 1e-7 if loss.is_quadratic else 1e-4)
-        )
+        reduction = jnp.maximum(0.3 * enough, jnp.where(s.round < 2, 1e-3, 1e-7 if loss.is_quadratic else 1e-4))
         at, steps = newton_step(hessian, penalty, at, step, reduction, ~s.done & ~incomplete & (s.round > 0))
     goal = jnp.where(s.done, jnp.inf, goal)
-    at, stiffness, resolution, more_steps = descend(
-        hessian, penalty, at, s.stiffness, goal, loss.noise, budget
-    )
+    at, stiffness, resolution, more_steps = descend(hessian, penalty, at, s.stiffness, goal, loss.noise, budget)
     subgradient = None if penalty.screens else at.subgradient
     moved = fitted_move(at.coef - coef)
     return working.put(at.coef), subgradient, moved, stiffness, resolution, steps + more_steps
@@ -206,16 +191,10 @@ def _overshot(loss: Loss, penalty: Penalty, before: Point, after: Point, subgrad
     return ~finite | (rise > rounding) | ((rise > -rounding) & (bend > 0) & (arrival > bend / 2))
 
 
-def _runs_off(
-    loss: Loss, penalty: Penalty, before: Point, after: Point, violation: Array, resolution: Array
-) -> Array:
+def _runs_off(loss: Any, penalty: Penalty, before: Point, after: Point, violation: Array, resolution: Array) -> Array:
     """Whether predictions still leap, at no cost in penalty, when the gradient has all but vanished."""
     leap = after.fitted + after.level - before.fitted - before.level
     leap = largest(jnp.where(loss.weights > 0, leap, 0))
     cost = penalty.value(after.coef) - penalty.value(before.coef)
     gain = violation * largest((after.coef - before.coef) * loss.spread)
-    return (
-        (violation < jnp.maximum(500 * resolution, 1e-9 * loss.noise))
-        & (leap > 0.5)
-        & (jnp.abs(cost) <= 0.1 * gain)
-    )
+    return (violation < jnp.maximum(500 * resolution, 1e-9 * loss.noise)) & (leap > 0.5) & (jnp.abs(cost) <= 0.1 * gain)

@@ -35,9 +35,7 @@ def conjugate_gradient(
         return solution + length * direction, residual, following, new_size, steps + 1
 
     start = (jnp.zeros_like(target), target, target, inner(target, target), 0)
-    solution, _, _, size, steps = lax.while_loop(
-        lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, start
-    )
+    solution, _, _, size, steps = lax.while_loop(lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, start)
     return solution, jnp.sqrt(size), steps
 
 
@@ -48,16 +46,12 @@ class ActiveSystem(NamedTuple):
     max_steps: Array
 
     @classmethod
-    def at(
-        cls, hessian: Quadratic, penalty: Penalty, point: Array, step: Array, coef: Array
-    ) -> "ActiveSystem":
+    def at(cls, hessian: Quadratic, penalty: Penalty, point: Array, step: Array, coef: Array) -> "ActiveSystem":
         """The system where `prox(point, step)` is `coef`."""
         scale = jnp.sqrt(step)
         _, jacobian = jax.linearize(lambda point: penalty.prox(point, step, coef), point)
         max_steps = 10 * (coef != 0).sum(-1).max() + 100
-        return cls(
-            lambda v: jacobian(scale * v) / scale, lambda v: scale * hessian(scale * v), scale, max_steps
-        )
+        return cls(lambda v: jacobian(scale * v) / scale, lambda v: scale * hessian(scale * v), scale, max_steps)
 
     def solve_active(self, force: Array, reduction: Array) -> tuple[Array, Array, Array]:
         """`J w` where `(J - J J + J H J) w = J force`; also whether it was reached, and the steps."""

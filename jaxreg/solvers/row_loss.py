@@ -59,9 +59,7 @@ class RowLoss(Loss):
     pools: bool = static()  # tall data: a step on a p x p matrix is far cheaper than one on the rows
 
     @classmethod
-    def of(
-        cls, columns: Columns, spread: Array, steps: Steps, family: Family, target: Target, pools: bool
-    ) -> Self:
+    def of(cls, columns: Columns, spread: Array, steps: Steps, family: Family, target: Target, pools: bool) -> Self:
         weights = columns.training.row_weights()[:, None]
         offset = jnp.zeros((), weights.dtype) if target.offset is None else target.offset
         loss = cls(columns, spread, steps, None, family, family.arrange(target.y), offset, weights, pools)
@@ -70,9 +68,7 @@ class RowLoss(Loss):
         level = frozen._best_level(nothing)
         rows = frozen._rows(nothing, level)
         noise = root(inner(divide(rows.residual, frozen.weights), rows.residual))
-        return loss._with(
-            noise=noise if family.shifts_with_y else noise + rows.strength * (1 + jnp.abs(level))
-        )
+        return loss._with(noise=noise if family.shifts_with_y else noise + rows.strength * (1 + jnp.abs(level)))
 
     @property
     def is_quadratic(self) -> bool:
@@ -117,9 +113,7 @@ class RowLoss(Loss):
             total = self._rows(fitted, level).residual.sum(-1, keepdims=True)
             return jnp.where(self.has_solution(), jnp.nan_to_num(total, nan=1), 0), None
 
-        stride = (
-            inner(self.weights, jnp.abs(self.y - self.offset - guess)) if self.family.shifts_with_y else 1
-        )
+        stride = inner(self.weights, jnp.abs(self.y - self.offset - guess)) if self.family.shifts_with_y else 1
         return find_root(slope, guess, stride=stride)[0]
 
     def at(self, coef: Array, level: Array | None = None) -> Point:
@@ -139,9 +133,7 @@ class RowLoss(Loss):
         value = self.family.total(self.y, fitted + level + self.offset, self.weights)
         # By Cauchy-Schwarz, this also bounds what the intercept's error adds to any column's gradient.
         reach = root(inner(divide(rows.tilt, self.weights), rows.tilt)) * self._has_level
-        return Point(
-            coef, gradient, level, fitted, value, jnp.abs(rows.residual.sum(-1, keepdims=True)) * reach
-        )
+        return Point(coef, gradient, level, fitted, value, jnp.abs(rows.residual.sum(-1, keepdims=True)) * reach)
 
     def shortcut(self, point: Point, accuracy: Accuracy) -> PooledHessian | None:
         if accuracy.precise or not self.pools:
@@ -179,17 +171,11 @@ class RowLoss(Loss):
                 alive = own > 0
 
                 def pooled() -> Array:
-                    return (
-                        contract("kbp,pq->kbq", (v * alive).astype(np.float32), shortcut.matrix)
-                        * strength
-                        * alive
-                    )
+                    return contract("kbp,pq->kbq", (v * alive).astype(np.float32), shortcut.matrix) * strength * alive
 
                 return if_any(~shortcut.trusted, lambda: on_rows(v), pooled)
 
-            spikes = steps.spikes and steps.spikes._with(
-                directions=working.take_in_use(steps.spikes.directions)
-            )
+            spikes = steps.spikes and steps.spikes._with(directions=working.take_in_use(steps.spikes.directions))
             hessian = Quadratic(in_range(unit, size), spread, strength, spikes)
             return Expansion(hessian, lambda move: in_range(times, size)(move * spread * own))
 

@@ -20,9 +20,10 @@ from jaxreg.solvers.triangular import digits_to_spare, triangular_root, unit_row
 
 
 class Spectrum(Node):
-    """Directions in which both the data and the penalty are diagonal. Direction i shrinks by `data / (data + lam * prior)`.
+    """Directions in which both the data and the penalty are diagonal.
 
-    With Gram matrices the directions are coefficients of unit columns; without, they are unit vectors of rows.
+    Each shrinks by `data / (data + lam * prior)`. With Gram matrices the directions are coefficients of unit
+    columns; without, they are unit vectors of rows.
     """
 
     directions: Array  # (K, r, p or n)
@@ -41,9 +42,7 @@ class Spectrum(Node):
         rank = columns.training.counts() - columns.centred
 
         def of_fold(fold: Array) -> tuple[Array, ...]:
-            return _decompose(
-                columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam
-            )
+            return _decompose(columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam)
 
         directions, data, prior, delicate = each(of_fold, jnp.arange(len(reach)))
         return cls(directions, data, prior, reach, free if may_be_free else None, delicate)
@@ -77,13 +76,9 @@ class Spectrum(Node):
             rows = unit_rows(columns, fold, None)
             loadings = contract("rn,np->rp", directions, rows)
             if self.free is not None:
-                overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(
-                    prior == 0, data
-                )
+                overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(prior == 0, data)
                 loadings -= contract("rs,sp->rp", overlap * prior[:, None], loadings)
-            return inner(loadings**2, divide(1, penalty[fold])) * prior[:, None], jnp.zeros_like(data)[
-                :, None
-            ]
+            return inner(loadings**2, divide(1, penalty[fold])) * prior[:, None], jnp.zeros_like(data)[:, None]
 
         data, prior = map(tangent_of, each(forms, jnp.arange(len(self.data))))
         return self._with(data=self.data + (self.data > 0) * data[..., 0], prior=self.prior + prior[..., 0])
@@ -158,14 +153,10 @@ def _eigen(
         if scale is None:
             left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(factor.T, mode="r").T, full_matrices=False)
             return left.T, jnp.where(singular > noise * singular[0], singular**2, 0)
-        order = jnp.argsort(
-            -scale
-        )  # LAPACK keeps the small values of a graded matrix if its large columns come first
+        order = jnp.argsort(-scale)  # LAPACK keeps the small values of a graded matrix if its large columns come first
         _, singular, right = jnp.linalg.svd(factor[order].T, full_matrices=False)
         directions = right[:, jnp.argsort(order)]
-        return directions, jnp.where(
-            singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0
-        )
+        return directions, jnp.where(singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0)
 
     vectors, values = if_any(
         delicate, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0))

@@ -29,9 +29,7 @@ def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int,
     def power_step(turn: Array, basis: Array) -> Array:
         image = hessian(basis)
         against = jnp.where(turn < _POWER_STEPS, image, basis)
-        return contract(
-            "krs,ksp->krp", whitener(contract("krp,ksp->krs", against, image), 100 * epsilon(image)), image
-        )
+        return contract("krs,ksp->krp", whitener(contract("krp,ksp->krs", against, image), 100 * epsilon(image)), image)
 
     return lax.fori_loop(0, _POWER_STEPS + 1, power_step, start)
 
@@ -55,9 +53,7 @@ class Spikes(Node):
 
         def invert() -> Array:
             weighted = (mobility * strength).astype(dtype)[:, :, None] * self.directions[:, None]
-            coupling = _project(
-                weighted.reshape(len(weighted), -1, weighted.shape[-1]), self.directions
-            ).reshape(shape)
+            coupling = _project(weighted.reshape(len(weighted), -1, weighted.shape[-1]), self.directions).reshape(shape)
             return _inverse(coupling + jnp.eye(rank, dtype=dtype)) * strength.astype(dtype)[..., None]
 
         return if_any(self.present, invert, lambda: jnp.zeros(shape, dtype))

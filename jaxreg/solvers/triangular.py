@@ -38,9 +38,7 @@ def _by_qr(columns: Columns, fold: Array) -> Array:
         return jnp.linalg.qr(jnp.concatenate([upper, unit_rows(columns, fold, chunk[0])]), mode="r"), None
 
     rows = contiguous_chunks(n, max(8 * p, 2048, columns.training.chunk_limit))
-    return scan(
-        add_rows, jnp.zeros((p, p), columns.X.dtype), (rows, jnp.zeros(1 if rows is None else len(rows)))
-    )[0]
+    return scan(add_rows, jnp.zeros((p, p), columns.X.dtype), (rows, jnp.zeros(1 if rows is None else len(rows))))[0]
 
 
 def triangular_root(columns: Columns, fold: Array) -> Array:

@@ -110,14 +110,13 @@ class WorkingSet(NamedTuple):
                 lambda: jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), unused),
             )
 
-        times, transposed = [], []
+        times: list[Callable[..., Array]] = []
+        transposed: list[Callable[..., Array]] = []
         for tier, width in enumerate(self.widths):
             block, padding = held(tier, width), ((0, 0), (0, 0), (0, len(columns) - width))
             times.append(lambda coef, block=block, width=width: block.times(coef[..., :width]))
             transposed.append(
-                lambda residual, block=block, padding=padding: jnp.pad(
-                    block.transposed_times(residual), padding
-                )
+                lambda residual, block=block, padding=padding: jnp.pad(block.transposed_times(residual), padding)
             )
         if len(columns) not in self.widths:
             times.append(lambda coef: X.times(self.put(coef)))

@@ -1,0 +1,42 @@
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import jaxreg
+
+PACKAGE = Path(jaxreg.__file__).parent
+LAYERS = [
+    "core", "extras", "data", "families", "penalties", "folds", "basis", "solvers", "smoothing", "results", "models",
+    "engine", "verbs", "tuning", "simulation", "formula", "plot", "sklearn", "__init__",
+]  # fmt: skip
+SHARED_BY_MODELS = {"base", "problem", "linear", "penalised", "spectral", "least_squares", "smoother"}
+
+
+def imports():
+    """Each module's imports from the package, as tuples of names below it."""
+    found = {}
+    for file in PACKAGE.rglob("*.py"):
+        nodes = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
+        names = [f"{node.module}.{alias.name}".split(".") for node in nodes for alias in node.names]
+        found[file.relative_to(PACKAGE).with_suffix("").parts] = {tuple(n[1:3]) for n in names if n[0] == "jaxreg"}
+    return found
+
+
+def test_imports_flow_one_way():
+    graph = imports()
+    graphlib.TopologicalSorter(graph).prepare()
+    for module, imported in graph.items():
+        for other in imported:
+            assert LAYERS.index(other[0]) <= LAYERS.index(module[0]), (module, other)
+            assert not (module[0] == other[0] == "models") or other[1] in SHARED_BY_MODELS, (module, other)
+
+
+def test_importing_loads_no_extra_and_changes_no_setting():
+    code = (
+        "import sys, jax; before = dict(jax.config.values); import jaxreg;"
+        "assert all(jax.config.values[name] == value for name, value in before.items());"
+        "assert not {'optax', 'pandas', 'sklearn', 'matplotlib', 'formulaic'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
