@@ -52,13 +52,14 @@ calls <- switch(arguments[2],
 
 best <- Inf
 for (call in calls) {
-  for (turn in 1:3) {
+  deadline <- Sys.time() + 2
+  for (turn in 1:10) {
     seconds <- system.time(result <- call())[["elapsed"]]
     if (seconds < best) {
       best <- seconds
       answer <- result
     }
-    if (seconds > 1) break
+    if (Sys.time() > deadline) break
   }
 }
 answer <- as.matrix(if (is.function(answer)) answer() else answer)

@@ -18,7 +18,7 @@ import numpy as np
 from jobs import JOBS
 
 HERE = Path(__file__).parent
-PATIENCE, START_UP_SECONDS = 2.3, 4  # a peer is stopped when it has taken this many times the fastest one's run
+PATIENCE, START_UP_SECONDS = 2.3, 6  # a peer is stopped when it has taken this many times the fastest one's run
 
 
 def launch(command, limit):

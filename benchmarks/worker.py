@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-REPEAT_SECONDS = 1.0
+REPEAT_SECONDS, MOST_REPEATS = 2.0, 10
 
 
 def peak_bytes():
@@ -27,11 +27,11 @@ def timed(call):
 
 
 def measure(call, compiles):
-    """The first time, the best of the repeats that fit in about a second, and the result."""
-    deadline = time.perf_counter() + REPEAT_SECONDS
+    """The first time, the best of the repeats that start within two seconds, and the result."""
+    started = time.perf_counter()
     first, result = timed(call)
-    times, deadline = ([], time.perf_counter() + REPEAT_SECONDS) if compiles else ([first], deadline)
-    while not times or time.perf_counter() < deadline:
+    times, started = ([], time.perf_counter()) if compiles else ([first], started)
+    while not times or (len(times) < MOST_REPEATS and time.perf_counter() < started + REPEAT_SECONDS):
         del result
         seconds, result = timed(call)
         times.append(seconds)

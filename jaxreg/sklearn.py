@@ -139,7 +139,8 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
         X, y = _validation.validate_data(self, X, y, **_INPUT)
         _multiclass.check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        counted = codes if np.shape(sample_weight) != codes.shape else codes[np.asarray(sample_weight) != 0]
+        weights = np.asarray(sample_weight)
+        counted = codes[weights != 0] if weights.shape == codes.shape else codes
         if len(np.unique(counted)) == 1:
             raise ValueError("y has only one class among the rows that count; a classifier needs at least two classes")
         return self._fit(

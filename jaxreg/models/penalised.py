@@ -243,7 +243,9 @@ class PenalisedProblem(LinearProblem):
             solved.status[..., 0],
             coef,
             level[..., 0],
-            penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)),
+            jnp.broadcast_to(
+                penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)[-1]), level.shape[:2]
+            ),  # only all rows report it
             None if fitted is None else fitted + centred_level,
             found=index(found, np.s_[..., 0]),
         )

@@ -43,11 +43,11 @@ def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array
     size = largest(null.point.gradient / loss.spread)
     if accuracy.tol is not None:
         # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
-        return jnp.where((lam == 0) & loss.may_run_off, 0, accuracy.tol * size)
+        return jnp.where((lam == 0) & loss.may_run_off, 0, 0.98 * accuracy.tol * size)
     if accuracy.precise:
         return jnp.zeros_like(size * lam)
     unit_lam = lam / jnp.maximum(divide(largest(null.point.gradient), size), 1)
-    return jnp.minimum(SWEEP_TOL * size, SWEEP_TOL_OF_LAM * unit_lam)
+    return 0.98 * jnp.minimum(SWEEP_TOL * size, SWEEP_TOL_OF_LAM * unit_lam)  # room for rounding in the check
 
 
 class Trail(Node):

@@ -37,7 +37,7 @@ class Surroundings(NamedTuple):
     """The loss around one point: how to model it, and how to evaluate it after a move."""
 
     expand: Callable[[WorkingSet], Expansion]
-    evaluate: Callable[[Array, Array | None], Point]
+    evaluate: Callable[[Array, Array | None, Array], Point]  # of coefficients, the move, and the tolerance to check
     strength: Array
 
 
@@ -120,7 +120,7 @@ class GramLoss(Loss):
         unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
         hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), steps.spikes)
         return Surroundings(
-            lambda _: Expansion(hessian, lambda _: None), lambda coef, _: self.at(coef), hessian.strength
+            lambda _: Expansion(hessian, lambda _: None), lambda coef, *_: self.at(coef), hessian.strength
         )
 
 

@@ -1,7 +1,7 @@
 """Minimise loss plus penalty in every lane.
 
 Each round models the loss as a quadratic on a working set, minimises that, and then measures the true
-optimality violation on all columns, in the data's own precision. Only that measure ends a solve.
+optimality violation on all columns. Only that measure ends a solve.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.core import progress
@@ -38,7 +39,6 @@ class _State(Node):
     point: Point
     subgradient: Array | None  # None where the penalty can work out the best one
     violation: Array
-    score: Array | None  # each column's claim to the working set: above 1 to join, infinite if in use
     stiffness: Array
     damping: Array
     status: Array
@@ -64,9 +64,6 @@ def minimise(
         worst = Iterate(point.coef, point.gradient, subgradient).violations(penalty, loss.spread).max(-1, keepdims=True)
         return worst if point.level_violation is None else worst + point.level_violation
 
-    def score(coef: Array, gradient: Array) -> Array | None:
-        return jnp.where(coef != 0, jnp.inf, penalty.pull(gradient) / _MARGIN).max((0, 1)) if layouts else None
-
     def advance(s: _State) -> _State:
         progress.checkpoint()
         pooled = shortcut and shortcut._with(trusted=s.round < _POOLED_ROUNDS)
@@ -74,22 +71,24 @@ def minimise(
         # A cold start admits columns gradually, since most early claims fade.
         claims = admitted = jnp.zeros((), int)
         if layouts:
-            claims = (s.score > 1).sum()
-            admitted = jnp.minimum(claims, 2 * jnp.isinf(s.score).sum() + 100)
+            pull = penalty.pull(jnp.where(s.round == 0, expected_gradient, s.point.gradient))
+            score = jnp.where(s.point.coef != 0, jnp.inf, pull / _MARGIN).astype(np.float32).max((0, 1))
+            claims = (score > 1).sum()
+            admitted = jnp.minimum(claims, 2 * jnp.isinf(score).sum() + 100)
 
         def work_on(working: WorkingSet) -> Any:
             ahead = None if forecast is None else guess
             return _improve(loss, penalty, surroundings, working, s, ahead, tolerance, claims > admitted, accuracy)
 
         def in_layout(layout: Layout) -> Any:
-            return work_on(WorkingSet.of_best(s.score, admitted, layout))
+            return work_on(WorkingSet.of_best(score, admitted, layout))
 
         branches: list[Callable[[], Any]] = [partial(in_layout, layout) for layout in layouts]
         level = most(sum(admitted > layout.capacity for layout in layouts))
         coef, subgradient, moved, stiffness, resolution, steps = lax.switch(
             level, branches or [lambda: work_on(WorkingSet(guess.shape[-1]))]
         )
-        point = surroundings.evaluate(coef, moved)
+        point = surroundings.evaluate(coef, moved, tolerance)
         worst, damping, status = violation(point, subgradient), s.damping, s.status
         if not loss.is_quadratic:
             kept = s.done | _overshot(loss, penalty, s.point, point, subgradient)
@@ -98,15 +97,15 @@ def minimise(
                 status = jnp.maximum(status, status_where(running & ~kept, Status.UNBOUNDED))
             point, subgradient, worst = select(kept, (s.point, s.subgradient, s.violation), (point, subgradient, worst))
             damping = jnp.where(kept & ~s.done, jnp.maximum(8 * damping, surroundings.strength / 2), damping / 16)
-        stalled = (worst <= 64 * resolution) & (worst > s.violation / 2)
+        stalled = (worst <= 64 * resolution) & (worst >= s.violation / 2)
         status = jnp.maximum(status, status_where(~jnp.isfinite(worst), Status.OVERFLOW))
-        done = s.done | (worst <= jnp.maximum(tolerance, 2 * resolution)) | stalled | (status > 0)
-        following = score(point.coef, point.gradient)
+        # A float32 fit has no digits to spare, so it goes on for as long as it gains.
+        floor = resolution * (0.1 if accuracy.precise and worst.dtype == np.float32 else 2)
+        done = s.done | (worst <= jnp.maximum(tolerance, floor)) | stalled | (status > 0)
         return _State(
             point,
             subgradient,
             worst,
-            following,
             stiffness,
             damping,
             status,
@@ -116,14 +115,14 @@ def minimise(
         )
 
     subgradient = None if penalty.screens else penalty.slope(start.point.coef)
-    worst = violation(start.point, subgradient)
+    # A sweep on a quadratic aims straight at its tolerance, so it need not measure where it starts.
+    tolerance = tolerance + jnp.zeros_like(start.stiffness)
+    worst = violation(start.point, subgradient) if accuracy.precise or not loss.is_quadratic else 1e3 * tolerance
     status = status_where(~loss.has_solution() | (start.status == Status.UNBOUNDED), Status.UNBOUNDED)
-    first = score(start.point.coef, expected_gradient)
     state = _State(
         start.point,
         subgradient,
         worst,
-        first,
         start.stiffness,
         jnp.zeros_like(worst),
         status,
@@ -164,7 +163,7 @@ def _improve(
         at = if_any(s.round == 0, jump, lambda: before)
 
     rough = accuracy.precise or not loss.is_quadratic
-    goal = jnp.maximum(0.9 * tolerance, jnp.where(incomplete, 0.1, 0.01 * rough) * s.violation)
+    goal = jnp.maximum(0.95 * tolerance, jnp.where(incomplete, 0.1, 0.01 * rough) * s.violation)
     budget, steps = jnp.minimum(accuracy.max_steps - s.steps, 1000), 0
     if accuracy.precise:
         budget = jnp.minimum(budget, 40 * (s.round + 1))

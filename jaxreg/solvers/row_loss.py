@@ -28,6 +28,13 @@ from jaxreg.solvers.steps import Steps
 from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
 
 
+_SINGLE_CHECK_FROM = 1e-5
+
+
+def _single(tree: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(np.float32) if is_float(a) else a, tree)
+
+
 class _Rows(Node):
     """Derivatives in the linear predictor."""
 
@@ -125,9 +132,19 @@ class RowLoss(Loss):
             level = level - divide(rows.residual.sum(-1, keepdims=True), rows.strength)
         return self._evaluate(coef, fitted, level)
 
-    def _evaluate(self, coef: Array, fitted: Array, level: Array) -> Point:
+    def _evaluate(self, coef: Array, fitted: Array, level: Array, tolerance: Array | None = None) -> Point:
+        """With a `tolerance` a hundred times float32's error, the one large product may run in float32."""
         rows = self._rows(fitted, level)
-        gradient = self.columns.X.transposed_times(rows.uncentre(rows.residual)) * self.to_caller_units
+        residual = rows.uncentre(rows.residual)
+
+        def exact() -> Array:
+            return self.columns.X.transposed_times(residual) * self.to_caller_units
+
+        def single() -> Array:
+            return in_range(self.steps.X.transposed_times, self.noise)(residual) * self.steps.own_scale * self.spread
+
+        same = tolerance is None or self.steps.X.matrix.dtype == coef.dtype
+        gradient = exact() if same else if_any(tolerance < _SINGLE_CHECK_FROM * self.noise, exact, single)
         if self.is_quadratic:
             return Point(coef, gradient, level, fitted)
         value = self.family.total(self.y, fitted + level + self.offset, self.weights)
@@ -138,8 +155,7 @@ class RowLoss(Loss):
     def shortcut(self, point: Point, accuracy: Accuracy) -> PooledHessian | None:
         if accuracy.precise or not self.pools:
             return None
-        rows = self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:]))
-        rows = jax.tree.map(lambda a: a.astype(np.float32) if is_float(a) else a, rows)
+        rows = _single(self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:])))
         unit, own = self.steps.X.matrix.values, self.steps.own_scale[-1, 0].astype(np.float32)
         centred = unit - contract("pn,n->p", unit, rows.tilt[0, 0])[:, None]
         products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
@@ -151,6 +167,7 @@ class RowLoss(Loss):
         strength = rows.strength + damping + jnp.zeros_like(point.level)
         strength = jnp.where(strength > 0, strength, 1)
         steps = self.steps_for(precise)
+        near, damped = (rows, damping * self.weights) if precise else _single((rows, damping * self.weights))
         size = self.noise if self.family.shifts_with_y else 1.0
 
         def expand(working: WorkingSet) -> Expansion:
@@ -159,10 +176,10 @@ class RowLoss(Loss):
             spread = working.take(self.spread)
 
             def on_rows(v: Array) -> Array:
-                moved = rows.centre(times(v * own))
-                pulled = rows.curvature(moved)
+                moved = near.centre(times((v * own).astype(near.tilt.dtype)))
+                pulled = near.curvature(moved)
                 if not self.is_quadratic:
-                    pulled = rows.uncentre(pulled + damping * self.weights * moved)
+                    pulled = near.uncentre(pulled + damped * moved)
                 return transposed(pulled) * own
 
             def unit(v: Array) -> Array:
@@ -177,14 +194,15 @@ class RowLoss(Loss):
 
             spikes = steps.spikes and steps.spikes._with(directions=working.take_in_use(steps.spikes.directions))
             hessian = Quadratic(in_range(unit, size), spread, strength, spikes)
-            return Expansion(hessian, lambda move: in_range(times, size)(move * spread * own))
+            fitted_move = in_range(lambda v: times(v.astype(near.tilt.dtype)), size)
+            return Expansion(hessian, lambda move: fitted_move(move * spread * own).astype(move.dtype))
 
-        def evaluate(coef: Array, moved: Array) -> Point:
+        def evaluate(coef: Array, moved: Array, tolerance: Array) -> Point:
             level = point.level
             if self.columns.centred:
                 moved = moved - inner(self.weights, moved)
             if self._has_level and not self.is_quadratic:
                 level = level - inner(rows.tilt, moved) - rows.residual.sum(-1, keepdims=True) / strength
-            return self._evaluate(coef, point.fitted + moved, level)
+            return self._evaluate(coef, point.fitted + moved, level, None if precise else tolerance)
 
         return Surroundings(expand, evaluate, strength)

@@ -17,7 +17,7 @@ _SHARED_MARGIN = 1.1  # a fold may have a larger spike than all rows do
 
 
 class Steps(Node):
-    """A sweep's steps run in float32. Their result is checked, and corrected, in the data's own precision."""
+    """A sweep's steps run in float32. They are summed, checked and corrected as precisely as `tol` needs."""
 
     gram: Array | None
     X: Scaled | None
