@@ -65,7 +65,7 @@ def violation(data, answer, family="gaussian", group=1):
 
     `answer` has a row for each lam that was solved: lam, the intercept, then the coefficients.
     """
-    X, y = data["X"].astype(float, copy=False), data["y"]
+    X, y, answer = data["X"].astype(float, copy=False), data["y"], answer.astype(float)
     lam, coef = answer[:, :1, None], answer[:, 2:]
     eta = coef @ X.T + answer[:, 1:2]
     if family == "cox":
@@ -84,9 +84,9 @@ def violation(data, answer, family="gaussian", group=1):
     return np.abs(excess).max() / data["grid"][0]
 
 
-def curve(n):
+def curve(n, even=False):
     rng = np.random.default_rng(0)
-    x = rng.uniform(0, 10, n)
+    x = np.linspace(0, 10, n) if even else rng.uniform(0, 10, n)
     return {"x": x, "y": np.sin(x) + 0.3 * np.sin(4 * x) + 0.3 * rng.normal(size=n)}
 
 

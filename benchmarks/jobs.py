@@ -100,16 +100,17 @@ JOBS = {
     "smooth/loess-200000": versus(partial(datasets.curve, 200_000), "loess"),
     "smooth/lowess-20000": versus(points, "lowess", {"R lowess": ("lowess",), "statsmodels": "statsmodels_lowess"}),
     "smooth/spline-100000": versus(partial(datasets.curve, 100_000), "spline", {"smooth.spline": ("spline",)}),
-    "smooth/spline-10000": versus(partial(datasets.curve, 10_000), "spline", {"SciPy": "scipy_spline"}),
+    # SciPy refuses 10,000 random points as ill-posed.
+    "smooth/spline-10000": versus(partial(datasets.curve, 10_000, even=True), "spline", {"SciPy": "scipy_spline"}),
     "smooth/bandwidth-2000": versus(partial(datasets.curve, 2000), "bandwidth", {"KernelReg": "statsmodels_bandwidth"}),
     "scale/targets-5000x500x2000": versus(
         partial(datasets.many_targets, 5000, 500, 2000),
-        "ridge",
+        "ridge_targets",
         {"himalaya": "himalaya"},
         lambda mean: mean.min(0),
     ),
-    "scale/targets-5000x500x20000": versus(partial(datasets.many_targets, 5000, 500, 20_000), "ridge"),
-    "scale/targets-3600x2000x20000": versus(partial(datasets.many_targets, 3600, 2000, 20_000), "ridge"),
+    "scale/targets-5000x500x20000": versus(partial(datasets.many_targets, 5000, 500, 20_000), "ridge_targets"),
+    "scale/targets-3600x2000x20000": versus(partial(datasets.many_targets, 3600, 2000, 20_000), "ridge_targets"),
     "scale/int8-5000x10000": versus(partial(datasets.genotypes, 5000, 10_000), "curve_only"),
     "scale/int8-5000x100000": versus(partial(datasets.genotypes, 5000, 100_000), "curve_only"),
     "scale/sparse-100000x100000": versus(

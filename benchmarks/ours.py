@@ -34,6 +34,10 @@ def ridge(data):
     return lambda: _swept(jr.Ridge(), data["X"], data["y"], data).mean
 
 
+def ridge_targets(data):
+    return lambda: _swept(jr.Ridge(standardize=False), data["X"], data["y"], data).mean
+
+
 def ridge_loo(data):
     return lambda: jr.path(jr.Ridge(), data["X"], data["y"], grid=data["grid"]).loo
 

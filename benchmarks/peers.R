@@ -46,7 +46,7 @@ calls <- switch(arguments[2],
   },
   spline = {
     x <- read("x")
-    list(function() fitted(smooth.spline(x, y)))
+    list(function() predict(smooth.spline(x, y), x)$y)
   }
 )
 

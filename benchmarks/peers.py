@@ -88,7 +88,7 @@ def himalaya(data):
             "n_alphas_batch": 5,
             "fit_intercept": True,
         }
-        return -solve_ridge_cv_svd(X, y, alphas=alphas, **options)[2][0] / np.sum(fold == 0)
+        return -solve_ridge_cv_svd(X, y, alphas=alphas, **options)[2][0]
 
     return [call]
 

@@ -141,7 +141,7 @@ def test_fold_makers():
     assert (folds.test.sum(0) == 1).all() and not any(
         set(groups[a]) & set(groups[b]) for a, b in zip(folds.train, folds.test)
     )
-    days = np.datetime64("2020-01-01") + time
+    days = np.datetime64("2020-01-01") + time.astype("timedelta64[D]")
     folds = jr.folds.walk_forward(days, 3, gap=np.timedelta64(2, "D"), window=np.timedelta64(6, "D"))
     for train, test in zip(folds.train, folds.test):
         assert (train == ((time < time[test].min() - 2) & (time >= time[test].min() - 8))).all()

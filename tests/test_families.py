@@ -48,6 +48,20 @@ def test_cox_matches_statsmodels(ties):
         close(fit.survival(X[:4], [0.5, 10, 30]), np.exp(-np.outer(risk[:4], hazard)))
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_tall_cox_sweep_meets_its_tolerance(tied):
+    X, time = problem(2000, 50, family="cox")
+    time, event = time + (not tied) * weights(2000) / 3, np.arange(2000) % 4 > 0
+    path = jr.path(jr.Lasso(family="cox"), X, jr.Survival(time, event), grid=12)
+    peer = sm.PHReg(time, X, event, ties="efron")
+    for fit in path[::5]:
+        pull, lam = peer.score(fit.coef) / 2000 / X.std(0), fit.model.lam
+        assert (
+            np.where(fit.coef != 0, np.abs(pull - lam * np.sign(fit.coef)), np.abs(pull) - lam).max()
+            < 1e-4 * path.grid[0]
+        )
+
+
 @pytest.mark.parametrize("delta", [1.0, 0.02])
 def test_huber_matches_scipy(delta):
     X, y = problem()

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxreg.core.tree import Array
 
+_RUN = 32
 _HALVE_FROM = 256  # below this width, three small products are slower than one
 
 
@@ -25,6 +26,22 @@ def gram(rows: Array) -> Array:
     left, right = lax.optimization_barrier((rows[:, : width // 2].T, rows[:, width // 2 :].T))
     corner = contract("in,jn->ij", left, right)
     return jnp.block([[contract("in,jn->ij", left, left), corner], [corner.T, contract("in,jn->ij", right, right)]])
+
+
+def running_sum(values: Array, reverse: bool = False) -> Array:
+    """The cumulative sum along the last axis, as a product with a small triangle: several times quicker on a CPU."""
+    n, triangle = values.shape[-1], np.tri(_RUN, dtype=values.dtype)
+    runs = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -n % _RUN)]).reshape(*values.shape[:-1], -1, _RUN)
+    within = contract("...i,ij->...j", runs, triangle if reverse else triangle.T)
+    totals = jnp.pad(within[..., 0 if reverse else -1], [(0, 0)] * (values.ndim - 1) + [(1, 1)])
+    before = lax.cumsum(totals[..., 2:] if reverse else totals[..., :-2], values.ndim - 1, reverse)
+    return (within + before[..., None]).reshape(*values.shape[:-1], -1)[..., :n]
+
+
+def take_in_lanes(values: Array, positions: Array) -> Array:
+    """Entries of the last axis. A plain gather would put the lanes innermost, and later steps would pay to undo that."""
+    positions = jnp.broadcast_to(positions, (*values.shape[:-1], len(positions)))
+    return jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
 
 
 def inner(a: Array, b: Array) -> Array:

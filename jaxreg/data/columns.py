@@ -119,11 +119,7 @@ class Scaling(Node):
             return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
         spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
         spread = jnp.where(spread > 0, spread, 1)[:, None]
-        return cls(
-            spread,
-            spread * columns.inverse_spread[:, None],
-            (columns.sd > 0)[:, None] if standardize else None,
-        )
+        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
 
     def factors(self, given: Array | None) -> Array | None:
         """Each column's penalty factor, or None if all are 1."""

@@ -45,10 +45,7 @@ class Compact(Matrix):
             return total + product(lax.dynamic_slice_in_dim(vectors, start, size, -1) * fresh, values)
 
         return lax.fori_loop(
-            0,
-            -(-length // size),
-            add_tile,
-            jnp.zeros((*vectors.shape[:-1], self.shape[1 - summed]), self.dtype),
+            0, -(-length // size), add_tile, jnp.zeros((*vectors.shape[:-1], self.shape[1 - summed]), self.dtype)
         )
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:

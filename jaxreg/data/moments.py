@@ -30,11 +30,7 @@ class Moments(Node):
             weights = training.row_weights()
             mean, square = X.transposed_times(weights), X.transposed_times(weights, power=2)
             return cls(
-                mean,
-                jnp.where(square - mean**2 <= 256 * epsilon(mean) * square, 0, square - mean**2),
-                None,
-                None,
-                None,
+                mean, jnp.where(square - mean**2 <= 256 * epsilon(mean) * square, 0, square - mean**2), None, None, None
             )
         chunks, p = training.chunks(), X.shape[1]
 

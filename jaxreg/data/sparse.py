@@ -44,10 +44,7 @@ class Sparse(Matrix):
         filled = np.zeros((total, width), bool)
         filled[: pieces.sum()] = True
         filled[np.cumsum(pieces)[counts > 0] - 1] = np.arange(width) <= (counts[counts > 0, None] - 1) % width
-        data, origin = (
-            matrix.data if live.all() else np.where(live[matrix.indices], matrix.data, 0),
-            np.zeros(p),
-        )
+        data, origin = (matrix.data if live.all() else np.where(live[matrix.indices], matrix.data, 0), np.zeros(p))
         if centre and np.any(full := counts == n):
             origin[full] = (
                 np.nan_to_num(data[matrix.indptr[:-1][full] + np.flatnonzero(live)[live.sum() // 2]])
@@ -80,10 +77,7 @@ class Sparse(Matrix):
             return add(total, self.values[pieces] * counted[:, None], self.positions[pieces], self.owner[pieces])
 
         return lax.fori_loop(
-            0,
-            len(self.owner) // batch if self.in_use is None else -(-self.in_use[1] // batch),
-            add_batch,
-            total,
+            0, len(self.owner) // batch if self.in_use is None else -(-self.in_use[1] // batch), add_batch, total
         )
 
     def rows(self, rows: Array | None) -> Array:

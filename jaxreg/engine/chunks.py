@@ -82,11 +82,10 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
 
     sets = min(sizes.sets, _MAX_SETS)
     while need(sets, block, 1) > spare and (sets > 1 or block > 1):
-        sets, block = (
-            (sets, block // 2)
-            if block > 1 and need(sets, 1, 1) <= spare
-            else (max(sets // 2, 1), block if sets > 1 else block // 2)
-        )
+        if block > 1 and (sets == 1 or need(sets, 1, 1) <= spare):
+            block //= 2
+        else:
+            sets //= 2
     if need(sets, block, 1) > spare:
         needed = held + (cost.shared + need(1, 1, 1)) * sizes.itemsize
         source = "max_memory allows" if max_memory else "the device has room for"

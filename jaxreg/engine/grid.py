@@ -104,7 +104,7 @@ class Grid(Node):
         settings = self._flat(list(self.axes))
         if self.counted:
             shape = [length for name, length in self.axes if name != self.counted]
-            values = jnp.moveaxis(default_values.reshape(*shape, -1), -1, self.names.index(self.counted))  # type: ignore[union-attr]
+            values = jnp.moveaxis(default_values.reshape(*shape, -1), -1, self.names.index(self.counted))
             settings[self.counted] = values.reshape(-1)
         return settings
 

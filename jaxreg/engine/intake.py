@@ -16,7 +16,7 @@ from jaxreg.engine import chunks
 from jaxreg.engine.grid import Grid
 from jaxreg.engine.job import Job, Plan, centres_y
 from jaxreg.engine.scores import find_score
-from jaxreg.engine.splits import Cut, make_splits
+from jaxreg.engine.splits import Cut, Splits, make_splits
 from jaxreg.families import Binomial, Cox
 from jaxreg.folds import Folds
 from jaxreg.models.base import Model
@@ -116,26 +116,10 @@ def intake(
             splits = splits._with(train=boundary.cast(splits.train), test=boundary.cast(splits.test))
 
     k, points, itemsize = len(splits or ()), sweep.size if sweep else 1, boundary.dtype.itemsize
-    first = model.ranges().get(str(model.first))
-    largest = getattr(model, str(model.first)) if first and first.fixed else None
-    sizes = Sizes(
-        n,
-        p,
-        k + (splits is None or sweep is not None),
-        points,
-        targets,
-        itemsize,
-        _bytes(values, itemsize),
-        largest,
-        is_sparse(values),
-    )
-    cost = model.cost(sizes)
-    score = find_score(loss, model.response)
-    scored = 0 if splits is None else n if score.all_rows or splits.test_rows is None else splits.test_rows.shape[1]
-    returned = (2 + points * ("path" in keep)) * cost.per_fit + points * (k + n * ("predictions" in keep))
-    held = sizes.x_bytes / row_shards + (n + returned) * targets * itemsize / target_shards
-    chunking = chunks.plan(cost, sizes, k, scored + n * ("predictions" in keep), held, max_memory)
-    watched = not boundary.traced and row_shards * target_shards == 1 and cost.operations > _WATCHED_OPERATIONS
+    sets = k + (splits is None or sweep is not None)
+    sizes = Sizes(n, p, sets, points, targets, itemsize, _bytes(values, itemsize), is_sparse(values))
+    plan = Plan(sizes, None, row_limit, bool(wide), loss, keep, row_shards, target_shards)
+    plan = _chunked(plan, model, splits, max_memory, boundary)
 
     job = Job(
         model,
@@ -148,9 +132,24 @@ def intake(
         sweep,
         _accuracy(tol, max_steps, sweep, boundary),
         None if start is None else boundary.cast(start),
-        Plan(sizes, chunking, row_limit, bool(wide), loss, keep, row_shards, target_shards, watched),
+        plan,
     )
     return Call(job, boundary, given, Form(False, bool(wide), offset is not None, frames.column_names(X), classes))
+
+
+def _chunked(plan: Plan, model: Model, splits: Splits | None, max_memory: float | None, boundary: Boundary) -> Plan:
+    sizes, cost, k = plan.sizes, model.cost(plan.sizes), len(splits or ())
+    kept_rows, scored = sizes.n * ("predictions" in plan.keep), 0
+    if splits is not None:
+        all_rows = find_score(plan.loss, model.response).all_rows or splits.test_rows is None
+        scored = sizes.n if all_rows else splits.test_rows.shape[1]
+    returned = (2 + sizes.points * ("path" in plan.keep)) * cost.per_fit + sizes.points * (k + kept_rows)
+    held = sizes.x_bytes / plan.row_shards + (sizes.n + returned) * sizes.targets * sizes.itemsize / plan.target_shards
+    on_one_device = plan.row_shards * plan.target_shards == 1
+    return plan._replace(
+        chunking=chunks.plan(cost, sizes, k, scored + kept_rows, held, max_memory),
+        watched=not boundary.traced and on_one_device and cost.operations > _WATCHED_OPERATIONS,
+    )
 
 
 def _bytes(values: Array, itemsize: int) -> int:
@@ -238,5 +237,8 @@ def _accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Boundary) 
     if tol is not None and as_array(tol, "tol").ndim:
         raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
     precise = sweep is None or (tol is not None and (is_traced(tol) or float(tol) < PRECISE_BELOW))
+    lam = None if sweep is None else sweep.given.get("lam")
+    if tol is None and lam is not None and not is_traced(lam):
+        precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
     steps = np.int32(min(max_steps or DEFAULT_MAX_STEPS, 2**30))
     return Accuracy(None if tol is None else boundary.cast(tol), steps, precise)

@@ -116,11 +116,7 @@ class OpenJob(NamedTuple):
     def held_out(self, splits: Splits, target: Target, fold: Array, test_weights: Array) -> HeldOut:
         rows = None if splits.test_rows is None else splits.test_rows[fold]
         return HeldOut(
-            self.family,
-            target,
-            rows,
-            test_weights,
-            lambda: self.design.weights * splits.train[fold][splits.cell],
+            self.family, target, rows, test_weights, lambda: self.design.weights * splits.train[fold][splits.cell]
         )
 
     def differentiable_inputs(self) -> Any:
@@ -132,9 +128,7 @@ class OpenJob(NamedTuple):
         job, design, target = self.job, self.design, self.target
         if job.weights is not None:
             yield Fault(
-                ~((job.weights >= 0) & (job.weights < np.inf)),
-                "weights must be finite and not negative",
-                ROW_AXES,
+                ~((job.weights >= 0) & (job.weights < np.inf)), "weights must be finite and not negative", ROW_AXES
             )
             yield Fault(design.count == 0, "weights are 0 in every row, so there is nothing to fit")
         yield Fault(
@@ -148,10 +142,7 @@ class OpenJob(NamedTuple):
             yield from job.grid.faults(job.model)
         yield from job.model.faults(design)
         if job.accuracy.tol is not None:
-            yield Fault(
-                ~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)),
-                "tol must be finite and not negative",
-            )
+            yield Fault(~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)), "tol must be finite and not negative")
         if job.splits is not None:
             yield from self._split_faults(job.splits)
 
@@ -171,14 +162,10 @@ class OpenJob(NamedTuple):
         for side in (splits.train, splits.test):
             if side.dtype != bool:
                 yield Fault(
-                    ~((side >= 0) & (side < np.inf)).all(-1),
-                    "folds must hold finite weights of at least 0",
-                    ("fold",),
+                    ~((side >= 0) & (side < np.inf)).all(-1), "folds must hold finite weights of at least 0", ("fold",)
                 )
         yield Fault(
-            self.training(splits, False).counts() == 0,
-            "folds and weights leave a fold no training rows",
-            ("fold",),
+            self.training(splits, False).counts() == 0, "folds and weights leave a fold no training rows", ("fold",)
         )
         test_weights = splits.test_weights(self.design.weights)
         yield Fault(test_weights.sum() == 0, "folds and weights leave no row to test on")

@@ -165,11 +165,6 @@ def find_score(loss: Any, family: Family) -> Score:
         raise ValueError(f"loss must be one of {', '.join(map(repr, _BY_NAME))} or a function; got {loss!r}")
     score, suits = _BY_NAME[name]
     censored = isinstance(family, Cox)
-    if not {
-        "any": True,
-        "uncensored": not censored,
-        "binomial": isinstance(family, Binomial),
-        "cox": censored,
-    }[suits]:
+    if not {"any": True, "uncensored": not censored, "binomial": isinstance(family, Binomial), "cox": censored}[suits]:
         raise ValueError(f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}")
     return Score(_cox_deviance, all_rows=True) if censored and name == "deviance" else score

@@ -111,9 +111,7 @@ def _reordered(splits: Splits, order: Array) -> Splits:
     moved = jnp.append(order, np.int32(len(order)))
     chunk_rows = None if splits.chunk_rows is None else moved[splits.chunk_rows]
     return splits._with(
-        cell=jnp.asarray(splits.cell)[jnp.argsort(order)],
-        test_rows=moved[splits.test_rows],
-        chunk_rows=chunk_rows,
+        cell=jnp.asarray(splits.cell)[jnp.argsort(order)], test_rows=moved[splits.test_rows], chunk_rows=chunk_rows
     )
 
 
@@ -161,8 +159,7 @@ def _of_cells(cell: Array, train: Array, test: Array, cut: Cut) -> Splits:
     n, cell = len(cell), cell.astype(np.int32)
     sizes = np.bincount(cell)
     members = np.split(
-        np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32),
-        np.cumsum(sizes)[:-1],
+        np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32), np.cumsum(sizes)[:-1]
     )
     tested = [np.concatenate([members[0][:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test]
     test_rows = np.concatenate(_in_chunks(tested, n, Cut(n, cut.shards)))

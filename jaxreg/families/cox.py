@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import divide, inner
+from jaxreg.core.flow import if_any
+from jaxreg.core.linalg import divide, inner, running_sum, take_in_lanes
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.dataset import Survival
 from jaxreg.families.base import Curvature, Family
@@ -21,6 +22,7 @@ class RiskSets(Node):
     event: Array
     first: Array  # the first and last position of each row's run of equal time and event
     last: Array
+    tied: Array  # whether any events share a time
 
     @classmethod
     def of(cls, y: Survival) -> "RiskSets":
@@ -29,39 +31,39 @@ class RiskSets(Node):
         changes = (time[1:] != time[:-1]) | (event[1:] != event[:-1])
         first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
         last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
-        return cls(order, jnp.argsort(order), time, event, first, last)
+        return cls(order, jnp.argsort(order), time, event, first, last, ((first != last) & (event > 0)).any())
 
     def sort(self, values: Array) -> Array:
-        return _take(values, self.order)
+        return take_in_lanes(values, self.order)
 
     def unsort(self, values: Array) -> Array:
-        return _take(values, self.rank)
+        return take_in_lanes(values, self.rank)
 
     def tied_sum(self, values: Array) -> Array:
-        return _take(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
+        return take_in_lanes(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
 
     def at_risk(self, values: Array, removed: Array | None) -> Array:
         """Sum over each event's risk set, less the share `removed` of its tied events."""
-        running = jnp.cumsum(values, -1)
-        through = _take(running, self.last)
-        return through if removed is None else through - removed * (through - _take(running - values, self.first))
+        running = running_sum(values)
+
+        def with_ties() -> Array:
+            through = take_in_lanes(running, self.last)
+            return (
+                through
+                if removed is None
+                else through - removed * (through - take_in_lanes(running - values, self.first))
+            )
+
+        return if_any(self.tied, with_ties, lambda: running)
 
     def exposure(self, values: Array, removed: Array | None) -> Array:
         """The transpose of `at_risk`: sum over the events that each row was at risk for."""
+        ahead = running_sum(values, reverse=True)
 
-        def ahead(values: Array) -> Array:
-            return lax.cumsum(values, values.ndim - 1, reverse=True)
+        def with_ties() -> Array:
+            return take_in_lanes(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
 
-        total = _take(ahead(values), self.first)
-        if removed is None:
-            return total
-        lost = removed * values
-        running = ahead(lost)
-        return total - (_take(running, self.first) - _take(running - lost, self.last))
-
-
-def _take(values: Array, positions: Array) -> Array:
-    return values.at[..., positions].get(mode="promise_in_bounds")
+        return if_any(self.tied, with_ties, lambda: ahead)
 
 
 class CoxCurvature(Curvature):
@@ -142,9 +144,9 @@ class Cox(Family):
         tied, removed = y.tied_sum(deaths), None
         if self.ties == "efron":
             counted = (deaths > 0).astype(eta.dtype)
-            before = jnp.cumsum(counted, -1) - counted
+            before = running_sum(counted) - counted
             share = divide(counted, y.tied_sum(counted))
-            deaths, removed = tied * share, (before - _take(before, y.first)) * share
+            deaths, removed = tied * share, (before - take_in_lanes(before, y.first)) * share
         return eta, weights * jnp.exp(eta), deaths, tied, removed
 
 

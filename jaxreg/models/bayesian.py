@@ -120,18 +120,9 @@ class _Posterior(Node):
 class BayesianProblem(LeastSquaresProblem):
     def _posterior(self, fold: Array, variances: dict[str, Array]) -> _Posterior:
         count = self.columns.training.counts()[fold].astype(self.products.dtype)
-        shape = (
-            self.columns.gram[fold],
-            self.products[fold],
-            self.factors[0][fold],
-            self.loss.mean_square[fold, 0, 0],
-        )
+        shape = (self.columns.gram[fold], self.products[fold], self.factors[0][fold], self.loss.mean_square[fold, 0, 0])
         return _Posterior(
-            *shape,
-            count,
-            count - self.model.intercept,
-            variances.get("noise_var"),
-            variances.get("prior_var"),
+            *shape, count, count - self.model.intercept, variances.get("noise_var"), variances.get("prior_var")
         )
 
     def _given(self, settings: dict[str, Array]) -> dict[str, Array]:

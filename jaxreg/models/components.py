@@ -85,10 +85,7 @@ class PCR(ComponentModel):
         def on_basis(fold: Array) -> Array:
             if columns.gram is not None:
                 return contract(
-                    "rp,pq,sq->rs",
-                    vectors[fold] * spread[fold],
-                    columns.gram[fold],
-                    vectors[fold] * spread[fold],
+                    "rp,pq,sq->rs", vectors[fold] * spread[fold], columns.gram[fold], vectors[fold] * spread[fold]
                 )
             loadings = contract("rn,np->rp", vectors[fold], unit_rows(columns, fold, None)) * spread[fold]
             return contract("rp,sp->rs", loadings, loadings)

@@ -222,12 +222,5 @@ class LocalProblem(SmootherProblem):
         smoother, count = self._smoother(-1, solution.reach[0]), len(solution.reach)
         y, level = jnp.tile(smoother.y, (count, 1)), jnp.full(count, self.target.origin.sum())
         return LocalFit(
-            solution.status,
-            y,
-            level,
-            solution.reach,
-            solution.robustness,
-            smoother.X,
-            smoother.weights,
-            self.rank,
+            solution.status, y, level, solution.reach, solution.robustness, smoother.X, smoother.weights, self.rank
         )

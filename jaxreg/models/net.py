@@ -56,10 +56,7 @@ class NetModel(PenalisedModel):
 
     def faults(self, design: Design) -> Iterator[Fault]:
         yield from super().faults(design)
-        lower, upper = (
-            (-np.inf if self.lower is None else self.lower),
-            (np.inf if self.upper is None else self.upper),
-        )
+        lower, upper = ((-np.inf if self.lower is None else self.lower), (np.inf if self.upper is None else self.upper))
         if self.lower is not None or self.upper is not None:
             crossed = (lower > upper) | (lower == np.inf) | (upper == -np.inf)
             yield Fault(crossed, "lower and upper must leave room for a coefficient", ("column",))

@@ -82,11 +82,7 @@ class PenalisedModel(Model):
         wider = 1 if jax.default_backend() == "cpu" else 5
         if self.uses_gram(sizes):
             return Cost(
-                3.5 * p * p,
-                12 * p,
-                2 * n * p * p + 60 * fits * p * p,
-                p,
-                block=int(np.clip(p // 100, 3, 10)) * wider,
+                3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=min(max(p // 100, 3), 10) * wider
             )
         held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
         operations = 30 * fits * (sizes.x_bytes if sizes.sparse else n * p)
@@ -120,13 +116,7 @@ class PenalisedProblem(LinearProblem):
 
     @classmethod
     def of(
-        cls,
-        model: PenalisedModel,
-        brief: Brief,
-        design: Design,
-        target: Target,
-        prepared: Prepared,
-        **rest: Any,
+        cls, model: PenalisedModel, brief: Brief, design: Design, target: Target, prepared: Prepared, **rest: Any
     ) -> Self:
         columns = prepared.columns
         spread = Scaling.of(columns, model.standardize).spread
@@ -200,11 +190,7 @@ class PenalisedProblem(LinearProblem):
     def minimise(self, penalty: Penalty, begin: Solved) -> Solved:
         accuracy = self.brief.accuracy._with(precise=True)
         return minimise(
-            self.loss,
-            penalty,
-            begin,
-            continuation.tolerance(self.loss, self.null, penalty.lam, accuracy),
-            accuracy,
+            self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy
         )
 
     def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:

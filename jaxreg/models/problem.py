@@ -7,6 +7,8 @@ from jaxreg.core.tree import Array, Node, static
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 
+Settings = dict[str, Array]  # each swept setting's values
+
 
 class Sizes(NamedTuple):
     n: int
@@ -16,7 +18,6 @@ class Sizes(NamedTuple):
     targets: int
     itemsize: int
     x_bytes: int
-    largest: float | None = None  # of a first setting that is compiled in
     sparse: bool = False
 
     @property

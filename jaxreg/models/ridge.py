@@ -66,12 +66,7 @@ class Ridge(PenalisedModel):
         operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
         shared = (p > n) * n * p + 4 * short**2 + 2 * n * short * (sizes.targets >= _MANY_TARGETS)
         return Cost(
-            4 * short**2,
-            2 * short + p,
-            operations,
-            p + n * (sizes.targets < _MANY_TARGETS),
-            shared,
-            per_task=2 * n,
+            4 * short**2, 2 * short + p, operations, p + n * (sizes.targets < _MANY_TARGETS), shared, per_task=2 * n
         )
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:

@@ -75,9 +75,7 @@ def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | Non
     else:
         squares = (
             contract(
-                "rp,mp->rm",
-                spectrum.directions[0],
-                (design.X.rows(rows) - columns.centre) * columns.inverse_spread,
+                "rp,mp->rm", spectrum.directions[0], (design.X.rows(rows) - columns.centre) * columns.inverse_spread
             )
             ** 2
             * weight
@@ -103,8 +101,7 @@ class RidgeProblem(PenalisedProblem):
     def last(self) -> Self:
         spectrum, penalty = self.factorised.spectrum.last(), self.factorised.penalty[-1:]
         return self._with(
-            loss=self.loss.last(),
-            factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, tested=None),
+            loss=self.loss.last(), factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, tested=None)
         )
 
     def _sensitive(self) -> Spectrum:
@@ -113,10 +110,7 @@ class RidgeProblem(PenalisedProblem):
     def _span(self) -> tuple[Array, Array]:
         """For each training set, a lam that leaves a tenth of a degree of freedom, and one that hardly shrinks."""
         data = (self.factorised.spectrum.data * self.factorised.spectrum.prior)[:, None]
-        top, weakest = (
-            10 * data.sum(-1, keepdims=True),
-            jnp.where(data > 0, data, jnp.inf).min(-1, keepdims=True),
-        )
+        top, weakest = (10 * data.sum(-1, keepdims=True), jnp.where(data > 0, data, jnp.inf).min(-1, keepdims=True))
         return jnp.where(top > 0, top, 1), jnp.where(top > 0, weakest / 100, 1e-4)
 
     def default_grid(self, model: Any, count: int) -> Array:
@@ -244,11 +238,7 @@ class RidgeProblem(PenalisedProblem):
         def on_rows(rows: Array | None) -> tuple[Array, Array, Array]:
             weight, leverage = at_rows(weights, rows), (hat or _hat(design, columns, spectrum, rows)).at(lam)
             residual = at_rows(self.response, rows) - design.X.times(solution.coef, rows) - solution.level[:, None]
-            return (
-                leverage,
-                (weight * residual**2).sum(-1),
-                (weight * (residual / (1 - leverage)) ** 2).sum(-1),
-            )
+            return (leverage, (weight * residual**2).sum(-1), (weight * (residual / (1 - leverage)) ** 2).sum(-1))
 
         leverage, squares, loo = (
             index(on_rows(None), None) if hat else self.over_rows(on_rows, max(len(lam), design.X.shape[1]))

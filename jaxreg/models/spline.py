@@ -59,12 +59,7 @@ class SmoothingSpline(Model):
         width = 0 if self.knots is None else len(self.knots)
         operations = (5e3 + 4 * width**2) * sizes.n * sizes.sets * sizes.points * sizes.targets
         return Cost(
-            sizes.n,
-            4 * sizes.n,
-            operations,
-            2 * sizes.n,
-            24 * sizes.n + 6 * width**2,
-            batches_targets=sizes.n < 2000,
+            sizes.n, 4 * sizes.n, operations, 2 * sizes.n, 24 * sizes.n + 6 * width**2, batches_targets=sizes.n < 2000
         )
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
@@ -85,12 +80,7 @@ class SplineProblem(SmootherProblem):
         knots = (
             None if self.model.knots is None else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
         )
-        return (
-            self.design.X.dense()[self.order, 0],
-            self.weights(fold)[self.order],
-            self.response[self.order],
-            knots,
-        )
+        return (self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots)
 
     def default_grid(self, model: Any, count: int) -> Array:
         low, high = Spline.of(*self._rows(-1)).log_lam_range()
@@ -111,12 +101,7 @@ class SplineProblem(SmootherProblem):
             elif lam is None:
                 count = 48 if len(self.order) <= 5000 else 14
                 lam = jnp.exp(
-                    least(
-                        lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion],
-                        low,
-                        high + 5,
-                        count,
-                    )
+                    least(lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count)
                 )
             return lam, status_where(missed | (spline.distinct < 2), Status.UNREACHABLE)
 

@@ -56,10 +56,7 @@ class StagewiseProblem(LeastSquaresProblem):
                 moves = moves.at[jnp.arange(len(wanted)), j].add(sign * (turn < wanted))
                 return correlation - (step * sign)[:, None] * jax.vmap(gram.column)(j), moves
 
-            start = (
-                jnp.tile(products, (len(step), 1)),
-                jnp.zeros((len(wanted), len(products)), products.dtype),
-            )
+            start = (jnp.tile(products, (len(step), 1)), jnp.zeros((len(wanted), len(products)), products.dtype))
             return lax.fori_loop(0, wanted.max(), move, start)[1]
 
         frozen = lax.stop_gradient(self)

@@ -54,10 +54,7 @@ class SubsetProblem(LeastSquaresProblem):
     """`factors` holds the coefficients at every size, and whether the search finished."""
 
     def searches(self, function: Any, *more: Array) -> Array:
-        frozen, forced = (
-            lax.stop_gradient(self),
-            np.isin(np.arange(self.design.X.shape[1]), self.model.include),
-        )
+        frozen, forced = (lax.stop_gradient(self), np.isin(np.arange(self.design.X.shape[1]), self.model.include))
 
         def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
             return function(Search(gram, products, alive, forced, rank), *more)

@@ -4,7 +4,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import divide, root
+from jaxreg.core.linalg import divide, root, take_in_lanes
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty, magnitude, soft_threshold
 
@@ -21,7 +21,7 @@ class Groups(Penalty):
         return root(squares.at[..., self.member].add(values**2, mode="promise_in_bounds"))
 
     def _spread(self, by_group: Array) -> Array:
-        return by_group.at[..., self.member].get(mode="promise_in_bounds")
+        return take_in_lanes(by_group, self.member)
 
     def _thresholds(self) -> tuple[Array, Array]:
         """For each column, and for each group."""

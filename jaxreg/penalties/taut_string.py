@@ -25,18 +25,17 @@ def total_variation_prox(signal: Array, width: Array, near: Array | None = None)
 
 
 def local_guess(signal: Array, width: Array) -> Array | None:
-    """For one long signal, the answers on overlapping windows: each fits the cache, and takes few rounds."""
+    """For one long signal, a staircase that steps where overlapping windows do. Each of those takes few rounds."""
     if len(signal) < 4 * _WINDOW:
         return None
     signal, width = lax.stop_gradient((signal, width))
     padded = jnp.pad(signal, (_MARGIN, _MARGIN + -len(signal) % _WINDOW), mode="edge")
 
     def window(start: Array) -> Array:
-        return _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[3][
-            _MARGIN:-_MARGIN
-        ]
+        side = _touching_points(lax.dynamic_slice_in_dim(padded, start, _WINDOW + 2 * _MARGIN), width, None)[0]
+        return side[_MARGIN : _MARGIN + _WINDOW]
 
-    return lax.map(window, jnp.arange(0, len(signal), _WINDOW)).reshape(-1)[: len(signal)]
+    return jnp.cumsum(lax.map(window, jnp.arange(0, len(signal), _WINDOW)).reshape(-1)[: len(signal)])
 
 
 def _at(values: Array, positions: Array) -> Array:

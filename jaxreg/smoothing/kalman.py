@@ -34,10 +34,7 @@ class Belief(NamedTuple):
         share = other.weight / jnp.where(weight > 0, weight, 1)
         arm, gap = other.lever - self.lever, other.level - self.level
         tension = self.weight * share * arm
-        stiffness, pull = (
-            self.stiffness + other.stiffness + tension * arm,
-            self.pull + other.pull + tension * gap,
-        )
+        stiffness, pull = (self.stiffness + other.stiffness + tension * arm, self.pull + other.pull + tension * gap)
         return Belief(weight, self.lever + share * arm, self.level + share * gap, stiffness, pull)
 
     def advanced(self, gap: Array, roughness: Array) -> "Belief":

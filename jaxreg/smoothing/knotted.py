@@ -81,7 +81,5 @@ class GivenKnots(Node):
     def variance_ratio(self, roughness: Array, x: Array) -> Array:
         whiten, gram = self._whitener(roughness), self.products[:-1, :-1]
         return self._through(
-            contract("ri,rj->ij", whiten, whiten),
-            x,
-            lambda rows: (contract("mi,ij->mj", rows, gram) * rows).sum(-1),
+            contract("ri,rj->ij", whiten, whiten), x, lambda rows: (contract("mi,ij->mj", rows, gram) * rows).sum(-1)
         )

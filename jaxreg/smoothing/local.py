@@ -122,11 +122,7 @@ class LocalSmoother(Node):
 
     def _sums(self, window: _Window, centre: Array, scale: Array, errors: bool, depth: float) -> list[Array]:
         """Kernel-weighted sums of monomials about `centre`; Gaussian weights count down to `exp(-depth)`."""
-        n, size, count = (
-            len(self.y),
-            even_size(len(self.y), _TILE),
-            len(_exponents(self.X.shape[1], self.degree)),
-        )
+        n, size, count = (len(self.y), even_size(len(self.y), _TILE), len(_exponents(self.X.shape[1], self.degree)))
         reach = window.width * (1 + 8 * epsilon(centre))
         reach = jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else reach
         low, high = lax.stop_gradient(((window.at[:, :1] - reach).min(), (window.at[:, :1] + reach).max()))
@@ -139,9 +135,7 @@ class LocalSmoother(Node):
             terms = _monomials(jnp.where(used[:, None] > 0, rows - centre, 0) / scale, 2 * self.degree)
             sums = [
                 contract(
-                    "bm,mf->bf",
-                    kernel,
-                    used[:, None] * jnp.concatenate([terms, terms[:, :count] * y[:, None]], -1),
+                    "bm,mf->bf", kernel, used[:, None] * jnp.concatenate([terms, terms[:, :count] * y[:, None]], -1)
                 )
             ]
             if errors:
@@ -177,10 +171,7 @@ class LocalSmoother(Node):
         mark = jnp.where((missed & (kept == 0)).any(-1), jnp.nan, 0)
         variance_ratio, squares = [
             (gain * (part[:, pairs] * gain[:, None]).sum(-1)).sum(-1) + mark for part in sums[1:]
-        ] or [
-            None,
-            None,
-        ]
+        ] or [None, None]
         value, leverage = (gain * sums[0][:, len(large) :]).sum(-1) + mark, (gain * own).sum(-1)
         frame = (jnp.broadcast_to(part, window.at.shape) for part in (centre, scale))
         return Estimates(value, leverage, variance_ratio, squares, gain, *frame), jnp.where(wanted, kept, 1).min()
@@ -204,10 +195,7 @@ class LocalSmoother(Node):
             def recentre(frame: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
                 centre, scale = frame
                 sums = plain._sums(still, centre, scale, False, depth)[0][0]
-                shift, square = (
-                    divide(sums[1 : 1 + dimensions], sums[0]),
-                    divide(sums[np.array(squares)], sums[0]),
-                )
+                shift, square = (divide(sums[1 : 1 + dimensions], sums[0]), divide(sums[np.array(squares)], sums[0]))
                 return (centre + scale * shift, scale * root(jnp.maximum(square - shift**2, 1e-4))), None
 
             size = jnp.maximum(still.width, still.nearest)[0]

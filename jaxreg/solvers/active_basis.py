@@ -53,12 +53,7 @@ class ActiveBasis(Node):
         solution = jnp.where(joins, 0, self.solution) + row * scale * (right - self.solution[j])
         squares = jnp.where(joins, 0, self.squares) + row**2
         return type(self)(
-            table,
-            self.active | joins,
-            jnp.where(joins, right, self.right),
-            solution,
-            squares,
-            self.size + wanted,
+            table, self.active | joins, jnp.where(joins, right, self.right), solution, squares, self.size + wanted
         )
 
     def drop(self, gram: Gram, j: Array, wanted: Array) -> Self:
@@ -71,10 +66,5 @@ class ActiveBasis(Node):
         along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.right]) * active, table)
         table = table.at[:, j].set(jnp.where(wanted, along[0], table[:, j]))
         return type(self)(
-            table,
-            active,
-            self.right,
-            contract("r,rp->p", along[1], table),
-            (table**2).sum(0),
-            self.size - wanted,
+            table, active, self.right, contract("r,rp->p", along[1], table), (table**2).sum(0), self.size - wanted
         )

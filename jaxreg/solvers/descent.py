@@ -117,9 +117,7 @@ def descend(
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
         age = jnp.where(restart, 0, run.momentum_age + STEPS_PER_REVIEW)
         stiffness = jnp.where(
-            run.done,
-            run.stiffness,
-            jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1)),
+            run.done, run.stiffness, jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1))
         )
         done = run.done | (~worse & (violation <= tolerance)) | ~jnp.isfinite(stiffness)
         return _Run(best, value, move, gradient_move, age, stiffness, done, run.steps + STEPS_PER_REVIEW)

@@ -60,9 +60,7 @@ def leaps_and_bounds(
         order, inside = jnp.argsort(keys, -1), place < (size * live)[:, None]
         block = jnp.where(inside[:, None] & inside[:, :, None], gram[order[:, :, None], order[:, None]], identity)
         inverse = solve_triangular(
-            jnp.linalg.cholesky(block, symmetrize_input=False),
-            jnp.broadcast_to(identity, block.shape),
-            lower=True,
+            jnp.linalg.cholesky(block, symmetrize_input=False), jnp.broadcast_to(identity, block.shape), lower=True
         )
         scores = (inverse * (products[order] * inside)[:, None]).sum(-1)
         leading = jnp.cumsum(scores**2, -1)
@@ -75,10 +73,7 @@ def leaps_and_bounds(
         best = tree.best.at[1:].set(jnp.where(better[:, None], masks, tree.best[1:]))
 
         # The child that drops place i keeps the places before it, and puts the costliest of the rest first.
-        child_bound, child_size = (
-            leading[:, -1:] - drop_cost,
-            jnp.broadcast_to(size[:, None] - 1, drop_cost.shape),
-        )
+        child_bound, child_size = (leading[:, -1:] - drop_cost, jnp.broadcast_to(size[:, None] - 1, drop_cost.shape))
         child_bound = jnp.where(jnp.isnan(child_bound), jnp.inf, child_bound)
         born = inside & (place >= fixed[:, None]) & promising(explained, place, child_size, child_bound)
         chosen = jnp.nonzero(born.reshape(-1), size=born.size)[0]
@@ -139,9 +134,7 @@ def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
             return rank - table[column], column
 
         rest = lax.scan(
-            next_column,
-            jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32),
-            jnp.asarray(tables),
+            next_column, jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32), jnp.asarray(tables)
         )[1].T
         whiten = (
             whitener(gram[rest[:, :, None], rest[:, None]], jitter(gram))
@@ -154,8 +147,7 @@ def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
         )
         left = jnp.diagonal(gram) - (loadings**2).sum(1)
         gain = divide(
-            (products - (loadings * scores[..., None]).sum(1)) ** 2,
-            jnp.where(left > 10 * jitter(gram), left, 0),
+            (products - (loadings * scores[..., None]).sum(1)) ** 2, jnp.where(left > 10 * jitter(gram), left, 0)
         )
         explained = (scores**2).sum(-1) + gain.max(-1)
         winner = explained.argmax()

@@ -99,14 +99,7 @@ def walk(
 
     coefs, zero = jnp.zeros((capacity, len(products)), products.dtype), jnp.zeros_like(products)
     s = _Walk(
-        ActiveBasis.empty(most_active, products),
-        zero,
-        products,
-        top,
-        jnp.full(capacity, top),
-        coefs,
-        jnp.int32(0),
-        0,
+        ActiveBasis.empty(most_active, products), zero, products, top, jnp.full(capacity, top), coefs, jnp.int32(0), 0
     )
     if traced_through:
         s = lax.fori_loop(0, 2 * capacity, lambda _, s: lax.cond(going(s), advance, lambda s: s, s), s)

@@ -64,10 +64,7 @@ class Loss(Node):
 
     def last(self) -> Self:
         return self._with(
-            columns=self.columns.last(),
-            spread=self.spread[-1:],
-            steps=self.steps.last(),
-            noise=self.noise[-1:],
+            columns=self.columns.last(), spread=self.spread[-1:], steps=self.steps.last(), noise=self.noise[-1:]
         )
 
     def steps_for(self, precise: bool) -> Steps:

@@ -102,34 +102,14 @@ def minimise(
         # A float32 fit has no digits to spare, so it goes on for as long as it gains.
         floor = resolution * (0.1 if accuracy.precise and worst.dtype == np.float32 else 2)
         done = s.done | (worst <= jnp.maximum(tolerance, floor)) | stalled | (status > 0)
-        return _State(
-            point,
-            subgradient,
-            worst,
-            stiffness,
-            damping,
-            status,
-            done,
-            s.steps + steps,
-            s.round + 1,
-        )
+        return _State(point, subgradient, worst, stiffness, damping, status, done, s.steps + steps, s.round + 1)
 
     subgradient = None if penalty.screens else penalty.slope(start.point.coef)
     # A sweep on a quadratic aims straight at its tolerance, so it need not measure where it starts.
     tolerance = tolerance + jnp.zeros_like(start.stiffness)
     worst = violation(start.point, subgradient) if accuracy.precise or not loss.is_quadratic else 1e3 * tolerance
     status = status_where(~loss.has_solution() | (start.status == Status.UNBOUNDED), Status.UNBOUNDED)
-    state = _State(
-        start.point,
-        subgradient,
-        worst,
-        start.stiffness,
-        jnp.zeros_like(worst),
-        status,
-        status > 0,
-        0,
-        0,
-    )
+    state = _State(start.point, subgradient, worst, start.stiffness, jnp.zeros_like(worst), status, status > 0, 0, 0)
     state = lax.while_loop(
         lambda s: ~s.done.all() & (s.steps < accuracy.max_steps) & (s.round < _MAX_ROUNDS), advance, state
     )

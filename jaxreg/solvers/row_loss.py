@@ -4,6 +4,7 @@ The intercept is not a coordinate of the solver. It follows the coefficients alo
 the quadratic model, which amounts to centring the columns with the curvature as weights.
 """
 
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -26,7 +27,6 @@ from jaxreg.solvers.descent import Quadratic
 from jaxreg.solvers.loss import Expansion, Loss, Point, Surroundings, in_range
 from jaxreg.solvers.steps import Steps
 from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
-
 
 _SINGLE_CHECK_FROM = 1e-5
 
@@ -55,6 +55,7 @@ class PooledHessian(Node):
     """One lane's Hessian `(p, p)`, standing in for every lane's while `trusted`."""
 
     matrix: Array
+    strength: Array
     trusted: Array
 
 
@@ -159,11 +160,23 @@ class RowLoss(Loss):
         unit, own = self.steps.X.matrix.values, self.steps.own_scale[-1, 0].astype(np.float32)
         centred = unit - contract("pn,n->p", unit, rows.tilt[0, 0])[:, None]
         products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
-        return PooledHessian(divide(products * own * own[:, None], rows.strength[0]), jnp.array(True))
+        return PooledHessian(divide(products * own * own[:, None], rows.strength[0]), rows.strength, jnp.array(True))
+
+    def _rows_if_needed(self, point: Point, pooled: PooledHessian | None) -> _Rows:
+        """Without an intercept to follow, a round on the pooled Hessian reads nothing but their strength."""
+        exact = partial(self._rows, point.fitted, point.level)
+        if pooled is None or self._has_level:
+            return exact()
+
+        def unread() -> _Rows:
+            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(exact))
+            return blank._with(strength=blank.strength + pooled.strength)
+
+        return if_any(~pooled.trusted, exact, unread)
 
     def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
         """`damping` adds that much squared error to the model, where the plain model has overshot."""
-        rows = self._rows(point.fitted, point.level)
+        rows = self._rows_if_needed(point, shortcut)
         strength = rows.strength + damping + jnp.zeros_like(point.level)
         strength = jnp.where(strength > 0, strength, 1)
         steps = self.steps_for(precise)

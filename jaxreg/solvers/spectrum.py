@@ -106,11 +106,7 @@ def _decompose(
         vectors, values, delicate = _eigen(
             product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale
         )
-        return (
-            vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix),
-            values,
-            delicate,
-        )
+        return (vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate)
 
     if free is None:
         directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
@@ -130,12 +126,7 @@ def _decompose(
         reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam
     )
     prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
-    return (
-        jnp.concatenate([directions, spanned]),
-        jnp.concatenate([data, strength]),
-        prior,
-        delicate | fragile,
-    )
+    return (jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile)
 
 
 def _eigen(

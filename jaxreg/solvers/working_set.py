@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import most
+from jaxreg.core.linalg import take_in_lanes
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix, Scaled
 
@@ -77,15 +78,7 @@ class WorkingSet(NamedTuple):
         )
 
     def take(self, values: Array) -> Array:
-        if self.columns is None:
-            return values
-        # Lane by lane: a plain gather would put the lanes innermost, and every later step would pay to undo that.
-        return jnp.take_along_axis(
-            values,
-            jnp.broadcast_to(self.columns, (*values.shape[:-1], len(self.columns))),
-            -1,
-            mode="promise_in_bounds",
-        )
+        return values if self.columns is None else take_in_lanes(values, self.columns)
 
     def take_in_use(self, values: Array) -> Array:
         return values if self.in_use is None else jnp.where(self.in_use, self.take(values), 0)

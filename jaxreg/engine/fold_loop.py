@@ -1,0 +1,127 @@
+"""The one fold loop: solve the training sets along the grid, and score them on their held-out rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core import progress
+from jaxreg.core.failure import Status, spoil, status_where
+from jaxreg.core.flow import chunk_indices, each, if_any, scan
+from jaxreg.core.tree import Array, Node, index, join
+from jaxreg.data.training import at_rows
+from jaxreg.engine.grid import simplicity
+from jaxreg.engine.job import OpenJob
+from jaxreg.engine.scores import find_score, response_scale
+from jaxreg.engine.splits import Splits
+from jaxreg.engine.targets import Task, put_back_common, set_aside_common
+from jaxreg.models.problem import Problem, Settings, Solution
+from jaxreg.results.fit import Fit, map_fits
+
+Outcome = tuple[Any, Array]  # a result, and whether a plain call must look for a fault in the input
+
+
+class Scores(Node):
+    loss: Array  # (B, K)
+    status: Array  # (B,)
+    predictions: Array | None  # (B, n), summed with the test weights
+
+
+class Poser:
+    """Does the work that targets share, and then poses each one's problem."""
+
+    def __init__(self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> None:
+        self.opened, self.brief = opened, opened.brief(splits)
+        self.prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), self.brief)
+
+    def __call__(self, task: Task) -> Problem:
+        return task.model.pose(self.prepared, self.opened.design, task.target, self.brief)
+
+    def finish(self, result: Any) -> Outcome:
+        fields = self.opened.job.model.attachments(self.prepared) | {"origin": self.opened.design.origin}
+        return map_fits(lambda fit: fit._with(**fields), result), self.opened.flagged()
+
+
+def fits_on_all_rows(opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, status: Array) -> Fit:
+    """The fits on all rows, with NaN where they failed."""
+    solution = index(solution, -1)
+    found = spoil(solution.found or {}, jnp.maximum(solution.status, status) > 0)
+    return (
+        problem.summarise(solution, settings)
+        ._with(settings=settings | found)
+        ._marked(status, opened.differentiable_inputs())
+    )
+
+
+def score_folds(
+    opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, splits: Splits, task: Task
+) -> Scores:
+    score, target = find_score(opened.job.plan.loss, opened.family), task.target
+    test_weights, keep = splits.test_weights(opened.design.weights), "predictions" in opened.job.plan.keep
+
+    def of_fold(sums: Array | None, fold: Array) -> tuple[Array | None, Array]:
+        held = opened.held_out(splits, target, fold, test_weights[fold])
+        rows = None if score.all_rows else held.rows
+        eta = problem.predict(index(solution, fold), fold, rows)
+        eta = eta if target.offset is None else eta + at_rows(target.offset, rows)
+        if keep:
+            tested = response_scale(held, at_rows(eta, held.rows) if score.all_rows else eta)
+            sums += held.everywhere(jnp.where(held.weights > 0, held.weights * tested, 0))
+        if splits.row_by_row:
+
+            def of_row(row: Array) -> Array:
+                return score.function(held._replace(rows=row, weights=held.weights[row]), eta[:, row])
+
+            return sums, jax.lax.map(of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1]))
+        loss = score.function(held, eta)
+        return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
+
+    sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
+    if (
+        not keep
+        and opened.job.plan.loss in (None, "deviance", "mse")
+        and (quick := problem.squared_errors(solution, settings))
+    ):
+        loss = if_any(~quick[1], lambda: scan(of_fold, None, jnp.arange(len(splits)))[1], lambda: quick[0])
+    else:
+        sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
+    loss = loss[0] if splits.row_by_row else loss
+    status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
+    status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
+    return Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
+
+
+def along_grid(
+    opened: OpenJob, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]
+) -> Any:
+    """Solve the grid chunk by chunk, simplest first, and join what `visit` makes of each, in the grid's order."""
+    plan, keys = opened.job.plan, simplicity(problem.model, settings)
+    in_order = opened.job.grid.counted and len(keys) == 1
+    order = np.arange(plan.sizes.points) if in_order else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
+
+    def next_chunk(carry: Any, chunk: Settings) -> tuple[Any, Any]:
+        solution, carry = problem.advance(chunk, carry)
+        progress.advance()
+        return carry, set_aside_common(visit(solution, chunk))
+
+    chunks = index(settings, order[chunk_indices(len(order), plan.chunking.points)])
+    own, common = scan(next_chunk, problem.begin(), chunks)[1]
+    own = join(own, len(order))
+    return put_back_common(own if in_order else index(own, jnp.argsort(order)), index(common, 0))
+
+
+def over_fold_groups(opened: OpenJob, function: Callable[[Splits, Poser], Scores]) -> Scores:
+    """Scores of all folds, when they are too many to be worked on at once."""
+    splits, size = opened.job.splits, opened.job.plan.chunking.folds
+    groups = chunk_indices(len(splits), size)
+    fresh = np.arange(groups.size).reshape(groups.shape) == groups
+
+    def of_group(group: tuple[Array, Array]) -> Scores:
+        some = splits.some(group[0])
+        return function(some._with(test=some.test * group[1][:, None]), Poser(opened, some, False))
+
+    scores = each(of_group, (groups, fresh))
+    loss = scores.loss.swapaxes(0, 1).reshape(scores.loss.shape[1], -1)[:, : len(splits)]
+    return Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))
