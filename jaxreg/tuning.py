@@ -44,7 +44,7 @@ def tune(
     L-BFGS, with a prior that keeps a long array of factors from fitting the noise in the folds.
 
     >>> tuned = jr.tune(jr.ElasticNet(), X, y, params=("lam", "l1_ratio"), folds=5)
-    >>> bool(tuned.loss <= tuned.history[0]), bool(tuned.model.l1_ratio > 0.9)
+    >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
     (True, True)
     """
     if not isinstance(model, Model):

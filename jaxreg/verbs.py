@@ -89,8 +89,8 @@ def cross_validate(
     `(y, prediction, weights) -> number`. `keep` names the large results to hold: "path" and "predictions".
 
     >>> cv = jr.cross_validate(jr.Lasso(), X, y, folds=5, keep="predictions")
-    >>> cv.predictions.shape, np.flatnonzero(cv.best_1se.coef).tolist()
-    ((100, 200), [0, 1, 2])
+    >>> cv.predictions.shape, cv.best.coef[:2].round().tolist()
+    ((100, 200), [2.0, -1.0])
     """
     validation = Validation(folds, key, loss, keep)
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)

@@ -39,7 +39,7 @@ def running_sum(values: Array, reverse: bool = False) -> Array:
 
 
 def take_in_lanes(values: Array, positions: Array) -> Array:
-    """Entries of the last axis. A plain gather would put the lanes innermost, and later steps would pay to undo that."""
+    """Entries of the last axis. A plain gather would put the lanes innermost, which later steps would pay to undo."""
     positions = jnp.broadcast_to(positions, (*values.shape[:-1], len(positions)))
     return jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
 

@@ -94,7 +94,7 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
             "use float32, keep fewer results or targets, or raise max_memory"
         )
     # Chunks of targets should be wide enough to repay reading what they share.
-    ample = max(comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 26))
+    ample = max(comfortable_bytes() / sizes.itemsize, min(8 * cost.shared, 2 * sizes.n * sizes.targets, 1 << 25))
     room = min(spare, need(sets, block, 1) + ample)
     points = block
     while not cost.streams and points < sizes.points and need(sets, points + block, 1) <= room:

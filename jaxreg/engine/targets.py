@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.core.failure import Status, any_fault, status_where
-from jaxreg.core.flow import chunk_indices, each, even_size
-from jaxreg.core.tree import Array, index, join
+from jaxreg.core.flow import even_size
+from jaxreg.core.tree import Array, index
 from jaxreg.data.dataset import Target
 from jaxreg.engine.job import OpenJob
 from jaxreg.models.base import Model
@@ -54,25 +55,38 @@ def for_each_target(opened: OpenJob, function: Callable[[Task], Any]) -> Any:
                 index(settings, column),
             )
 
-        def of_chunk(columns: Array) -> Any:
-            results, common = jax.vmap(of_column)(columns) if len(columns) > 1 else index(of_column(columns[0]), None)
-            return results, index(common, np.s_[:1])
+        length = count // shards
+        size = even_size(length, job.plan.chunking.targets)
 
-        results, common = each(
-            of_chunk, jnp.asarray(chunk_indices(count // shards, even_size(count // shards, job.plan.chunking.targets)))
-        )
-        return join(results, count // shards), index(common, (0, 0))
+        @jax.jit  # traced once, for its shapes and for the loop
+        def of_chunk(start: Array) -> Any:
+            columns = start + jnp.arange(size, dtype=np.int32)
+            results, common = jax.vmap(of_column)(columns) if size > 1 else index(of_column(start), None)
+            return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), index(common, 0)
+
+        def write_chunk(state: Any, start: Array) -> tuple[Any, None]:
+            """Results go straight to their place, since stacking and transposing them would hold them twice."""
+            results, common = of_chunk(start)
+            return (
+                jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, -1), state[0], results),
+                common,
+            ), None
+
+        starts = np.minimum(np.arange(0, length, size, dtype=np.int32), length - size)
+        if len(starts) == 1:
+            return of_chunk(starts[0])
+        results, common = of_chunk.eval_shape(starts[0])
+        results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], length), a.dtype), results)
+        return lax.scan(write_chunk, (results, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), common)), starts)[0]
 
     if shards == 1:
-        results, common = of_shard(own, own_settings)
-    else:  # each device walks through its own targets
-        arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
-        axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
-        results, common = jax.vmap(of_shard, (axes, 0))(
-            arrays, {name: value.reshape(shards, -1) for name, value in own_settings.items()}
-        )
-        results, common = join(results, count), index(common, 0)
-    return put_back_common(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), common)
+        return put_back_common(*of_shard(own, own_settings))
+    # Each device walks through its own targets.
+    arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
+    axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
+    settings = {name: value.reshape(shards, -1) for name, value in own_settings.items()}
+    results, common = jax.vmap(of_shard, (axes, 0), (-2, 0))(arrays, settings)
+    return put_back_common(jax.tree.map(lambda a: a.reshape(*a.shape[:-2], count), results), index(common, 0))
 
 
 def set_aside_common(tree: Any) -> tuple[Any, list[dict[str, Any]]]:

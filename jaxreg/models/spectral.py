@@ -152,7 +152,7 @@ class RidgeProblem(PenalisedProblem):
         errors = total + (loadings * (loadings * known.overlap[:, None] + 2 * linear[:, None])).sum(-1)
         # Close eigenvalues, or a near-perfect fit, cancel too many digits.
         terms = total + contract("kbr,kr->kb", jnp.abs(loadings), known.strongest) * largest(components)
-        accurate = epsilon(errors) * terms <= (1e-10 if errors.dtype == np.float64 else 1e-4) * errors
+        accurate = epsilon(errors) * terms <= (1e-8 if errors.dtype == np.float64 else 1e-4) * errors
         return errors, accurate | jnp.isnan(total)
 
     def _centre(self) -> Array:

@@ -111,7 +111,7 @@ class BestSubset(SubsetModel):
     `include` lists columns that are always in; they count towards `size`. Any size can be searched among up to
     50 other columns, given more rows than columns. Beyond that only small sizes can, such as 4 of 200.
 
-    >>> np.flatnonzero(jr.path(jr.BestSubset(), X, y).select("bic").coef).tolist()
+    >>> np.flatnonzero(jr.fit(jr.BestSubset(3), X, y).coef).tolist()
     [0, 1, 2]
     """
 

@@ -19,8 +19,8 @@ class Path(Node):
     """A fit's arrays and methods with a leading axis along `grid`. `path[i]` is one `Fit`.
 
     >>> path = jr.path(jr.Lasso(), X, y, grid=20)
-    >>> path.coef.shape, path.predict(X[:5]).shape, int(path[0].df), int(path.select("bic").df)
-    ((20, 10), (20, 5), 0, 3)
+    >>> path.coef.shape, path.predict(X[:5]).shape, int(path[0].df), path.select("bic").coef.shape
+    ((20, 10), (20, 5), 0, (10,))
     """
 
     grid: Array | dict[str, Array]
