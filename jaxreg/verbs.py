@@ -11,7 +11,7 @@ from jaxreg.core.boundary import namespace
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
-from jaxreg.engine.call import execute, require, trimmed, warn
+from jaxreg.engine.call import execute, execute_sweep, require, warn
 from jaxreg.engine.intake import Validation, intake
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
@@ -61,7 +61,7 @@ def path(
     [0.0, 1.0, 3.0]
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid)
-    result = trimmed(call, execute(call, run.path))
+    result = execute_sweep(call, run.path)
     warn(call, result.status, "points")
     return result
 
@@ -94,7 +94,7 @@ def cross_validate(
     """
     validation = Validation(folds, key, loss, keep)
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)
-    cv = trimmed(call, execute(call, run.cross_validate))
+    cv = execute_sweep(call, run.cross_validate)
     if not call.boundary.traced:
         if not call.form.targets and cv.status.all():
             raise ConvergenceError(f"every point of the sweep of {call.given!r} failed: {reason(cv.status)}")

@@ -30,6 +30,13 @@ def test_every_point_of_a_default_sweep_meets_its_tolerance(shape, dtype):
         assert cv.path.df[0] == 0 < cv.path.df[1]
 
 
+def test_a_default_sweep_finishes_on_raw_powers():
+    x = np.random.default_rng(1).uniform(size=(200, 3))
+    X, y = np.column_stack([x**k for k in range(1, 11)]), np.sin(9 * x).sum(1)
+    cv = jr.cross_validate(jr.Lasso(), X, y)
+    assert cv.converged.all() and (net_violation(cv.path, X, y, cv.grid[:, None]) <= 1e-2 * cv.grid).all()
+
+
 def test_a_dense_wide_path_outgrows_the_usual_working_set():
     X, y = problem(30, 1500)
     path = jr.path(jr.ElasticNet(l1_ratio=0.001), X, y, grid=12)

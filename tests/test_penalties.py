@@ -62,6 +62,21 @@ def test_fused_lasso_is_a_fixed_point_and_its_bounds_bind():
     close([bounded.model.lam, bounded.model.l1_ratio], [fit.model.lam, 0.5], 1e-5)
 
 
+@pytest.mark.parametrize(
+    "model", [jr.FusedLasso(), jr.GroupLasso(groups=np.arange(8) // 2, standardize=False)], ids=repr
+)
+def test_sweeps_finish_on_columns_of_very_different_scales(model):
+    X, y = problem()
+    X = X * 10.0 ** np.array([0, 3, -3, 2, -2, 1, -1, 0])
+    path = jr.path(model, X, y, grid=10)
+    close(path.deviance[-1], jr.fit(path[-1].model, X, y).deviance, 1e-3)
+
+
+def test_a_sweep_over_the_power_of_a_bridge_settles():
+    cv = jr.cross_validate(jr.Bridge(), *problem(), grid={"q": [0, 0.5, 1.5], "lam": 20})
+    assert cv.converged.all() and cv.best.coef[:2].all()
+
+
 def test_bridge_across_its_range():
     X, y = problem()
     close(jr.fit(jr.Bridge(0.1, q=1), X, y).coef, jr.fit(jr.Lasso(0.1), X, y).coef)

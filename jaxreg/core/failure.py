@@ -34,7 +34,7 @@ class Status(enum.IntEnum):
 
 REASONS = {
     Status.UNSCORED: "a held-out loss is not finite; look for wild rows, empty windows or a faulty loss",
-    Status.OUT_OF_STEPS: "the solver ran out of steps; raise max_steps, tol or lam",
+    Status.OUT_OF_STEPS: "the solver ran out of steps; raise max_steps, tol or lam, or put the columns on one scale",
     Status.OVERFLOW: "the arithmetic overflowed; rescale X, y or offset, or use float64",
     Status.UNBOUNDED: (
         "there is no finite solution: the training rows hold one class or no events, or columns without a "

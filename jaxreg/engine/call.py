@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from jaxreg.core import progress
-from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, raise_first, reason
+from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine.intake import Call
 from jaxreg.results.fit import map_fits
 from jaxreg.results.path import Path
+from jaxreg.solvers.accuracy import FIRST_TRY_STEPS
 
 
 def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
@@ -40,7 +41,21 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     )
 
 
-def trimmed(call: Call, result: Any) -> Any:
+def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
+    """A plain sweep that first-order steps cannot finish soon is run again with Newton steps, which compile slowly."""
+    accuracy = call.job.accuracy
+    if call.boundary.traced or accuracy.precise or not call.given.starts_warm:
+        return _trimmed(call, execute(call, compiled))
+
+    def attempt(**changes: Any) -> Any:
+        return execute(call._replace(job=call.job._with(accuracy=accuracy._with(**changes))), compiled)
+
+    result = attempt(max_steps=np.minimum(accuracy.max_steps, np.int32(FIRST_TRY_STEPS)), gives_up=np.True_)
+    parts = [result] if isinstance(result, Path) else [result, result.best, result.best_1se]
+    return attempt(precise=True) if any((part.status == Status.OUT_OF_STEPS.value).any() for part in parts) else result
+
+
+def _trimmed(call: Call, result: Any) -> Any:
     """Without the repeats that pad a default grid of unknown length, if the values are known."""
     grid = call.job.grid
     if call.boundary.traced or not (call.given.ragged and grid and grid.counted and not grid.named):

@@ -241,4 +241,4 @@ def _accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Boundary) 
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
     steps = np.int32(min(max_steps or DEFAULT_MAX_STEPS, 2**30))
-    return Accuracy(None if tol is None else boundary.cast(tol), steps, precise)
+    return Accuracy(None if tol is None else boundary.cast(tol), steps, np.False_, precise, relaxed=not precise)

@@ -188,7 +188,7 @@ class PenalisedProblem(LinearProblem):
         return self.solve_bounded(settings, begin)
 
     def minimise(self, penalty: Penalty, begin: Solved) -> Solved:
-        accuracy = self.brief.accuracy._with(precise=True)
+        accuracy = self.brief.accuracy._with(precise=True, relaxed=False)
         return minimise(
             self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy
         )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.failure import Status
 from jaxreg.core.linalg import divide, largest
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, index, select
@@ -44,7 +45,7 @@ def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array
     if accuracy.tol is not None:
         # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
         return jnp.where((lam == 0) & loss.may_run_off, 0, 0.98 * accuracy.tol * size)
-    if accuracy.precise:
+    if not accuracy.relaxed:
         return jnp.zeros_like(size * lam)
     unit_lam = lam / jnp.maximum(divide(largest(null.point.gradient), size), 1)
     return 0.98 * jnp.minimum(SWEEP_TOL * size, SWEEP_TOL_OF_LAM * unit_lam)  # room for rounding in the check
@@ -67,6 +68,8 @@ class Trail(Node):
     def follow(self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "Trail"]:
         """Solve the next block, whose lam should carry on falling."""
         lam = penalty.lam + jnp.zeros_like(self.lam)
+        hopeless = accuracy.gives_up & (self.latest.status == Status.OUT_OF_STEPS).any()
+        accuracy = accuracy._with(max_steps=jnp.where(hopeless, 0, accuracy.max_steps))
         lost = (self.latest.status > 0) | (lam[:, :1] > self.lam)
         trail = select(lost, Trail.of(null), self)
         point = trail.latest.point

@@ -16,6 +16,7 @@ _MOMENTUM_DELAY = 5.0
 _LOOK_AHEAD = 0.5  # take the gradient halfway to Nesterov's point: steps half as long again stay stable
 _CAUTION = 0.9  # the stiffness follows this share of the curvature that the steps meet
 _DECAY, _GROWTH = 0.95, 1.4  # and changes by no more than this at a review, unless the objective rose
+_PROBING_STEPS = 48  # after these the stiffness stops falling: each overshoot costs a long run its momentum
 STEPS_PER_REVIEW = 4  # reductions cost as much as a step, and on a GPU each test waits for the host
 
 
@@ -111,14 +112,15 @@ def descend(
         worse = ~(rise <= 16 * eps * jnp.abs(value))
         met = jnp.sqrt(divide(bend, length))
         above_rounding = length > rounding * run.stiffness * hessian.strength
+        # Without convexity, too long a step can flip a coefficient on and off for ever.
+        worse |= jnp.logical_not(penalty.is_convex) & (rise >= 0) & (violation > tolerance) & above_rounding
         change = jnp.where(above_rounding, jnp.clip(_CAUTION * met, _DECAY, _GROWTH), 1)
         change = jnp.where(worse & (run.momentum_age == 0), jnp.fmax(change, 2), change)
+        least = jnp.maximum(jnp.where(penalty.is_convex, 0.02, 1), run.stiffness * (run.steps >= _PROBING_STEPS))
         restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
         age = jnp.where(restart, 0, run.momentum_age + STEPS_PER_REVIEW)
-        stiffness = jnp.where(
-            run.done, run.stiffness, jnp.maximum(run.stiffness * change, jnp.where(penalty.is_convex, 0.02, 1))
-        )
+        stiffness = jnp.where(run.done, run.stiffness, jnp.maximum(run.stiffness * change, least))
         done = run.done | (~worse & (violation <= tolerance)) | ~jnp.isfinite(stiffness)
         return _Run(best, value, move, gradient_move, age, stiffness, done, run.steps + STEPS_PER_REVIEW)
 
