@@ -56,6 +56,12 @@ def test_forward_mode_and_second_derivatives_of_cv_loss():
     close(jax.grad(first)(0.1), slope(first, 0.1), 1e-5)
 
 
+def test_columns_held_at_a_limit_of_zero_follow_it():
+    X, y = problem(40, 300, correlation=0.0)
+    both = jax.jit(jax.value_and_grad(lambda lower: jr.fit(jr.Lasso(0.05, lower=lower), X, y).predict(X[:3]).sum()))
+    close(both(0.0)[1], (both(0.0)[0] - both(-1e-7)[0]) / 1e-7, 1e-4)
+
+
 def test_a_failed_solve_has_a_nan_gradient():
     X, y = problem()
     gradient = jax.jit(jax.grad(lambda lam, y: jr.cv_loss(jr.Lasso(lam), X, y, folds=3), (0, 1)))

@@ -69,6 +69,10 @@ class Penalty(Node):
         """For each column at 0, a measure that passes 1 where it must leave 0."""
         raise NotImplementedError
 
+    def responsive(self, coef: Array, gradient: Array) -> Array:
+        """The columns that a small change in the data or the settings can move."""
+        return (coef != 0) | (self.pull(gradient) > 1)
+
     def take(self, columns: Array) -> Self:
         """The same penalty on some columns, with the others at 0."""
         raise NotImplementedError

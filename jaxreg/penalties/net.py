@@ -40,9 +40,9 @@ class Net(Penalty):
 
     def feasible(self, coef: Array) -> Array:
         if self.lower is not None:
-            coef = jnp.where(coef <= self.lower, self.lower, coef)
+            coef = jnp.where(coef < self.lower, self.lower, coef)
         if self.upper is not None:
-            coef = jnp.where(coef >= self.upper, self.upper, coef)
+            coef = jnp.where(coef > self.upper, self.upper, coef)
         return coef
 
     def _unblocked(self, coef: Array, slope: Array) -> Array:
@@ -70,6 +70,10 @@ class Net(Penalty):
     def pull(self, gradient: Array) -> Array:
         l1 = self._weights()[0]
         return jnp.where(l1 > 0, jnp.abs(self._unblocked(0, gradient)) * (1 / l1), jnp.inf)
+
+    def responsive(self, coef: Array, gradient: Array) -> Array:
+        """A column held at a limit of 0 moves with that limit."""
+        return Penalty.responsive(self._with(lower=None, upper=None), coef, gradient)
 
     def take(self, columns: Array) -> Self:
         per_column = {name: getattr(self, name) for name in ("factor", "lower", "upper")}

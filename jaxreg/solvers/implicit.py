@@ -71,7 +71,7 @@ def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[A
     p = point.coef.shape[-1]
     working, local = WorkingSet(p), penalty
     if layouts := loss.layouts(penalty, precise=True):
-        free = ((point.coef != 0) | jnp.isinf(penalty.pull(point.gradient))).any((0, 1))
+        free = penalty.responsive(point.coef, point.gradient).any((0, 1))
         working = WorkingSet.of_best(2.0 * free, free.sum(), layouts[0])
         local = penalty if working.columns is None else penalty.take(working.columns)
     coef, local_step = working.take(point.coef), working.take(step)
