@@ -1,4 +1,7 @@
-"""Warm milliseconds for every model, through every verb and interface. Arguments: rows and columns."""
+"""Warm milliseconds for every model, through every verb and interface.
+
+Arguments: rows, columns, and any names of models to time alone.
+"""
 
 import sys
 import timeit
@@ -13,7 +16,7 @@ import jaxreg as jr
 from jaxreg.sklearn import Regressor
 
 jax.config.update("jax_enable_x64", True)
-n, p = map(int, sys.argv[1:] or (100, 10))
+n, p = map(int, sys.argv[1:3] or (100, 10))
 data = datasets.regression(n, p)
 lam, y = data["grid"][40], data["y"]
 
@@ -54,23 +57,29 @@ def milliseconds(call):
 
 def row(model, X):
     frame, compiled = pd.DataFrame(X), jax.jit(jr.fit)
+    fit, first = jr.fit(model, X, y), model.ranges().get(model.first)
     calls = [
         lambda: jr.fit(model, X, y),
         lambda: jr.fit(model, frame, y),
         lambda: Regressor(model).fit(X, y),
         lambda: jax.block_until_ready(compiled(model, X, y)),
-        lambda: jr.path(model, X, y),
+        lambda: fit.predict(X),
+        lambda: jr.path(model, X, y, grid=grid(model)),
         lambda: jr.cv_loss(model, X, y),
-        lambda: jr.cross_validate(model, X, y),
+        lambda: jr.cross_validate(model, X, y, grid=grid(model)),
+        (lambda: jr.tune(model, X, y)) if first and not first.fixed else None,
     ]
-    print("|", " | ".join([type(model).__name__, *map(milliseconds, calls)]), "|", flush=True)
+    cells = [milliseconds(call) if call else "" for call in calls]
+    print("|", " | ".join([type(model).__name__, *cells]), "|", flush=True)
     jax.clear_caches()
 
 
-print(
-    f"| {n} x {p} | `fit` | frame | scikit-learn | `jit` | `path` | `cv_loss` | `cross_validate` |\n" + "|---" * 8 + "|"
-)
-for model in LINEAR:
-    row(model, data["X"])
-for model in SMOOTH:
-    row(model, data["X"][:, :1])
+def grid(model):
+    return [1, 2, 3] if isinstance(model, jr.BestSubset) and p > 40 else None
+
+
+HEADINGS = ["`fit`", "frame", "scikit-learn", "`jit`", "`predict`", "`path`", "`cv_loss`", "`cross_validate`", "`tune`"]
+print(f"| {n} x {p} | {' | '.join(HEADINGS)} |\n" + "|---" * (len(HEADINGS) + 1) + "|")
+for model in LINEAR + SMOOTH:
+    if len(sys.argv) <= 3 or type(model).__name__ in sys.argv[3:]:
+        row(model, data["X"][:, :1] if model in SMOOTH else data["X"])

@@ -1,7 +1,7 @@
 """Run jaxreg beside every installed peer, on JAX's default device, and print a Markdown table.
 
 Every entry runs alone in a fresh process. Ratio is the peer's best time over jaxreg's warm time. Memory is the
-rise in the process's peak after the data is loaded, so it includes the compiler.
+rise in the process's peak after the data is loaded, so it includes the compiler, whose part is in brackets.
 """
 
 import argparse
@@ -100,7 +100,7 @@ def run(name, job, programs):
         name,
         f"{ours['warm']:.3g}",
         f"{ours['first']:.2f}",
-        f"{ours['memory'] / 1e6:.0f}",
+        f"{ours['memory'] / 1e6:.0f} ({ours['compiler'] / 1e6:.0f})",
         accuracy(job, data, ours["answer"], None),
         peer,
     ]
@@ -128,7 +128,7 @@ def main():
     describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
     subprocess.run([sys.executable, "-c", describe], check=True)
     print(
-        "| Job | Warm, s | First call, s | Memory, MB | Violation | "
+        "| Job | Warm, s | First call, s | Memory (compiler), MB | Violation | "
         "Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |"
     )
     print("|---" * 10 + "|", flush=True)

@@ -13,11 +13,28 @@ import numpy as np
 REPEAT_SECONDS, MOST_REPEATS = 2.0, 10
 
 
-def peak_bytes():
+def peak_bytes(field="VmHWM:"):
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, ru_maxrss starts from the parent's
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+        return 1024 * int(status.read_text().partition(field)[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def watch_compiler():
+    """A list that gains the rise in resident memory across each compilation."""
+    import jax
+
+    rises, before = [], []
+
+    def note(event, seconds, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            before.append(peak_bytes("VmRSS:"))
+        elif event.endswith("backend_compile_duration"):
+            rises.append(peak_bytes("VmRSS:") - before[-1])
+
+    jax.numpy.ones(1).block_until_ready()
+    jax.monitoring.register_event_duration_secs_listener(note)
+    return rises
 
 
 def timed(call):
@@ -42,9 +59,7 @@ def main(folder, module, function, options):
     data = {file.stem: np.load(file) for file in Path(folder).glob("*.npy")}
     warnings.simplefilter("error" if module == "ours" else "ignore", RuntimeWarning)
     calls = getattr(importlib.import_module(module), function)(data, **json.loads(options))
-    if module == "ours":
-        calls = [calls]
-        importlib.import_module("jax").numpy.ones(1).block_until_ready()
+    calls, compiler = ([calls], watch_compiler()) if module == "ours" else (calls, [])
     before = peak_bytes()
     warm, first, answer = min((measure(call, module == "ours") for call in calls), key=lambda outcome: outcome[0])
     memory = peak_bytes() - before
@@ -54,6 +69,7 @@ def main(folder, module, function, options):
         warm=warm,
         first=first,
         memory=memory,
+        compiler=sum(compiler),
         answer=np.nan if answer is None else answer,
     )
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.device import on_cpu
 from jaxreg.core.tree import Array, Tree, index, join
 
 
@@ -57,9 +58,14 @@ def each(function: Callable[[Any], Any], inputs: Any) -> Any:
     return scan(lambda _, entry: (None, function(entry)), None, inputs)[1]
 
 
+def zeros_for(shapes: Tree) -> Tree:
+    """Arrays for the result of `eval_shape`, to start a loop that overwrites them."""
+    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+
+
 def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Map a long loop of small steps. A CPU keeps one lane's in cache; an accelerator needs them all to fill it."""
-    return each(function, inputs) if jax.default_backend() == "cpu" else jax.vmap(function)(inputs)
+    return each(function, inputs) if on_cpu() else jax.vmap(function)(inputs)
 
 
 def in_chunks(function: Callable[[Array], Any], length: int, limit: int) -> Any:

@@ -53,7 +53,7 @@ def run_watched(call: Callable[[], Any], pieces: int) -> Any:
     def work() -> None:
         _reporting.set(True)
         try:
-            result.set_result(call())
+            result.set_result(jax.block_until_ready(call()))
         except BaseException as error:
             result.set_exception(error)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,18 +20,8 @@ from jaxreg.solvers.accuracy import FIRST_TRY_STEPS
 def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
     """The result of `compiled(job)`, with each fit in it told what it came from."""
     job, boundary, plan = call.job, call.boundary, call.job.plan
-
-    def run() -> Any:
-        return jax.block_until_ready(boundary.run(compiled, job, *more, solver=True))
-
-    if plan.watched:
-        sizes, chunking = plan.sizes, plan.chunking
-        groups = 1 if chunking.folds >= len(job.splits or ()) else 1 + -(-len(job.splits) // chunking.folds)
-        result, flagged = progress.run_watched(
-            run, groups * -(-sizes.points // chunking.points) * -(-sizes.targets // chunking.targets)
-        )
-    else:
-        result, flagged = boundary.run(compiled, job, *more, solver=True)
+    run = partial(boundary.run, compiled, job, *more, solver=True)
+    result, flagged = progress.run_watched(run, plan.chunking.pieces(plan.sizes)) if plan.watched else run()
     if not boundary.traced and flagged:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
@@ -44,7 +35,7 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
 def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
     """A plain sweep that first-order steps cannot finish soon is run again with Newton steps, which compile slowly."""
     accuracy = call.job.accuracy
-    if call.boundary.traced or accuracy.precise or not call.given.starts_warm:
+    if call.boundary.traced or accuracy.precise or not call.given.iterates:
         return _trimmed(call, execute(call, compiled))
 
     def attempt(**changes: Any) -> Any:

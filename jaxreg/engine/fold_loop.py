@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.core import progress
 from jaxreg.core.failure import Status, spoil, status_where
-from jaxreg.core.flow import chunk_indices, each, if_any, scan
+from jaxreg.core.flow import chunk_indices, if_any, scan, zeros_for
 from jaxreg.core.tree import Array, Node, index, join
 from jaxreg.data.training import at_rows
 from jaxreg.engine.grid import simplicity
@@ -78,18 +78,17 @@ def score_folds(
         loss = score.function(held, eta)
         return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
 
+    folds, counted = jnp.arange(len(splits)), splits.fold_weights(opened.design.weights)[:, None] > 0
     sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None
-    if (
-        not keep
-        and opened.job.plan.loss in (None, "deviance", "mse")
-        and (quick := problem.squared_errors(solution, settings))
-    ):
-        loss = if_any(~quick[1], lambda: scan(of_fold, None, jnp.arange(len(splits)))[1], lambda: quick[0])
+    squared = opened.job.plan.loss in (None, "deviance", "mse")
+    if squared and not keep and (shortcut := problem.squared_errors(solution, settings)):
+        errors, trusted = shortcut
+        loss = if_any(counted & ~trusted, lambda: scan(of_fold, None, folds)[1], lambda: errors)
     else:
-        sums, loss = scan(of_fold, sums, jnp.arange(len(splits)))
+        sums, loss = scan(of_fold, sums, folds)
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
-    status = jnp.maximum(jnp.where(splits.fold_weights(opened.design.weights)[:, None] > 0, status, 0), task.status)
+    status = jnp.maximum(jnp.where(counted, status, 0), task.status)
     return Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
 
 
@@ -97,8 +96,7 @@ def along_grid(
     opened: OpenJob, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]
 ) -> Any:
     """Solve the grid chunk by chunk, simplest first, and join what `visit` makes of each, in the grid's order."""
-    plan, keys = opened.job.plan, simplicity(problem.model, settings)
-    in_order = opened.job.grid.counted and len(keys) == 1
+    plan, in_order, keys = opened.job.plan, opened.job.grid.in_order, simplicity(problem.model, settings)
     order = np.arange(plan.sizes.points) if in_order else jnp.lexsort([-key for key in jax.lax.stop_gradient(keys)])
 
     def next_chunk(carry: Any, chunk: Settings) -> tuple[Any, Any]:
@@ -112,16 +110,21 @@ def along_grid(
     return put_back_common(own if in_order else index(own, jnp.argsort(order)), index(common, 0))
 
 
-def over_fold_groups(opened: OpenJob, function: Callable[[Splits, Poser], Scores]) -> Scores:
-    """Scores of all folds, when they are too many to be worked on at once."""
-    splits, size = opened.job.splits, opened.job.plan.chunking.folds
-    groups = chunk_indices(len(splits), size)
-    fresh = np.arange(groups.size).reshape(groups.shape) == groups
+def over_groups(opened: OpenJob, function: Callable[[Splits, Poser], tuple[Any, Scores]]) -> tuple[Any, Scores]:
+    """Work on a few training sets at a time. `function` returns something to keep, and its folds' scores.
 
-    def of_group(group: tuple[Array, Array]) -> Scores:
-        some = splits.some(group[0])
-        return function(some._with(test=some.test * group[1][:, None]), Poser(opened, some, False))
+    What is kept is that of the last group, which ends with all rows if the job fits them.
+    """
+    splits, plan = opened.job.splits, opened.job.plan
+    groups = chunk_indices(plan.sizes.sets, plan.chunking.sets)
+    scored = (np.arange(groups.size) < len(splits)).reshape(groups.shape)
 
-    scores = each(of_group, (groups, fresh))
+    @jax.jit  # traced once, for its shapes and for the loop
+    def of_group(positions: Array, scored: Array) -> tuple[Any, Scores]:
+        some = splits.some(positions, scored)
+        return function(some, Poser(opened, some, False))
+
+    blank = zeros_for(of_group.eval_shape(groups[0], scored[0])[0])
+    kept, scores = scan(lambda _, group: of_group(*group), blank, (groups, scored))
     loss = scores.loss.swapaxes(0, 1).reshape(scores.loss.shape[1], -1)[:, : len(splits)]
-    return Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))
+    return kept, Scores(loss, scores.status.max(0), None if scores.predictions is None else scores.predictions.sum(0))

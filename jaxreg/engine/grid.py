@@ -21,12 +21,13 @@ class Grid(Node):
     given: dict[str, Array]
     axes: tuple[tuple[str, int], ...] = static()
     named: bool = static()  # it came as a dict, and goes back as one
+    in_order: bool = static()  # known to run from the simplest model up, so results need no second copy
 
     @classmethod
     def of(cls, grid: Any, model: Model, n: int, p: int, boundary: Boundary) -> Self:
         ranges, first = model.ranges(), model.first
         if first is None and grid is None:
-            return cls({"point": np.zeros(1, np.int32)}, (("point", 1),), False)
+            return cls({"point": np.zeros(1, np.int32)}, (("point", 1),), False, True)
         if first is None and not isinstance(grid, Mapping):
             raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
         entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
@@ -62,7 +63,11 @@ class Grid(Node):
                 raise_first([Fault(bad, f"{name} in grid must be {ranges[name].describe()}", ("position",))])
             given[name] = values.astype(np.int32) if ranges[name].whole else boundary.cast(values)
             axes.append((name, len(values)))
-        return cls(given, tuple(axes), isinstance(grid, Mapping))
+        in_order = len(axes) == 1 and all(
+            not is_traced(values) and bool(np.all(ranges[name].simpler * np.diff(np.asarray(values)) <= 0))
+            for name, values in given.items()
+        )
+        return cls(given, tuple(axes), isinstance(grid, Mapping), in_order)
 
     @property
     def names(self) -> list[str]:

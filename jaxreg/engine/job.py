@@ -36,6 +36,11 @@ class Plan(NamedTuple):
     target_shards: int = 1
     watched: bool = False  # long enough to report its progress, and to be stopped
 
+    @property
+    def grouped(self) -> bool:
+        """Whether the training sets are worked on a few at a time."""
+        return self.chunking.sets < self.sizes.sets
+
 
 class Job(Node):
     model: Model

@@ -9,7 +9,7 @@ from jaxreg.core import progress
 from jaxreg.core.failure import spoil
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, index
-from jaxreg.engine.fold_loop import Outcome, Poser, Scores, along_grid, fits_on_all_rows, over_fold_groups, score_folds
+from jaxreg.engine.fold_loop import Outcome, Poser, Scores, along_grid, fits_on_all_rows, over_groups, score_folds
 from jaxreg.engine.grid import simplicity
 from jaxreg.engine.job import Job, OpenJob
 from jaxreg.engine.selection import choose, mean_and_se
@@ -69,24 +69,20 @@ def path(job: Job) -> Outcome:
 
 
 def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
-    """The loss, its status, and each fold's coefficients for a later call to take as `starts`."""
+    """The loss, its status, and each fold's coefficients if it was given `starts` to replace."""
     opened = job.open()
     splits: Any = job.splits
-    grouped = job.plan.chunking.folds < len(splits)
-    pose = None if grouped else Poser(opened, splits, False)
+    pose = None if job.plan.grouped else Poser(opened, splits, False)
     fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: Task) -> tuple[Array, Array, Array | None]:
-        def score(some: Splits, pose: Poser) -> tuple[Scores, Solution]:
+        def score(some: Splits, pose: Poser) -> tuple[Array | None, Scores]:
             problem = pose(task)
-            solution = problem.solve({}, None if grouped or job.plan.several_targets else starts)
+            solution: Any = problem.solve({}, starts)
             progress.advance()
-            return score_folds(opened, problem, solution, {}, some, task), solution
+            return None if starts is None else solution.coef, score_folds(opened, problem, solution, {}, some, task)
 
-        scores, solution = (
-            score(splits, pose) if pose else (over_fold_groups(opened, lambda *group: score(*group)[0]), None)
-        )
-        coef = None if job.plan.several_targets else getattr(solution, "coef", None)
+        coef, scores = score(splits, pose) if pose else over_groups(opened, score)
         return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef
 
     loss, status, coef = for_each_target(opened, of_target)
@@ -96,25 +92,20 @@ def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
 def cross_validate(job: Job) -> Outcome:
     opened = job.open()
     splits: Any = job.splits
-    grouped = job.plan.chunking.folds < len(splits)
     fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: Task, problem: Problem, settings: Settings) -> CrossValidation:
-        def visit(solution: Solution, chunk: Settings) -> tuple[Fit, Scores | None]:
-            scores = None if grouped else score_folds(opened, problem, solution, chunk, splits, task)
-            return fits_on_all_rows(opened, problem, solution, chunk, task.status), scores
+        def sweep(some: Splits, problem: Problem) -> tuple[Fit, Scores]:
+            def visit(solution: Solution, chunk: Settings) -> tuple[Fit, Scores]:
+                fits = fits_on_all_rows(opened, problem, solution, chunk, task.status)
+                return fits, score_folds(opened, problem, solution, chunk, some, task)
 
-        def of_group(some: Splits, pose: Poser) -> Scores:
-            problem = pose(task)
-            return along_grid(
-                opened,
-                problem,
-                settings,
-                lambda solution, chunk: score_folds(opened, problem, solution, chunk, some, task),
-            )
+            return along_grid(opened, problem, settings, visit)
 
-        fits, scores = along_grid(opened, problem, settings, visit)
-        scores = over_fold_groups(opened, of_group) if grouped else scores
+        if job.plan.grouped:
+            fits, scores = over_groups(opened, lambda some, pose: sweep(some, pose(task)))
+        else:
+            fits, scores = sweep(splits, problem)
         status = jnp.maximum(scores.status, fits.status)
         mean, se = spoil(mean_and_se(scores.loss.T, fold_weight), status > 0)
         index_min, index_1se, at_edge = choose(mean, se, simplicity(problem.model, settings))
@@ -126,23 +117,21 @@ def cross_validate(job: Job) -> Outcome:
         if predictions is not None:
             seen = opened.design.weights * splits.test.sum(0)[splits.cell]
             predictions = spoil(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
-        fold_loss = jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan)
-        kept = Path(None, fits) if "path" in job.plan.keep else None
         return CrossValidation(
-            None,
-            fold_loss,
-            mean,
-            se,
-            status,
-            index_min,
-            index_1se,
-            at_edge,
-            best._point(0),
-            best._point(1),
-            kept,
-            predictions,
+            grid=None,
+            fold_loss=jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan),
+            mean=mean,
+            se=se,
+            status=status,
+            index_min=index_min,
+            index_1se=index_1se,
+            at_edge=at_edge,
+            best=best._point(0),
+            best_1se=best._point(1),
+            path=Path(None, fits) if "path" in job.plan.keep else None,
+            predictions=predictions,
         )
 
-    pose = Poser(opened, None if grouped else splits)
+    pose = Poser(opened, None if job.plan.grouped else splits)
     grid, cv = _sweep(opened, pose, of_target)
     return pose.finish(cv._with(grid=grid, path=None if cv.path is None else cv.path._with(grid=grid)))

@@ -40,9 +40,14 @@ class Splits(Node):
         cells = ((self.train != 0) | (self.test != 0)).any(0)
         return namespace(cells, self.cell).asarray(cells)[self.cell]
 
-    def some(self, folds: Array) -> Self:
-        test_rows = None if self.test_rows is None else self.test_rows[folds]
-        return self._with(train=self.train[folds], test=self.test[folds], test_rows=test_rows)
+    def some(self, folds: Array, scored: Array) -> Self:
+        """Some folds, of which only the `scored` have test rows. The one after the last trains on all rows."""
+        known = jnp.minimum(folds, len(self) - 1)
+        return self._with(
+            train=jnp.where((folds == known)[:, None], self.train[known], True),
+            test=self.test[known] * scored[:, None],
+            test_rows=None if self.test_rows is None else self.test_rows[known],
+        )
 
     def training(self, weights: Array, chunk_limit: int, with_all_rows: bool) -> Training:
         share = self.train.astype(weights.dtype)

@@ -120,7 +120,7 @@ def tune(job: Job, search: Search) -> run.Outcome:
         return ~flagged & (s.count < search.max_updates) & ((s.count < scouts) | going)
 
     nowhere = _Point(origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), origin)
-    warm = model.starts_warm and not job.plan.several_targets and job.plan.chunking.folds == len(job.splits)
+    warm = model.iterates and not job.plan.several_targets and not job.plan.grouped
     starts = jnp.zeros((len(job.splits), 1, job.plan.sizes.p), dtype) if warm else None
     start = _State(
         jnp.clip(origin, low, high),

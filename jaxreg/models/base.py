@@ -65,7 +65,6 @@ class Model(Node):
     rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
-    starts_warm: ClassVar[bool] = False  # its solver gains from a guess at the coefficients
 
     solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
 
@@ -99,6 +98,11 @@ class Model(Node):
     def centres(self) -> bool:
         """Whether a shift of X leaves the fit as it is."""
         return self.has_intercept or not self.response.has_intercept
+
+    @property
+    def iterates(self) -> bool:
+        """Whether it uses the shared solver, which gains from a guess and can run out of steps."""
+        return False
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed. Setting `lam` clears `bound` or `df`, and the reverse."""

@@ -12,29 +12,17 @@ from jaxreg.core.tree import Array
 from jaxreg.data.columns import Scaling
 from jaxreg.data.dataset import Design
 from jaxreg.models.base import setting
-from jaxreg.models.penalised import PenalisedModel
+from jaxreg.models.penalised import FactorModel
 from jaxreg.penalties.net import Net
 
 
-class NetModel(PenalisedModel):
-    bound: Array | None = setting(simpler=-1)
-    penalty_factor: Array | None = setting(per="column")
+class NetModel(FactorModel):
     lower: Array | None = setting(low=-np.inf, per="column", finite=False)
     upper: Array | None = setting(low=-np.inf, per="column", finite=False)
-
-    rivals = ("bound",)
 
     @property
     def mix(self) -> Array | None:
         return None
-
-    @property
-    def may_leave_columns_free(self) -> bool:
-        return self.penalty_factor is not None or (self.standardize and not self.centres)
-
-    @property
-    def size_limit(self) -> Array | None:
-        return self.bound
 
     def make_penalty(self, scaling: Scaling) -> Net:
         def scaled(limit: Array | None) -> Array | None:

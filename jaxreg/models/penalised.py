@@ -1,13 +1,14 @@
 """Models that minimise `mean weighted loss + lam * penalty`: any family with any penalty."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.device import comfortable_bytes, on_cpu
 from jaxreg.core.flow import chunk_indices, scan
 from jaxreg.core.linalg import contract, divide, epsilon
 from jaxreg.core.roots import follow_root
@@ -41,7 +42,6 @@ class PenalisedModel(Model):
     standardize: bool = option(default=True)
 
     first = "lam"
-    starts_warm = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +50,10 @@ class PenalisedModel(Model):
     @property
     def response(self) -> Family:
         return self.family
+
+    @property
+    def iterates(self) -> bool:
+        return True
 
     def make_penalty(self, scaling: Scaling) -> Penalty:
         """The penalty, for settings that broadcast against `(K, B, 1)`."""
@@ -79,23 +83,17 @@ class PenalisedModel(Model):
     def cost(self, sizes: Sizes) -> Cost:
         n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
         # Wider blocks make larger products but start further from their answers. Accelerators want the former.
-        wider = 1 if jax.default_backend() == "cpu" else 5
+        wider = 1 if on_cpu() else 5
         if self.uses_gram(sizes):
-            return Cost(
-                3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=min(max(p // 100, 3), 10) * wider
-            )
-        held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
-        operations = 30 * fits * (sizes.x_bytes if sizes.sparse else n * p)
-        return Cost(
-            4 * p + n,
-            8 * (n + p),
-            operations,
-            p,
-            held,
-            block=(1 if sizes.sparse else 3) * wider,
-            streams=True,
-            batches_targets=n * p < 1e5,
-        )
+            block = min(max(p // 100, 3), 10) * wider
+            return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=block)
+        cost = Cost(10 * p + 4 * n, 14 * p + 8 * n, 30 * fits * n * p, p, streams=True, batches_targets=n * p < 1e5)
+        if not sizes.sparse:
+            return cost._replace(shared=min(sizes.x_bytes, 1 << 28) / sizes.itemsize, block=3 * wider)
+        # The solver's vectors can outweigh a sparse X many times over, and more lanes hardly speed its products.
+        room = max(sizes.x_bytes, comfortable_bytes()) / sizes.itemsize
+        sets = min(max(int(room // (cost.per_set + wider * cost.per_lane)), 1), cost.sets)
+        return cost._replace(operations=30 * fits * sizes.x_bytes, sets=sets, block=wider)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
@@ -108,6 +106,23 @@ class PenalisedModel(Model):
         )
         frozen = lax.stop_gradient(problem)
         return problem._with(null=continuation.null_model(frozen.loss, frozen.penalty({}), brief.accuracy, fit_free))
+
+
+class FactorModel(PenalisedModel):
+    """A penalty that is a sum over columns, with a factor for each, and a constrained form."""
+
+    bound: Array | None = setting(simpler=-1)
+    penalty_factor: Array | None = setting(per="column")
+
+    rivals: ClassVar[tuple[str, ...]] = ("bound",)
+
+    @property
+    def may_leave_columns_free(self) -> bool:
+        return self.penalty_factor is not None or (self.standardize and not self.centres)
+
+    @property
+    def size_limit(self) -> Array | None:
+        return self.bound
 
 
 class PenalisedProblem(LinearProblem):

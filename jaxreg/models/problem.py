@@ -37,6 +37,7 @@ class Cost(NamedTuple):
     per_fit: float  # held by each returned fit
     shared: float = 0
     per_task: float = 0  # for one training set and target
+    sets: int = 33  # the training sets that are best solved together
     block: int = 1  # the points that are best solved together
     streams: bool = False  # more than `block` points at once would gain nothing
     batches_targets: bool = True

@@ -11,7 +11,7 @@ from jaxreg.data.training import Training
 from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised import PenalisedModel, PenalisedProblem, Prepared
+from jaxreg.models.penalised import FactorModel, PenalisedProblem, Prepared
 from jaxreg.models.problem import Brief, Cost, Problem, Sizes
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties.net import Net
@@ -23,7 +23,7 @@ from jaxreg.solvers.steps import Steps
 _MANY_TARGETS = 8
 
 
-class Ridge(PenalisedModel):
+class Ridge(FactorModel):
     """Minimise `mean weighted loss + lam * sum(v * b**2) / 2`, where v is `penalty_factor (p,)`.
 
     In place of `lam`, `df=` asks for that many degrees of freedom (Gaussian only), and `bound=s` for
@@ -35,14 +35,12 @@ class Ridge(PenalisedModel):
     """
 
     df: Array | None = setting(simpler=-1, open=True)
-    bound: Array | None = setting(simpler=-1)
-    penalty_factor: Array | None = setting(per="column")
 
     rivals = ("df", "bound")
 
     @property
-    def may_leave_columns_free(self) -> bool:
-        return self.penalty_factor is not None or (self.standardize and not self.centres)
+    def iterates(self) -> bool:
+        return type(self.family) is not Gaussian
 
     @property
     def size_limit(self) -> Array | None:
@@ -53,50 +51,53 @@ class Ridge(PenalisedModel):
 
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
-        if self.df is not None and type(self.family) is not Gaussian:
+        if self.df is not None and self.iterates:
             raise ValueError("df can stand in for lam only with the Gaussian family; give lam")
 
     def uses_gram(self, sizes: Sizes) -> bool:
-        return type(self.family) is Gaussian and sizes.p <= sizes.n
+        return not self.iterates and sizes.p <= sizes.n
+
+    def _has_many_targets(self, sizes: Sizes) -> bool:
+        return not self.iterates and sizes.targets >= _MANY_TARGETS
 
     def cost(self, sizes: Sizes) -> Cost:
         n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
-        if type(self.family) is not Gaussian:
+        if self.iterates:
             return super().cost(sizes)._replace(shared=n * p + 6 * short**2)
         operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
-        shared = (p > n) * n * p + 4 * short**2 + 2 * n * short * (sizes.targets >= _MANY_TARGETS)
-        return Cost(
-            4 * short**2, 2 * short + p, operations, p + n * (sizes.targets < _MANY_TARGETS), shared, per_task=2 * n
-        )
+        cost = Cost(4 * short**2, 2 * short + p, operations, p + n, (p > n) * n * p + 4 * short**2, per_task=2 * n)
+        if not self._has_many_targets(sizes):
+            return cost
+        # Leverages are not held, and along lam no fold needs coefficients.
+        spared = self.lam is not None and p <= n and sizes.points > 1
+        per_lane = cost.per_lane / (sizes.sets if spared else 1)
+        return cost._replace(per_lane=per_lane, per_fit=p, shared=cost.shared + 2 * n * short)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
-        gaussian, (n, p) = type(self.family) is Gaussian, design.X.shape
-        columns = Columns.of(design.X, training if gaussian else training.last(), centred=self.centres, gram=p <= n)
-        prepared = (
-            Prepared(columns, Steps.of(columns, single=False)) if gaussian else super().prepare(design, training, brief)
+        n, p = design.X.shape
+        columns = Columns.of(
+            design.X, training.last() if self.iterates else training, centred=self.centres, gram=p <= n
         )
+        if self.iterates:
+            prepared = super().prepare(design, training, brief)
+        else:
+            prepared = Prepared(columns, Steps.of(columns, single=False))
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
         given = brief.grid.get("lam", None if brief.needs_grid else self.lam)
         spectrum = Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min())
         factorised = Factorised(prepared, spectrum, penalty)
-        return (
-            factorised.for_many_targets(design, brief)
-            if gaussian and brief.sizes.targets >= _MANY_TARGETS
-            else factorised
-        )
+        return factorised.for_many_targets(design, brief) if self._has_many_targets(brief.sizes) else factorised
 
     def attachments(self, prepared: Any) -> dict[str, Any]:
         return {} if prepared.hat is None else {"hat": prepared.hat}
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        if type(self.family) is Gaussian:
-            return RidgeProblem.of(
-                self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None)
-            )
-        problem = super().pose(prepared.prepared, design, target, brief)
-        return IterativeRidgeProblem(**vars(problem), spectrum=prepared.spectrum)
+        if self.iterates:
+            problem = super().pose(prepared.prepared, design, target, brief)
+            return IterativeRidgeProblem(**vars(problem), spectrum=prepared.spectrum)
+        return RidgeProblem.of(self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None))
 
 
 class IterativeRidgeProblem(PenalisedProblem):
@@ -106,6 +107,5 @@ class IterativeRidgeProblem(PenalisedProblem):
         """`df` is the ridge trace with every row given the fit's mean curvature."""
         loss, lam = self.loss.last(), (solution.found or settings).get("lam", self.model.lam)
         strength = loss.around(Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True).strength
-        return super().summarise(
-            solution._with(df=self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]), settings
-        )
+        df = self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
+        return super().summarise(solution._with(df=df), settings)

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import each, if_any
-from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, root
+from jaxreg.core.flow import if_any
+from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, root
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
@@ -17,76 +17,48 @@ from jaxreg.data.dataset import Design
 from jaxreg.data.training import at_rows
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedProblem, Prepared
-from jaxreg.models.problem import Brief, lanes
+from jaxreg.models.problem import Brief, Settings, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ridge import Hat, RidgeFit
 from jaxreg.solvers.continuation import solved_at
+from jaxreg.solvers.held_out import HeldOutDirections
 from jaxreg.solvers.loss import Point
 from jaxreg.solvers.spectrum import Spectrum
-from jaxreg.solvers.triangular import unit_rows
 
 
 class Factorised(Node):
+    """What every target of a ridge model shares. The last two are worth holding only for many targets."""
+
     prepared: Prepared
     spectrum: Spectrum
     penalty: Array  # (K, p), on unit columns
     hat: Hat | None = None
-    tested: Array | None = None  # (folds, r, m): each direction's prediction at each fold's test rows
-    overlap: Array | None = None  # (folds, r): the mean square of each of those
-    coupling: Array | None = None  # (folds, r, r): their mean products, over the gap between their eigenvalues
-    strongest: Array | None = None  # (folds, r), of each direction's couplings
+    held_out: HeldOutDirections | None = None
 
     def for_many_targets(self, design: Design, brief: Brief) -> Self:
-        """With the products of rows and directions done once, so that no fold needs coefficients."""
         columns, spectrum = self.prepared.columns, self.spectrum
         ahead = self._with(hat=_hat(design, columns.last(), spectrum.last(), None))
         if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
-
-        def of_fold(fold: Array) -> Array:
-            rows = (design.X.rows(brief.test_rows[fold]) - columns.centre[fold]) * columns.inverse_spread[fold]
-            if columns.gram is None:
-                rows = contract("mp,np->mn", rows * spectrum.reach[fold] ** 2, unit_rows(columns, fold, None))
-            return contract("rp,mp->rm", spectrum.directions[fold], rows)
-
-        tested = each(of_fold, jnp.arange(len(brief.test_rows)))
-        if spectrum.free is not None:
-            return ahead._with(tested=tested)
-        shares, data = (
-            divide(brief.test_weights, brief.test_weights.sum(-1, keepdims=True)),
-            spectrum.data[: len(tested)],
-        )
-        products = each(lambda own: gram(own[0].T * root(own[1])[:, None]), (tested, shares))
-        apart = (data[:, None] > 0) & (data[:, :, None] > 0) & ~jnp.eye(data.shape[1], dtype=bool)
-        coupling = jnp.where(apart, products / (data[:, None] - data[:, :, None]), 0)
-        return ahead._with(
-            tested=tested,
-            overlap=jnp.diagonal(products, axis1=1, axis2=2),
-            coupling=coupling,
-            strongest=jnp.abs(coupling).max(-1),
-        )
+        return ahead._with(held_out=HeldOutDirections.of(columns, spectrum, brief.test_rows, brief.test_weights))
 
 
 def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | None) -> Hat:
     """For one training set, of all rows."""
-    weight = at_rows(design.weights / design.count, rows)
+    weight, directions = at_rows(design.weights / design.count, rows), spectrum.directions[0]
     if columns.gram is None:
-        squares = at_rows(spectrum.directions[0], rows) ** 2 * spectrum.data[0, :, None]
+        squares = at_rows(directions, rows) ** 2 * spectrum.data[0, :, None]
     else:
-        squares = (
-            contract(
-                "rp,mp->rm", spectrum.directions[0], (design.X.rows(rows) - columns.centre) * columns.inverse_spread
-            )
-            ** 2
-            * weight
-        )
+        unit = (design.X.rows(rows) - columns.centre) * columns.inverse_spread
+        squares = contract("rp,mp->rm", directions, unit) ** 2 * weight
     return Hat(squares, weight * columns.centred, spectrum.data[0], spectrum.prior[0])
 
 
 class _Spectral(Coefficients):
-    """Only the last training set's coefficients are real. Folds predict from `loadings` on the directions."""
+    """Only the last training set's coefficients are real. A fold predicts `gains * components` of each direction."""
 
-    loadings: Array = None
+    gains: Array = None
+    components: Array = None
     centre: Array = None
 
 
@@ -101,7 +73,7 @@ class RidgeProblem(PenalisedProblem):
     def last(self) -> Self:
         spectrum, penalty = self.factorised.spectrum.last(), self.factorised.penalty[-1:]
         return self._with(
-            loss=self.loss.last(), factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, tested=None)
+            loss=self.loss.last(), factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, held_out=None)
         )
 
     def _sensitive(self) -> Spectrum:
@@ -120,40 +92,28 @@ class RidgeProblem(PenalisedProblem):
     def begin(self) -> None:  # type: ignore[override]
         return None
 
-    def advance(self, settings: dict[str, Array], carry: Any) -> tuple[Coefficients, Any]:
-        if self.factorised.tested is None or self.model.lam is None:
-            return self._solve(settings, refine=self.brief.accuracy.precise), carry
-        loadings = (
-            self.factorised.spectrum.gains(
-                self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
-            )
-            * self._components()
-        )
-        last = self.last()._solve(settings, refine=self.brief.accuracy.precise)
-        last = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(loadings), *a.shape[1:])), last)
-        return _Spectral(**vars(last), loadings=loadings, centre=self._centre()[:, 0]), carry
+    def advance(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
+        refine, sets = self.brief.accuracy.precise, len(self.loss.spread)
+        if self.factorised.held_out is None or self.model.lam is None:
+            return self._solve(settings, refine), carry
+        lam = self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
+        last = jax.tree.map(lambda a: jnp.broadcast_to(a, (sets, *a.shape[1:])), self.last()._solve(settings, refine))
+        gains, components = self.factorised.spectrum.gains(lam), self._components()[:, 0]
+        return _Spectral(**vars(last), gains=gains, components=components, centre=self._centre()[:, 0]), carry
 
     def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
-        if isinstance(solution, _Spectral):
-            return contract("br,rm->bm", solution.loadings, self.factorised.tested[fold]) + solution.centre
-        return super().predict(solution, fold, rows)
+        if (held_out := self.factorised.held_out) is None or not isinstance(solution, _Spectral):
+            return super().predict(solution, fold, rows)
+        loadings = solution.gains * solution.components
+        return contract("br,rm->bm", loadings, held_out.predictions[fold]) + solution.centre
 
-    def squared_errors(self, solution: Coefficients, settings: dict[str, Array]) -> tuple[Array, Array] | None:
-        """Since `g_i g_j = (g_i - g_j) / (a_j - a_i)` for gains `g = 1 / (a + lam)`, one product serves every lam."""
-        known, brief = self.factorised, self.brief
-        if not isinstance(solution, _Spectral) or known.coupling is None:
+    def squared_errors(self, solution: Coefficients, settings: Settings) -> tuple[Array, Array] | None:
+        held_out = self.factorised.held_out
+        if held_out is None or held_out.coupling is None or not isinstance(solution, _Spectral):
             return None
-        folds = len(known.coupling)
-        deviation = at_rows(self.response, brief.test_rows) - solution.centre[:folds]
-        weighted = divide(brief.test_weights, brief.test_weights.sum(-1, keepdims=True)) * deviation
-        components, loadings = self._components()[:folds, 0], solution.loadings[:folds]
-        linear = contract("krs,ks->kr", known.coupling, components) - contract("krm,km->kr", known.tested, weighted)
-        total = inner(weighted, deviation)
-        errors = total + (loadings * (loadings * known.overlap[:, None] + 2 * linear[:, None])).sum(-1)
-        # Close eigenvalues, or a near-perfect fit, cancel too many digits.
-        terms = total + contract("kbr,kr->kb", jnp.abs(loadings), known.strongest) * largest(components)
-        accurate = epsilon(errors) * terms <= (1e-8 if errors.dtype == np.float64 else 1e-4) * errors
-        return errors, accurate | jnp.isnan(total)
+        folds = index(solution, np.s_[: len(held_out.coupling)])
+        deviation = at_rows(self.response, self.brief.test_rows) - folds.centre
+        return held_out.squared_errors(folds.gains, folds.components, deviation)
 
     def _centre(self) -> Array:
         return self.loss.mean if self._primal else inner(self.loss.weights, self.response) * self.loss.columns.centred
@@ -161,31 +121,40 @@ class RidgeProblem(PenalisedProblem):
     def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
         return self._solve(settings, refine=True)
 
-    def _solve(self, settings: dict[str, Array], refine: bool) -> Coefficients:
+    def _lam_for(self, model: Any, zero: Array) -> tuple[Array | None, Array]:
+        """The lam that gives the model's `df` or `bound`, if it has either, and its status."""
+        frozen = lax.stop_gradient(self)
+        spectrum, floor, status = frozen.factorised.spectrum, frozen._span()[1], zero.astype(np.int8)
+        search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
+
+        def lam_at(position: Array) -> Array:
+            """Logarithmic above `floor` and linear below, so that a search can reach 0."""
+            return floor * jnp.expm1(position)
+
+        if model.df is not None:
+            sensitive = self._sensitive()
+            lam = lam_at(solve_increasing(lambda x: model.df - sensitive.df(lam_at(x)), zero + 5, **search))
+            return lam, status_where(jnp.abs(spectrum.df(lam) - model.df) > 1e-4 * model.df, Status.UNREACHABLE)
+        if model.bound is None:
+            return None, status
+        squares = frozen._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
+
+        def spare(position: Array, _: None) -> tuple[Array, None]:
+            return lax.stop_gradient(model.bound) - inner(squares, spectrum.gains(lam_at(position)) ** 2), None
+
+        return lam_at(find_root(spare, zero + 5, **search)[0]), status
+
+    def _solve(self, settings: Settings, refine: bool) -> Coefficients:
         model, frozen = self.at(settings), lax.stop_gradient(self)
         spectrum, loss = frozen.factorised.spectrum, frozen.loss
         zero = jnp.zeros((len(loss.spread), lanes(settings), 1), loss.spread.dtype)
-        status, floor, found = zero.astype(np.int8), frozen._span()[1], None
-        search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
-        if model.df is not None:
-            sensitive = self._sensitive()
-            found = floor * jnp.expm1(
-                solve_increasing(lambda x: model.df - sensitive.df(floor * jnp.expm1(x)), zero + 5, **search)
-            )
-            status = status_where(jnp.abs(spectrum.df(found) - model.df) > 1e-4 * model.df, Status.UNREACHABLE)
-        elif model.bound is not None:
-            squares = frozen._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
-            bound = lax.stop_gradient(model.bound)
-            position, _ = find_root(
-                lambda x, _: (bound - inner(squares, spectrum.gains(floor * jnp.expm1(x)) ** 2), None),
-                zero + 5,
-                **search,
-            )
-            found = floor * jnp.expm1(position)
+        found, status = self._lam_for(model, zero)
         lam = lax.stop_gradient(model.lam if found is None else found) + zero
-        unit = frozen._unit_coefficients(lam)
-        unit, trouble = if_any(spectrum.delicate, lambda: frozen._checked(unit, lam, refine), lambda: (unit, zero > 0))
-        trouble |= ~jnp.isfinite(unit.sum(-1, keepdims=True))
+        # The status does not read the coefficients, so a sweep that keeps no path never computes them.
+        unit, trouble = if_any(
+            spectrum.delicate, lambda: frozen._checked(lam, refine), lambda: (frozen._unit_coefficients(lam), zero > 0)
+        )
+        trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), frozen._components()))
         solved = solved_at(Point(unit / loss.spread, None, frozen._centre() + zero))
         solved = solved._with(status=jnp.maximum(status, status_where(trouble, Status.OVERFLOW)))
         if model.bound is not None:
@@ -210,24 +179,20 @@ class RidgeProblem(PenalisedProblem):
         if spectrum.free is None:
             return unit
         left = spectrum.along(self._weighted_response() - roots * columns.times(unit))
-        return unit + spectrum.free[:, None] * columns.transposed_times(
-            roots * spectrum.combine(gains * (1 - spectrum.prior[:, None]) * left)
-        )
+        unpenalised = spectrum.combine(gains * (1 - spectrum.prior[:, None]) * left)
+        return unit + spectrum.free[:, None] * columns.transposed_times(roots * unpenalised)
 
-    def _checked(self, unit: Array, lam: Array, refine: bool) -> tuple[Array, Array]:
+    def _checked(self, lam: Array, refine: bool) -> tuple[Array, Array]:
         """On ill-conditioned data: correct against the rows themselves, and flag what is still not optimal."""
-        spectrum, columns, shrink = (
-            self.factorised.spectrum,
-            self.loss.columns,
-            lam * self.factorised.penalty[:, None],
-        )
+        spectrum, columns = self.factorised.spectrum, self.loss.columns
+        unit, shrink = self._unit_coefficients(lam), lam * self.factorised.penalty[:, None]
         if refine and self._primal:
             roots = root(columns.training.row_weights()[:, None])
             for _ in range(2):
                 slope = columns.transposed_times(roots * (roots * columns.times(unit) - self._weighted_response()))
                 unit -= spectrum.combine(spectrum.gains(lam) * spectrum.along(slope + shrink * unit))
         slope = self.loss.at(unit / self.loss.spread).gradient / self.loss.spread + shrink * unit
-        return unit, largest(slope) > 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit))
+        return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit)))
 
     def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
         last, design = self.last(), self.design
@@ -247,7 +212,7 @@ class RidgeProblem(PenalisedProblem):
         # The directions are frozen, which is exact for df but not for single rows: say so with NaN.
         unknown = tangent_of(jnp.nan * (columns.inverse_spread.sum() + last.factorised.penalty.sum()))
         df, mean_square = last._sensitive().df(lam[None, :, None])[0, :, 0], squares.sum(0)
-        unit = solution.coef * divide(1, columns.inverse_spread)
+        unit, shrunk = solution.coef * divide(1, columns.inverse_spread), spectrum.data * spectrum.prior > 0
         return RidgeFit(
             **self.linear_fields(solution._with(df=df), design.count * mean_square),
             gcv=mean_square / (1 - (df + intercept) / design.count) ** 2,
@@ -255,9 +220,7 @@ class RidgeProblem(PenalisedProblem):
             lam=lam,
             held_leverage=None if hat else leverage + unknown,
             hat=None,
-            log_volume=jnp.where(spectrum.data * spectrum.prior > 0, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(
-                -1
-            ),
+            log_volume=jnp.where(shrunk, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(-1),
             penalty_squares=design.count * lam * (last.factorised.penalty * unit**2).sum(-1),
             free=jnp.zeros_like(lam) + ((spectrum.data > 0) & (spectrum.prior == 0)).sum() + intercept,
         )

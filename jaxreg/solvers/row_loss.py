@@ -31,8 +31,8 @@ from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
 _SINGLE_CHECK_FROM = 1e-5
 
 
-def _single(tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.astype(np.float32) if is_float(a) else a, tree)
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(dtype) if is_float(a) else a, tree)
 
 
 class _Rows(Node):
@@ -156,7 +156,7 @@ class RowLoss(Loss):
     def shortcut(self, point: Point, accuracy: Accuracy) -> PooledHessian | None:
         if accuracy.precise or not self.pools:
             return None
-        rows = _single(self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:])))
+        rows = _cast(self.last()._rows(*index((point.fitted, point.level), np.s_[-1:, -1:])), np.float32)
         unit, own = self.steps.X.matrix.values, self.steps.own_scale[-1, 0].astype(np.float32)
         centred = unit - contract("pn,n->p", unit, rows.tilt[0, 0])[:, None]
         products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
@@ -180,7 +180,7 @@ class RowLoss(Loss):
         strength = rows.strength + damping + jnp.zeros_like(point.level)
         strength = jnp.where(strength > 0, strength, 1)
         steps = self.steps_for(precise)
-        near, damped = (rows, damping * self.weights) if precise else _single((rows, damping * self.weights))
+        near, damped = _cast((rows, damping * self.weights), steps.X.matrix.dtype)
         size = self.noise if self.family.shifts_with_y else 1.0
 
         def expand(working: WorkingSet) -> Expansion:

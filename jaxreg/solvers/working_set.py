@@ -36,7 +36,8 @@ def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...
     if p <= _ALL_COLUMNS_UP_TO:
         return ()
     if X.is_sparse:
-        return (Layout(p, (), masks=True),)
+        small = (p // 16,) if p >= 16 * _ALL_COLUMNS_UP_TO and not precise else ()
+        return tuple(Layout(capacity, (), masks=True) for capacity in (*small, p))
     usual = -(-max(columns_per_row * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
 
@@ -68,14 +69,11 @@ class WorkingSet(NamedTuple):
         if layout.capacity == len(score) and not layout.widths:
             return cls(len(score), in_use=score > 1 if layout.masks else None)
         columns = lax.top_k(score.astype(np.float32), layout.capacity)[1]
+        if layout.masks:
+            return cls(len(score), columns, in_use=jnp.arange(len(columns)) < count)
         tier = most((count > np.array(layout.widths)).sum())
-        return cls(
-            len(score),
-            columns,
-            layout.widths,
-            tier,
-            jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier],
-        )
+        in_use = jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier]
+        return cls(len(score), columns, layout.widths, tier, in_use)
 
     def take(self, values: Array) -> Array:
         return values if self.columns is None else take_in_lanes(values, self.columns)
@@ -91,7 +89,9 @@ class WorkingSet(NamedTuple):
 
     def products(self, X: Scaled) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
         """Multiplication by these columns of X, and by their transpose."""
-        if (columns := self.columns) is None:
+        columns = self.columns
+        if not self.widths and (columns is None or X.matrix.is_sparse):
+            X = X if columns is None else X.take(columns)
             X = X if self.in_use is None else X._with(matrix=X.matrix.restricted(self.in_use))
             return X.times, X.transposed_times
 

@@ -1,0 +1,59 @@
+"""Ridge's directions at each fold's test rows, so that many targets are scored without any fold's coefficients."""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.flow import each
+from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, root
+from jaxreg.core.tree import Array, Node
+from jaxreg.data.columns import Columns
+from jaxreg.solvers.spectrum import Spectrum
+from jaxreg.solvers.triangular import unit_rows
+
+
+class HeldOutDirections(Node):
+    """`coupling` and what follows it are None if some columns have no penalty."""
+
+    predictions: Array  # (folds, r, m)
+    shares: Array  # (folds, m), the test weights, summing to 1
+    coupling: Array | None = None  # (folds, r, r), mean products of predictions over the gap between eigenvalues
+    squares: Array | None = None  # (folds, r), mean squares of predictions
+    strongest: Array | None = None  # (folds, r), of each direction's couplings
+
+    @classmethod
+    def of(cls, columns: Columns, spectrum: Spectrum, test_rows: Array, test_weights: Array) -> Self:
+        def of_fold(fold: Array) -> Array:
+            rows = (columns.X.rows(test_rows[fold]) - columns.centre[fold]) * columns.inverse_spread[fold]
+            if columns.gram is None:
+                rows = contract("mp,np->mn", rows * spectrum.reach[fold] ** 2, unit_rows(columns, fold, None))
+            return contract("rp,mp->rm", spectrum.directions[fold], rows)
+
+        predictions = each(of_fold, jnp.arange(len(test_rows)))
+        shares, data = divide(test_weights, test_weights.sum(-1, keepdims=True)), spectrum.data[: len(test_rows)]
+        if spectrum.free is not None:
+            return cls(predictions, shares)
+        products = each(lambda own: gram(own[0].T * root(own[1])[:, None]), (predictions, shares))
+        apart = (data[:, None] > 0) & (data[:, :, None] > 0) & ~jnp.eye(data.shape[1], dtype=bool)
+        coupling = jnp.where(apart, products / (data[:, None] - data[:, :, None]), 0)
+        return cls(predictions, shares, coupling, jnp.diagonal(products, axis1=1, axis2=2), jnp.abs(coupling).max(-1))
+
+    def squared_errors(self, gains: Array, components: Array, deviation: Array) -> tuple[Array, Array]:
+        """Mean squared errors `(folds, B)`, and whether to trust them. `deviation` is y less its training mean.
+
+        For gains `g = 1 / (a + lam)`, `g_i g_j = (g_i - g_j) / (a_j - a_i)`, so one product serves every lam.
+        """
+
+        def over_directions(gains: Array, values: Array) -> Array:
+            return contract("kbr,kr->kb", gains, values)
+
+        weighted = self.shares * deviation
+        linear = contract("krs,ks->kr", self.coupling, components) - contract("krm,km->kr", self.predictions, weighted)
+        total = inner(weighted, deviation)
+        errors = total + over_directions(gains**2, components**2 * self.squares)
+        errors += 2 * over_directions(gains, components * linear)
+        # Close eigenvalues, or a near-perfect fit, cancel too many digits.
+        terms = total + over_directions(gains, jnp.abs(components) * self.strongest) * largest(components)
+        accurate = epsilon(errors) * terms <= (1e-8 if errors.dtype == np.float64 else 1e-4) * errors
+        return errors, accurate | jnp.isnan(total)
