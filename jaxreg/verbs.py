@@ -124,6 +124,6 @@ def cv_loss(
     True
     """
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss))
-    value, status, _ = execute(call, run.cv_loss)
+    value, status = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

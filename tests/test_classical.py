@@ -132,12 +132,12 @@ def test_components_match_scikit_learn(shape):
     close(jr.cross_validate(jr.PLS(), X, y, folds=labels).fold_loss[:, 4], expected)
 
 
-def test_bayesian_ridge_maximises_the_evidence():
-    X, y = problem()
-    fit, contrasts = (
-        jr.fit(jr.BayesianRidge(standardize=False), X, y),
-        np.linalg.svd(np.ones((60, 1)))[0][:, 1:].T,
-    )
+@pytest.mark.parametrize("p, standardize", [(8, False), (70, True)], ids=["tall", "wide"])
+def test_bayesian_ridge_maximises_the_evidence(p, standardize):
+    X, y = problem(60, p)
+    X = X / X.std(0) if standardize else X
+    fit = jr.fit(jr.BayesianRidge(standardize=standardize), X, y)
+    contrasts = np.linalg.svd(np.ones((60, 1)))[0][:, 1:].T
 
     def evidence(noise, prior):
         return stats.multivariate_normal.logpdf(
@@ -151,7 +151,9 @@ def test_bayesian_ridge_maximises_the_evidence():
         for a, b in [(0.999, 1), (1.001, 1), (1, 0.999), (1, 1.001)]
     )
     design = sm.add_constant(X)
-    cov = np.linalg.inv(design.T @ design / noise + np.diag([0] + [1 / prior] * 8))
+    cov = np.linalg.inv(design.T @ design / noise + np.diag([0] + [1 / prior] * p))
+    close(fit.coef, (cov @ design.T @ y / noise)[1:])
+    close(fit.df + 1, np.trace(design @ cov @ design.T) / noise)
     close(fit.cov, cov)
     close(np.diff(fit.interval(X))[:, 0] / 2, 1.959964 * np.sqrt(np.diag(design @ cov @ design.T)))
 

@@ -34,6 +34,26 @@ def test_sparse_equals_dense(model, shape):
     same_sweep(model, sparse.csr_array(X), X, y, weights=weights(len(y)) * (np.arange(len(y)) > 0))
 
 
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_sparse_sweep_is_optimal_as_its_working_set_outgrows_the_small_one(family):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 2100)) * (rng.random((400, 2100)) < np.linspace(0.5, 0.2, 2100) ** 2)
+    y = 1.0 * (X[:, :5].sum(1) + rng.normal(size=400) > 0)
+    path = jr.cross_validate(jr.Lasso(family=family), sparse.csc_array(X), y, grid=12, folds=3).path
+    pull, lam = (y - path.predict(X)) @ X / X.std(0) / 400, path.grid[:, None]
+    excess = np.where(path.coef != 0, abs(pull - lam * np.sign(path.coef)), abs(pull) - lam)
+    assert path.df[1] < 2100 // 16 < path.df[-1] and excess.max() < 1e-4 * path.grid[0]
+
+
+def test_predictions_on_many_rows_match_the_coefficients():
+    X, y = problem(9001, 70)
+    Y, offset = np.column_stack([y, -y]), np.linspace(0, 1, len(y))
+    path = jr.path(jr.Ridge(), X, Y, grid=3, offset=offset)
+    expected = X @ path.coef + path.intercept[:, None] + offset[:, None]
+    close(path.predict(X, offset=offset), expected)
+    close(path[1].predict(X, offset=offset), expected[1])
+
+
 def test_genotypes_with_free_covariates_equal_floats():
     rng = np.random.default_rng(0)
     X = rng.binomial(2, 0.3, (120, 10_001)).astype(np.int8)

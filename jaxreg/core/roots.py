@@ -91,7 +91,7 @@ def solve_increasing(function: Callable[[Array], Array], guess: Array, **options
 
 
 def least(function: Callable[[Array], Array], low: Array, high: Array, count: int) -> Array:
-    """The differentiable minimiser of a smooth function of one number, over a range of width at least 1.
+    """The differentiable minimiser of a smooth function of one number, to an absolute precision.
 
     The best of `count` evenly spaced points is refined by parabolas, with golden sections as a safeguard.
     """

@@ -1,5 +1,6 @@
 """Move the data's origin to a typical row, so that a timestamp keeps its digits in every later product."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty, is_traced, namespace
+from jaxreg.core.device import comfortable_bytes
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.compact import Compact
 from jaxreg.data.convert import is_sparse
@@ -48,13 +50,24 @@ def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
     return (high - origin[0]) + (-origin[1] if low is None else low - origin[1])
 
 
+def in_runs(values: Array, origin: Array, dtype: Any) -> Iterator[tuple[Array, slice, slice]]:
+    """Equal runs of host rows less `origin`, each in the same buffer: a whole copy would cost more than its use.
+
+    With each come its place among the rows, and its part that no earlier run held.
+    """
+    (n, p), origin = values.shape, origin.sum(0, dtype=np.result_type(values.dtype, origin.dtype))
+    size = min(n, max(comfortable_bytes() // 32 // (p * np.dtype(dtype).itemsize), 128))
+    buffer = aligned_empty((size, p), dtype)
+    for done in range(0, n, size):
+        start = min(done, n - size)
+        with np.errstate(over="ignore"):
+            np.subtract(values[start : start + size], origin, out=buffer)
+        yield buffer, np.s_[start : start + size], np.s_[done - start :]
+
+
 def is_compact(values: Array) -> bool:
-    return (
-        not is_sparse(values)
-        and values.dtype.kind in "biu"
-        and values.dtype.itemsize == 1
-        and values.size > LARGE_BYTES
-    )
+    narrow = values.dtype.kind in "biu" and values.dtype.itemsize == 1
+    return narrow and not is_sparse(values) and values.size > LARGE_BYTES
 
 
 def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[Matrix, Array] | None:

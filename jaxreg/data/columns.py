@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.core.flow import one_by_one
@@ -22,9 +23,14 @@ class Gram(Node):
     inverse_spread: Array | None
     X: Matrix | None
 
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(gram, *arguments)` for every training set."""
-        return one_by_one(lambda own: function(own[0]._with(X=self.X), *own[1:]), (self._with(X=None), *arguments))
+    def each(self, function: Callable[..., Any], *arguments: Any, light: bool = False) -> Any:
+        """`function(gram, *arguments)` for every set. `light` functions hold little, so they share passes over X."""
+
+        def of_set(own: tuple[Any, ...]) -> Any:
+            return function(own[0]._with(X=self.X), *own[1:])
+
+        sets, together = (self._with(X=None), *arguments), light and self.matrix is None and len(self.centre) > 1
+        return jax.vmap(of_set)(sets) if together else one_by_one(of_set, sets)
 
     def times(self, unit: Array) -> Array:
         if self.matrix is not None:

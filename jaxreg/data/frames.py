@@ -9,7 +9,7 @@ from jaxreg.core.tree import Array
 
 def column_names(X: Any) -> tuple[str, ...] | None:
     columns = getattr(X, "columns", None)
-    return None if columns is None else tuple(map(str, columns))
+    return None if columns is None else tuple(map(str, np.asarray(columns, object)))
 
 
 def is_frame(value: Any) -> bool:
@@ -19,9 +19,8 @@ def is_frame(value: Any) -> bool:
 def frame_values(frame: Any, name: str) -> Array:
     """The frame as one numeric array, with NaN for what is missing."""
     values = frame.to_numpy()
-    if values.dtype.kind in "biuf" and not any(
-        str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in frame.dtypes
-    ):
+    coded = any(str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in set(frame.dtypes))
+    if values.dtype.kind in "biuf" and not coded:
         return values
     return np.column_stack([series_values(frame[label], f"{name} column {label!r}") for label in frame.columns])
 
@@ -29,12 +28,9 @@ def frame_values(frame: Any, name: str) -> Array:
 def series_values(series: Any, name: str) -> Array:
     values, kind = np.asarray(series), str(series.dtype)
     if values.dtype == object and not kind.lower().startswith(("categ", "enum", "str")):
-        numbers = [value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values]
-        if all(
-            value is None or type(value).__name__ == "NAType" or number is value
-            for value, number in zip(values, numbers)
-        ):
-            return np.array(numbers, float)
+        missing = np.array([value is None or type(value).__name__ == "NAType" for value in values], bool)
+        if all(isinstance(value, int | float | np.number | np.bool_) for value in values[~missing]):
+            return np.where(missing, np.nan, values).astype(float)
     if values.dtype.kind not in "biuf" or kind.startswith("categ"):
         raise TypeError(
             f"{name} holds {kind} values, not numbers; drop it, convert it, or let jr.design make dummy columns of it"
@@ -47,11 +43,12 @@ def select(X: Any, names: tuple[str, ...] | None) -> Any:
     own = column_names(X)
     if names is None or own is None or own == names:
         return X
-    if missing := [name for name in names if name not in own]:
+    places = {name: place for place, name in reversed(list(enumerate(own)))}
+    if missing := [name for name in names if name not in places]:
         raise ValueError(
             f"X lacks the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))} of the fit; add or rename"
         )
-    positions = [own.index(name) for name in names]
+    positions = [places[name] for name in names]
     return X.iloc[:, positions] if hasattr(X, "iloc") else X[:, positions]
 
 

@@ -32,9 +32,11 @@ class Scores(Node):
 class Poser:
     """Does the work that targets share, and then poses each one's problem."""
 
-    def __init__(self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True) -> None:
-        self.opened, self.brief = opened, opened.brief(splits)
-        self.prepared = opened.job.model.prepare(opened.design, opened.training(splits, with_all_rows), self.brief)
+    def __init__(
+        self, opened: OpenJob, splits: Splits | None, with_all_rows: bool = True, prepared: Any = None
+    ) -> None:
+        self.opened, self.brief, training = opened, opened.brief(splits), opened.training(splits, with_all_rows)
+        self.prepared = opened.job.model.prepare(opened.design, training, self.brief) if prepared is None else prepared
 
     def __call__(self, task: Task) -> Problem:
         return task.model.pose(self.prepared, self.opened.design, task.target, self.brief)

@@ -19,7 +19,7 @@ from jaxreg.engine.scores import HeldOut, find_score
 from jaxreg.engine.splits import Splits
 from jaxreg.families.standard import ROW_AXES
 from jaxreg.models.base import Model
-from jaxreg.models.problem import Brief, Sizes
+from jaxreg.models.problem import Brief, Settings, Sizes
 from jaxreg.solvers.accuracy import Accuracy
 
 
@@ -66,9 +66,7 @@ class Job(Node):
         scale = jax.lax.stop_gradient(weights.max())
         scale *= (weights / scale).sum() / count
         design = Design(self._matrix(values), origin, weights / scale, scale, count)
-        offset = (
-            None if self.offset is None else jnp.where(live.reshape(-1, *[1] * (self.offset.ndim - 1)), self.offset, 0)
-        )
+        offset = None if self.offset is None else jnp.where(live, self.offset.T, 0).T
         target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
         opened = OpenJob(self, design, target, family)
         invalid = any_fault(opened.faults(locate=False))
@@ -91,6 +89,10 @@ class OpenJob(NamedTuple):
     target: Target
     family: Any
     invalid: Array = False
+
+    def at(self, settings: Settings) -> "OpenJob":
+        """With other values of the model's settings, which are taken on trust."""
+        return self._replace(job=self.job._with(model=self.job.model._with(**settings)))
 
     def flagged(self) -> Array:
         """Whether a plain call must look for a fault to report."""

@@ -68,11 +68,15 @@ def path(job: Job) -> Outcome:
     return pose.finish(Path(*_sweep(opened, pose, of_target)))
 
 
-def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
-    """The loss, its status, and each fold's coefficients if it was given `starts` to replace."""
+def cv_loss(job: Job) -> Outcome:
     opened = job.open()
-    splits: Any = job.splits
-    pose = None if job.plan.grouped else Poser(opened, splits, False)
+    return held_out_loss(opened)[:2], opened.flagged()
+
+
+def held_out_loss(opened: OpenJob, prepared: Any = None, starts: Array | None = None) -> tuple[Array, Array, Any]:
+    """The loss, its status, and each fold's coefficients if it was given `starts` to replace."""
+    splits: Any = opened.job.splits
+    pose = None if opened.job.plan.grouped else Poser(opened, splits, False, prepared)
     fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: Task) -> tuple[Array, Array, Array | None]:
@@ -86,7 +90,7 @@ def cv_loss(job: Job, starts: Array | None = None) -> Outcome:
         return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef
 
     loss, status, coef = for_each_target(opened, of_target)
-    return (loss.mean(), status, coef), opened.flagged()
+    return loss.mean(), status, coef
 
 
 def cross_validate(job: Job) -> Outcome:

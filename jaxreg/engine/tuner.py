@@ -1,5 +1,6 @@
 """The compiled loop of `tune`: descend the cross-validation loss in the settings."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, Node, select, static
 from jaxreg.engine import run
 from jaxreg.engine.coordinates import Coordinates
-from jaxreg.engine.job import Job
+from jaxreg.engine.fold_loop import Outcome, Poser
+from jaxreg.engine.job import Job, OpenJob
 
 MANY = 20  # an array with more free entries than this can overfit the folds
 _PRIOR_SD = 1.0
@@ -41,48 +43,70 @@ class _State(NamedTuple):
     current: _Point
     best: _Point
     optimizer: Any
-    starts: Array | None
+    starts: Array | None  # each fold's latest coefficients
     history: Array
-    stale: Array
+    stale: Array  # evaluations since the last gain
     count: Array
+    first_status: Array
 
 
-def tune(job: Job, search: Search) -> run.Outcome:
+def _objective(opened: OpenJob, search: Search, space: Coordinates) -> Callable[..., tuple[Array, Any]]:
+    """What the optimiser lowers, as a function of a position; and beside it the loss, its status and coefficients."""
+    job, names, prepared = opened.job, [name for name, _ in search.sizes], None
+    if not job.plan.grouped and set(names).isdisjoint(job.model.prepares_with):
+        prepared = Poser(opened.at(dict.fromkeys(names)), job.splits, False).prepared
+
+    def objective(position: Array, starts: Array | None) -> tuple[Array, Any]:
+        outcome = run.held_out_loss(opened.at(space.settings(position)), prepared, starts)
+        loss = outcome[0]
+        if search.optimizer is not None:
+            return loss, outcome
+        # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
+        prior = sum((space.parts(position)[name] ** 2).sum() for name in search.many) / _PRIOR_SD**2
+        return jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss))) + prior / job.plan.sizes.n, outcome
+
+    return objective
+
+
+def _with_gradient(function: Callable[[Array], tuple[Array, Any]], position: Array) -> tuple[Array, Array, Any]:
+    """Forward mode holds nothing for a backward pass, so it is the quicker for one number."""
+    if position.size == 1:
+        value, slope, outcome = jax.jvp(function, (position,), (jnp.ones_like(position),), has_aux=True)
+        return value, slope[None], outcome
+    (value, outcome), gradient = jax.value_and_grad(function, has_aux=True)(position)
+    return value, gradient, outcome
+
+
+def _tamed(update: Array, gradient: Array, first: Array) -> Array:
+    """An L-BFGS step that points downhill and is not too long. The `first` has no scale of its own."""
+    update = jnp.where((update * gradient).sum() > 0, -update, update)
+    longest = jnp.abs(update).max()
+    return jnp.where(first, divide(0.5 * update, longest), update / jnp.maximum(longest / 1.5, 1))
+
+
+def tune(job: Job, search: Search) -> Outcome:
     """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
     import optax  # slow to import, and needed only here
 
-    model, dtype, own_optimizer = job.model, job.y.values.dtype, search.optimizer is None
+    opened, model, dtype, by_default = job.open(), job.model, job.y.values.dtype, search.optimizer is None
     space = Coordinates(model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
-    origin, low, high, settings = space.origin, space.low, space.high, space.settings
+    objective, flagged, low, high = _objective(opened, search, space), opened.flagged(), space.low, space.high
     second = space.flat({name: jnp.log(value / getattr(model, name)) for name, value in search.second_start.items()})
     held = space.flat(dict.fromkeys(search.second_start, float(bool(search.many)))) > 0
     scouts = 1 + bool(search.second_start)  # evaluations before the first step
-    if own_optimizer:
-        optimizer = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
-    else:
-        optimizer = optax.with_extra_args_support(search.optimizer)
+    lbfgs = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
+    optimizer = optax.with_extra_args_support(lbfgs if by_default else search.optimizer)
 
-    def objective(position: Array, starts: Array | None) -> tuple[Array, Any]:
-        (loss, status, coef), flagged = run.cv_loss(job._with(model=model._with(**settings(position))), starts)
-        value = loss
-        if own_optimizer:
-            # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
-            prior = sum((space.parts(position)[name] ** 2).sum() for name in search.many) / _PRIOR_SD**2
-            value = jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss))) + prior / job.plan.sizes.n
-        return value, (loss, status, coef, flagged)
-
-    def advance(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
-        s, first_status, flagged = carry
-        (value, (loss, status, coef, bad)), gradient = jax.value_and_grad(objective, has_aux=True)(s.trial, s.starts)
-        gradient = jnp.where(
-            held | ((s.trial <= low) & (gradient > 0)) | ((s.trial >= high) & (gradient < 0)), 0, gradient
-        )
-        point, usable = _Point(s.trial, loss, value, gradient), jnp.isfinite(loss + gradient.sum())
-        scouting, uphill = s.count < scouts, value > s.current.objective
+    def advance(s: _State) -> _State:
+        value, gradient, (loss, status, coef) = _with_gradient(lambda at: objective(at, s.starts), s.trial)
+        blocked = held | ((s.trial <= low) & (gradient > 0)) | ((s.trial >= high) & (gradient < 0))
+        point = _Point(s.trial, loss, value, jnp.where(blocked, 0, gradient))
+        usable, scouting = jnp.isfinite(loss + point.gradient.sum()), s.count < scouts
         # Only the default backtracks. With many factors it takes the second start, even though its loss is higher.
-        accepted = usable & jnp.where(scouting, ~uphill | bool(search.many), ~uphill | (not own_optimizer))
-        gain = s.current.objective - value if own_optimizer else divide(s.best.loss - loss, jnp.abs(loss))
-        best, current = select(loss < s.best.loss, point, s.best), select(accepted, point, s.current)
+        may_climb = jnp.where(scouting, bool(search.many), not by_default)
+        accepted = usable & (may_climb | ~(value > s.current.objective))
+        gain = s.current.objective - value if by_default else divide(s.best.loss - loss, jnp.abs(loss))
+        current = select(accepted, point, s.current)
         update, state = optimizer.update(
             current.gradient,
             s.optimizer,
@@ -91,49 +115,41 @@ def tune(job: Job, search: Search) -> run.Outcome:
             grad=current.gradient,
             value_fn=lambda position: objective(position, s.starts)[0],
         )
-        if own_optimizer:
-            update = jnp.where((update * current.gradient).sum() > 0, -update, update)
-            longest = jnp.abs(update).max()
-            update = jnp.where(scouting, divide(0.5 * update, longest), update / jnp.maximum(longest / 1.5, 1))
+        update = _tamed(update, current.gradient, scouting) if by_default else update
         steps_on = (s.count >= scouts - 1) & (accepted | (s.count == scouts - 1))
-        trial = jnp.where(steps_on, current.position + update, current.position + (s.trial - current.position) / 3)
-        trial = jnp.clip(jnp.where(s.count < scouts - 1, second, trial), low, high)
-        stale = jnp.where((usable & (gain > _STALE_GAIN)) | scouting, 0, s.stale + 1)
-        starts = None if s.starts is None else jnp.where(usable, coef, s.starts)
-        following = _State(
-            trial,
-            current,
-            best,
-            select(steps_on, state, s.optimizer),
-            starts,
-            s.history.at[s.count].set(loss),
-            stale,
-            s.count + 1,
+        trial = current.position + jnp.where(steps_on, update, (s.trial - current.position) / 3)
+        return _State(
+            trial=jnp.clip(jnp.where(s.count < scouts - 1, second, trial), low, high),
+            current=current,
+            best=select(loss < s.best.loss, point, s.best),
+            optimizer=select(steps_on, state, s.optimizer),
+            starts=select(usable, coef, s.starts),
+            history=s.history.at[s.count].set(loss),
+            stale=jnp.where((usable & (gain > _STALE_GAIN)) | scouting, 0, s.stale + 1),
+            count=s.count + 1,
+            first_status=jnp.where(s.count == 0, status.max(), s.first_status),
         )
-        return following, jnp.where(s.count == 0, status.max(), first_status), flagged | bad
 
-    def unfinished(carry: tuple[_State, Array, Array]) -> Array:
-        s, _, flagged = carry
-        going = (
-            (s.stale < (6 if own_optimizer else 25)) & (s.trial != s.current.position).any() & jnp.isfinite(s.best.loss)
-        )
-        return ~flagged & (s.count < search.max_updates) & ((s.count < scouts) | going)
+    def unfinished(s: _State) -> Array:
+        moving = (s.trial != s.current.position).any() & jnp.isfinite(s.best.loss)
+        going = (s.count < scouts) | (moving & (s.stale < (6 if by_default else 25)))
+        return (s.count == 0) | (~flagged & going & (s.count < search.max_updates))
 
-    nowhere = _Point(origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), origin)
+    nowhere = _Point(space.origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), space.origin)
     warm = model.iterates and not job.plan.several_targets and not job.plan.grouped
-    starts = jnp.zeros((len(job.splits), 1, job.plan.sizes.p), dtype) if warm else None
     start = _State(
-        jnp.clip(origin, low, high),
-        nowhere,
-        nowhere,
-        optimizer.init(origin),
-        starts,
-        jnp.zeros(search.max_updates, dtype),
-        0,
-        0,
+        trial=jnp.clip(space.origin, low, high),
+        current=nowhere,
+        best=nowhere,
+        optimizer=optimizer.init(space.origin),
+        starts=jnp.zeros((job.plan.sizes.sets, 1, job.plan.sizes.p), dtype) if warm else None,
+        history=jnp.zeros(search.max_updates, dtype),
+        stale=0,
+        count=0,
+        first_status=np.int8(0),
     )
-    end, status, flagged = lax.while_loop(unfinished, advance, (start, np.int8(0), False))
+    end = lax.while_loop(unfinished, advance, start)
     found = jnp.isfinite(end.best.loss)
     history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
-    values = jax.tree.map(lambda value: jnp.where(found, value, jnp.nan), (settings(end.best.position), end.best.loss))
-    return (*values, jnp.where(found, 0, status), history, end.count), flagged
+    best = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (space.settings(end.best.position), end.best.loss))
+    return (*best, jnp.where(found, 0, end.first_status), history, end.count), flagged

@@ -65,6 +65,7 @@ class Model(Node):
     rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
+    prepares_with: ClassVar[tuple[str, ...]] = ()  # the continuous settings that `prepare` cannot do without
 
     solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
 

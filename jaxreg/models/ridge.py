@@ -37,6 +37,7 @@ class Ridge(FactorModel):
     df: Array | None = setting(simpler=-1, open=True)
 
     rivals = ("df", "bound")
+    prepares_with = ("penalty_factor",)
 
     @property
     def iterates(self) -> bool:
@@ -74,10 +75,8 @@ class Ridge(FactorModel):
         return cost._replace(per_lane=per_lane, per_fit=p, shared=cost.shared + 2 * n * short)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
-        n, p = design.X.shape
-        columns = Columns.of(
-            design.X, training.last() if self.iterates else training, centred=self.centres, gram=p <= n
-        )
+        (n, p), factorised_sets = design.X.shape, training.last() if self.iterates else training
+        columns = Columns.of(design.X, factorised_sets, centred=self.centres, gram=p <= n)
         if self.iterates:
             prepared = super().prepare(design, training, brief)
         else:

@@ -1,5 +1,7 @@
 """Forward stagewise regression with a finite step."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -49,16 +51,20 @@ class StagewiseProblem(LeastSquaresProblem):
         def counts(gram: Gram, products: Array, step: Array) -> Array:
             """The net number of moves of each coefficient, after each wanted number of steps."""
 
-            def move(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            def move(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 correlation, moves = state
                 j = jnp.abs(correlation).argmax(-1)
-                sign = jnp.sign(correlation[jnp.arange(len(j)), j])
-                moves = moves.at[jnp.arange(len(wanted)), j].add(sign * (turn < wanted))
-                return correlation - (step * sign)[:, None] * jax.vmap(gram.column)(j), moves
+                signs = jnp.where(jnp.arange(len(products)) == j[:, None], jnp.sign(correlation), 0)
+                return correlation - (step * signs.sum(-1))[:, None] * jax.vmap(gram.column)(j), moves + signs
 
-            start = (jnp.tile(products, (len(step), 1)), jnp.zeros((len(wanted), len(products)), products.dtype))
-            return lax.fori_loop(0, wanted.max(), move, start)[1]
+            def reach(state: tuple[Array, Any], lane: Array) -> tuple[tuple[Array, Any], Array]:
+                walked = lax.fori_loop(state[0], wanted[lane], move, state[1])
+                return (wanted[lane], walked), walked[1][lane % len(step)]
+
+            correlation, order = jnp.tile(products, (len(step), 1)), jnp.argsort(wanted)
+            start = jnp.zeros_like(wanted[0]), (correlation, jnp.zeros_like(correlation))
+            return lax.scan(reach, start, order)[1][jnp.argsort(order)]
 
         frozen = lax.stop_gradient(self)
-        moves = frozen.columns.grams().each(counts, frozen.products, lax.stop_gradient(step))
+        moves = frozen.columns.grams().each(counts, frozen.products, lax.stop_gradient(step), light=True)
         return self.coefficients(moves * step[..., None], (moves != 0).sum(-1))

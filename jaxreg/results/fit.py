@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import Boundary, is_traced, namespace
+from jaxreg.core.boundary import LARGE_BYTES, Boundary, is_traced, namespace
 from jaxreg.core.failure import Status, spoil
 from jaxreg.core.flow import each
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data import frames
-from jaxreg.data.centring import in_two_parts, measured_from, narrows, pack, split
+from jaxreg.data.centring import in_runs, in_two_parts, measured_from, narrows, pack, split
 from jaxreg.data.convert import as_matrix, is_sparse, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
@@ -82,19 +82,24 @@ class Fit(Node):
             offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        packed = None if self.is_costly else pack(values, np.ones(values.shape[0], bool), False, boundary)
-        rows = packed[0] if packed else in_two_parts(values.toarray() if is_sparse(values) else values, boundary)
         fit = self._with(form=self.form._replace(names=None))
         if narrows(self.origin, boundary.dtype):
             fit = fit._with(origin=np.stack(split(self.origin.sum(0), boundary.dtype)))
-        return boundary.run(
-            _evaluate,
-            _Method(function),
-            fit,
-            rows,
-            offset,
-            options,
-        )
+
+        def evaluate(rows: Any, offset: Array | None) -> Array:
+            return boundary.run(_evaluate, _Method(function), fit, rows, offset, options)
+
+        if self.is_costly:
+            return evaluate(in_two_parts(values.toarray() if is_sparse(values) else values, boundary), offset)
+        if packed := pack(values, np.ones(values.shape[0], bool), False, boundary):
+            return evaluate(packed[0], offset)
+        if not boundary.on_host or values.nbytes <= LARGE_BYTES:
+            return evaluate(in_two_parts(values, boundary), offset)
+        results = [
+            evaluate(rows, None if offset is None else offset[run])[(slice(None),) * self.form.swept + (fresh,)]
+            for rows, run, fresh in in_runs(values, self.origin, boundary.dtype)
+        ]
+        return np.concatenate(results, int(self.form.swept))
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
@@ -167,8 +172,12 @@ class _Method(Node):
     function: Callable[..., Array] = static()
 
 
-def _evaluate(method: _Method, fit: Fit, parts: Any, offset: Array | None, options: Any) -> Array:
-    X = _Shifted(parts, fit.origin.sum(0)) if isinstance(parts, Matrix) else Matrix(measured_from(fit.origin, parts))
+def _evaluate(method: _Method, fit: Fit, rows: Any, offset: Array | None, options: Any) -> Array:
+    """`rows` is a packed matrix, the two parts of a dense one, or an array that is measured from `origin` already."""
+    if isinstance(rows, Matrix):
+        X: Matrix = _Shifted(rows, fit.origin.sum(0))
+    else:
+        X = Matrix(measured_from(fit.origin, rows) if isinstance(rows, tuple) else rows)
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:

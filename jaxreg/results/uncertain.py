@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.distributions import t_radius
-from jaxreg.core.linalg import contract, root
+from jaxreg.core.linalg import contract, gram, root
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix
 from jaxreg.results.fit import Fit
@@ -79,6 +79,6 @@ def covariance_fields(
     rows = cov_root
     if level_ratio is not None:
         rows = jnp.concatenate([-contract("p,pq->q", centre + origin.sum(0), cov_root)[None], cov_root])
-    cov = contract("pr,qr->pq", rows, rows).at[0, 0].add(0 if level_ratio is None else level_ratio) * sigma**2
+    cov = gram(rows.T).at[0, 0].add(0 if level_ratio is None else level_ratio) * sigma**2
     level_ratio = jnp.zeros_like(sigma) if level_ratio is None else level_ratio
     return {"sigma": sigma, "cov": cov, "cov_root": cov_root, "centre": centre, "level_ratio": level_ratio}

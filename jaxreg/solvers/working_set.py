@@ -36,8 +36,8 @@ def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...
     if p <= _ALL_COLUMNS_UP_TO:
         return ()
     if X.is_sparse:
-        small = (p // 16,) if p >= 16 * _ALL_COLUMNS_UP_TO and not precise else ()
-        return tuple(Layout(capacity, (), masks=True) for capacity in (*small, p))
+        capacities = (p // 16, p) if p >= 16 * _ALL_COLUMNS_UP_TO and not precise else (p,)
+        return tuple(Layout(capacity, (), masks=True) for capacity in capacities)
     usual = -(-max(columns_per_row * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
 
