@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.data.convert import as_labels, as_matrix
 from jaxreg.engine import tuner
+from jaxreg.engine.arguments import check_model
 from jaxreg.engine.call import execute, require
 from jaxreg.engine.intake import Validation, intake
 from jaxreg.engine.scores import find_score
@@ -47,8 +48,7 @@ def tune(
     >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
     (True, True)
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxreg model, such as jr.Lasso(); got {model!r}")
+    check_model(model)
     names, p = _names(model, params), as_matrix(X).shape[1]
     if not find_score(loss, model.response).smooth:
         raise ValueError(

@@ -45,6 +45,32 @@ def test_sparse_sweep_is_optimal_as_its_working_set_outgrows_the_small_one(famil
     assert path.df[1] < 2100 // 16 < path.df[-1] and excess.max() < 1e-4 * path.grid[0]
 
 
+@pytest.mark.parametrize("model", [jr.Ridge(penalty_factor=np.arange(60_001) > 1), jr.PCR()], ids=["ridge", "PCR"])
+def test_closed_forms_on_wide_genotypes_equal_floats(model):
+    rng = np.random.default_rng(0)
+    X = rng.binomial(2, 0.3, (80, 60_001)).astype(np.int8)
+    X[1] = X[0]
+    same_sweep(model, X, X.astype(float), X[:, :9].sum(1, keepdims=True) + rng.normal(size=(80, 8)))
+
+
+def test_ridge_on_a_large_sparse_matrix_solves_the_normal_equations():
+    X = sparse.random_array((2100, 30_000), density=1e-3, rng=0).tocsr()
+    y = np.random.default_rng(0).normal(size=2100)
+    path = jr.path(jr.Ridge(standardize=False), X, y, grid=[0.1, 0.01], tol=1e-10)
+    close((y - path.predict(X)) @ X / 2100, path.grid[:, None] * path.coef)
+    with pytest.raises(ValueError, match="needs df"):
+        path.select("gcv")
+
+
+@pytest.mark.parametrize("model", [jr.Lasso(), jr.Ridge()], ids=["lasso", "ridge"])
+def test_later_rows_leave_earlier_windows_exactly_as_they_were(model):
+    X, y = (a.astype(np.float32) for a in problem(600, 60))
+    wild = np.where(np.arange(600) < 300, 1, 1e3).astype(np.float32)
+    options = {"grid": [0.3, 0.1, 0.03], "folds": jr.folds.walk_forward(np.arange(600), 5, gap=3)}
+    before, after = (jr.cross_validate(model, X * scale[:, None], y * scale, **options) for scale in (wild**0, wild))
+    assert (before.fold_loss[:2] == after.fold_loss[:2]).all() and (before.fold_loss[2:] < after.fold_loss[2:]).all()
+
+
 def test_predictions_on_many_rows_match_the_coefficients():
     X, y = problem(9001, 70)
     Y, offset = np.column_stack([y, -y]), np.linspace(0, 1, len(y))

@@ -46,8 +46,8 @@ def chunk_indices(length: int, size: int) -> Array:
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
-    """`lax.scan`, without the loop and its copies when there is one turn."""
-    if len(jax.tree.leaves(inputs)[0]) > 1:
+    """`lax.scan`, without the loop and its copies when there is one turn. `inputs` of None make one turn."""
+    if inputs is not None and len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(step, carry, inputs)
     carry, output = step(carry, index(inputs, 0))
     return carry, index(output, None)

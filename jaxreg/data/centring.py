@@ -1,7 +1,7 @@
 """Move the data's origin to a typical row, so that a timestamp keeps its digits in every later product."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -70,12 +70,12 @@ def is_compact(values: Array) -> bool:
     return narrow and not is_sparse(values) and values.size > LARGE_BYTES
 
 
-def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[Matrix, Array] | None:
+def pack(values: Array, live: Array, typical: Array | None, boundary: Boundary) -> tuple[Matrix, Array] | None:
     """X and its origin, if it is to stay sparse or narrow."""
     if is_sparse(values):
         if boundary.traced:
             raise TypeError("a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad")
-        return Sparse.of(values, np.asarray(live), boundary.dtype, centre)
+        return Sparse.of(values, np.asarray(live), np.flatnonzero(() if typical is None else typical), boundary.dtype)
     if not is_compact(values):
         return None
     if isinstance(values, np.ndarray) and (values.ctypes.data % 64 or not values.flags.c_contiguous):
@@ -85,41 +85,48 @@ def pack(values: Array, live: Array, centre: bool, boundary: Boundary) -> tuple[
 
 
 class Staged(Node):
-    """An array on its way into compiled code, with whatever centring the host has done."""
+    """An array on its way into compiled code, with whatever centring the host has done.
+
+    Rows that are not `live` become 0. The origin is taken from the `typical` rows, or left at 0 if that is None.
+    """
 
     values: Array
     origin: Array | None = None  # (2, ...), two terms that add up to what was subtracted
-    live: Array | None = None  # None once the centring is final
+    live: Array | None = None  # these two are None once the centring is final
+    typical: Array | None = None
 
     @classmethod
-    def of(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":
+    def of(cls, values: Array, live: Array, typical: Array | None, boundary: Boundary) -> Self:
         """Centre on the host what would be rounded first, or is large and must be copied anyway."""
         large = isinstance(values, np.ndarray) and values.nbytes > LARGE_BYTES
         if not (large or narrows(values, boundary.dtype)):
-            return cls(boundary.cast(values), None, live)
-        known = np.ones(len(values), bool) if is_traced(live) else np.asarray(live)
-        wide = np.promote_types(values.dtype, boundary.dtype)
-        origin = typical_row(values, known).astype(wide) if centre else np.zeros(values.shape[1:], wide)
+            return cls(boundary.cast(values), None, live, typical)
+
+        def known(rows: Array) -> Array:
+            return np.ones(len(values), bool) if is_traced(rows) else np.asarray(rows)
+
+        origin = np.zeros(values.shape[1:], np.promote_types(values.dtype, boundary.dtype))
+        origin += 0 if typical is None else typical_row(values, known(typical))
         centred = aligned_empty(values.shape, boundary.dtype)
         with np.errstate(over="ignore"):
             np.subtract(values, origin, out=centred)
-        centred[~known] = 0
-        return cls(centred, np.stack(split(np.asarray(origin), boundary.dtype)), live if is_traced(live) else None)
+        centred[~known(live)] = 0
+        return cls(centred, np.stack(split(origin, boundary.dtype)), *((live, typical) if is_traced(live) else ()))
 
     @classmethod
-    def of_matrix(cls, values: Array, live: Array, centre: bool, boundary: Boundary) -> "Staged":
+    def of_matrix(cls, values: Array, live: Array, typical: Array | None, boundary: Boundary) -> Self:
         """As `of`, but sparse and narrow-integer matrices keep their form, and are not centred."""
-        if packed := pack(values, live, centre, boundary):
+        if packed := pack(values, live, typical, boundary):
             return cls(packed[0], np.stack(split(packed[1], boundary.dtype)))
-        return cls.of(values, live, centre, boundary)
+        return cls.of(values, live, typical, boundary)
 
-    def finish(self, centre: bool) -> tuple[Array, Array]:
+    def finish(self) -> tuple[Array, Array]:
         """The values, 0 in deleted rows, and their origin `(2, ...)`."""
         values = self.values
         origin = jnp.zeros((2, *values.shape[1:]), values.dtype) if self.origin is None else self.origin
         if self.live is None:
             return values, origin
-        if centre:
-            shift = lax.stop_gradient(typical_row(values, self.live))
+        if self.typical is not None:
+            shift = lax.stop_gradient(typical_row(values, self.typical))
             values, origin = values - shift, jnp.stack([origin[0], origin[1] + shift])
         return jnp.where(self.live.reshape(-1, *[1] * (values.ndim - 1)), values, 0), origin

@@ -5,13 +5,16 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreg.core.flow import one_by_one
+from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan
 from jaxreg.core.linalg import contract, divide, root
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
-from jaxreg.data.training import Training
+from jaxreg.data.training import Training, at_rows
+
+_TILE_ENTRIES = 1 << 21
 
 
 class Gram(Node):
@@ -86,6 +89,28 @@ class Columns(Node):
             inverse_spread=self.inverse_spread[-1:],
             gram=None if self.gram is None else self.gram[-1:],
         )
+
+    def rows(self, fold: Array, rows: Array | None) -> Array:
+        """Some rows of the unit columns, as one training set scales them."""
+        return (self.X.rows(rows) - self.centre[fold]) * self.inverse_spread[fold]
+
+    def weighted_rows(self, fold: Array, rows: Array | None) -> Array:
+        """The same, weighted so that the Gram matrix of all rows is that set's."""
+        return self.rows(fold, rows) * root(at_rows(self.training.of_set(fold).row_weights()[0], rows))[:, None]
+
+    def over_tiles(self, add: Callable[[Array, Self, Array], Array], total: Array) -> Array:
+        """Fold `add(total, some columns, their positions)` over all columns, so that X is never widened whole."""
+        n, p = self.X.shape
+        if self.X.is_dense:
+            return add(total, self, np.s_[:])
+        tiles = chunk_indices(p, even_size(p, max(n, _TILE_ENTRIES // n)))
+
+        def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
+            at, fresh = tile
+            centre, inverse = self.centre[:, at], self.inverse_spread[:, at] * fresh
+            return add(total, self._with(X=self.X.take(at), centre=centre, inverse_spread=inverse), at), None
+
+        return scan(add_tile, total, (tiles, np.arange(tiles.size).reshape(tiles.shape) < p))[0]
 
     def times(self, unit: Array) -> Array:
         """`(K, B, p) -> (K, B, n)`."""

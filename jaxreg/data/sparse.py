@@ -31,14 +31,14 @@ class Sparse(Matrix):
     is_sparse = True
 
     @classmethod
-    def of(cls, matrix: Any, live: Array, dtype: Any, centre: bool) -> tuple[Self, Array]:
+    def of(cls, matrix: Any, live: Array, typical: Array, dtype: Any) -> tuple[Self, Array]:
         """The matrix, and what was subtracted from each column: nothing, unless it has no zeros to lose."""
         matrix = matrix.tocsc()
         if not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
         (n, p), entries = matrix.shape, np.diff(matrix.indptr)
-        data, origin = _shifted(matrix, live, (entries == n) & centre)
+        data, origin = _shifted(matrix, live, typical, entries == n)
         width = int(np.clip(2 ** np.floor(np.log2(max(matrix.nnz / p / 8, 1))), 2, 16))
         counts = (-(-entries // width)).astype(np.int32)
         ends = np.cumsum(counts, dtype=np.int32)
@@ -131,10 +131,10 @@ class Sparse(Matrix):
         return Scaled(self, scale)
 
 
-def _shifted(matrix: Any, live: Array, full: Array) -> tuple[Array, Array]:
-    """The entries, 0 in deleted rows, with each `full` column measured from a live row; and those origins."""
+def _shifted(matrix: Any, live: Array, typical: Array, full: Array) -> tuple[Array, Array]:
+    """The entries, 0 in deleted rows, with each `full` column measured from a `typical` row; and those origins."""
     data, origin = matrix.data, np.zeros(len(full))
-    if full.any() and live.any():
-        origin[full] = np.nan_to_num(data[matrix.indptr[:-1][full] + np.flatnonzero(live)[live.sum() // 2]])
+    if full.any() and len(typical):
+        origin[full] = np.nan_to_num(data[matrix.indptr[:-1][full] + typical[len(typical) // 2]])
         data = data - np.repeat(origin, np.diff(matrix.indptr))
     return (data if live.all() else np.where(live[matrix.indices], data, 0)), origin

@@ -35,7 +35,7 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
 def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
     """A plain sweep that first-order steps cannot finish soon is run again with Newton steps, which compile slowly."""
     accuracy = call.job.accuracy
-    if call.boundary.traced or accuracy.precise or not call.given.iterates:
+    if call.boundary.traced or accuracy.precise or not call.given.iterates(call.job.plan.sizes):
         return _trimmed(call, execute(call, compiled))
 
     def attempt(**changes: Any) -> Any:

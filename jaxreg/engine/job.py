@@ -56,9 +56,7 @@ class Job(Node):
     plan: Plan = static()
 
     def open(self) -> "OpenJob":
-        model, family = self.model, self.model.response
-        values, origin = self.X.finish(model.centres)
-        y, y_origin = self.y.finish(centres_y(model))
+        (values, origin), (y, y_origin) = self.X.finish(), self.y.finish()
         weights = jnp.ones(len(y), y.dtype) if self.weights is None else self.weights
         live = weights != 0 if self.splits is None else (weights != 0) & self.splits.used()
         count = live.sum().astype(y.dtype)
@@ -68,19 +66,13 @@ class Job(Node):
         design = Design(self._matrix(values), origin, weights / scale, scale, count)
         offset = None if self.offset is None else jnp.where(live, self.offset.T, 0).T
         target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
-        opened = OpenJob(self, design, target, family)
-        invalid = any_fault(opened.faults(locate=False))
-        return opened._replace(invalid=invalid)
+        opened = OpenJob(self, design, target, self.model.response)
+        return opened._replace(invalid=any_fault(opened.faults(locate=False)))
 
     def _matrix(self, values: Array | Matrix) -> Matrix:
         if isinstance(values, Matrix):
             return values
         return RowSharded(values, self.plan.row_shards) if self.plan.row_shards > 1 else Matrix(values)
-
-
-def centres_y(model: Model) -> bool:
-    """Censored times count only through their order."""
-    return (model.response.shifts_with_y and model.has_intercept) or not model.response.has_intercept
 
 
 class OpenJob(NamedTuple):

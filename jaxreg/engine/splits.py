@@ -37,7 +37,12 @@ class Splits(Node):
 
     def used(self) -> Array:
         """The rows that are in some fold."""
-        cells = ((self.train != 0) | (self.test != 0)).any(0)
+        return self._rows_of(((self.train != 0) | (self.test != 0)).any(0))
+
+    def trained_first(self) -> Array:
+        return self._rows_of(self.train[0] != 0)
+
+    def _rows_of(self, cells: Array) -> Array:
         return namespace(cells, self.cell).asarray(cells)[self.cell]
 
     def some(self, folds: Array, scored: Array) -> Self:

@@ -136,7 +136,7 @@ def tune(job: Job, search: Search) -> Outcome:
         return (s.count == 0) | (~flagged & going & (s.count < search.max_updates))
 
     nowhere = _Point(space.origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), space.origin)
-    warm = model.iterates and not job.plan.several_targets and not job.plan.grouped
+    warm = model.iterates(job.plan.sizes) and not job.plan.several_targets and not job.plan.grouped
     start = _State(
         trial=jnp.clip(space.origin, low, high),
         current=nowhere,

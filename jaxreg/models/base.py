@@ -101,7 +101,11 @@ class Model(Node):
         return self.has_intercept or not self.response.has_intercept
 
     @property
-    def iterates(self) -> bool:
+    def centres_y(self) -> bool:
+        """The same for y. Censored times count only through their order."""
+        return (self.response.shifts_with_y and self.has_intercept) or not self.response.has_intercept
+
+    def iterates(self, sizes: Sizes) -> bool:
         """Whether it uses the shared solver, which gains from a guess and can run out of steps."""
         return False
 

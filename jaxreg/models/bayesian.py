@@ -17,7 +17,6 @@ from jaxreg.models.problem import Cost, Settings, Sizes, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.uncertain import CovarianceFit, covariance_fields
 from jaxreg.solvers.posterior import Posterior
-from jaxreg.solvers.triangular import unit_rows
 
 _VARIANCES = ("noise_var", "prior_var")
 
@@ -66,7 +65,7 @@ class BayesianRidge(LeastSquaresModel):
 
         def of_set(fold: Array) -> tuple[Array, Any]:
             if columns.gram is None:
-                product = gram((unit_rows(columns, fold, None) * spread[fold]).T)
+                product = gram((columns.weighted_rows(fold, None) * spread[fold]).T)
             else:
                 product = columns.gram[fold] * spread[fold] * spread[fold, :, None]
             return product, jnp.linalg.eigh(lax.stop_gradient(product))
@@ -82,7 +81,7 @@ class BayesianProblem(LeastSquaresProblem):
         columns, (spread, product, _) = self.columns, index(self.factors, fold)
         if columns.gram is None:
             seen = root(self.loss.weights[fold, 0]) * (self.response - self.null.level[fold, 0])
-            rows, mean_square = unit_rows(columns, fold, None) * spread, (seen**2).sum()
+            rows, mean_square = columns.weighted_rows(fold, None) * spread, (seen**2).sum()
         else:
             seen, rows, mean_square = self.products[fold] * spread, None, self.loss.mean_square[fold, 0, 0]
         count = columns.training.counts()[fold].astype(seen.dtype)

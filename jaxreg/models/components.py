@@ -19,7 +19,6 @@ from jaxreg.models.problem import Sizes
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 from jaxreg.solvers.spectrum import Spectrum
-from jaxreg.solvers.triangular import unit_rows
 
 
 class ComponentModel(LeastSquaresModel):
@@ -87,7 +86,7 @@ class PCR(ComponentModel):
                 return contract(
                     "rp,pq,sq->rs", vectors[fold] * spread[fold], columns.gram[fold], vectors[fold] * spread[fold]
                 )
-            loadings = contract("rn,np->rp", vectors[fold], unit_rows(columns, fold, None)) * spread[fold]
+            loadings = contract("rn,np->rp", vectors[fold], columns.weighted_rows(fold, None)) * spread[fold]
             return contract("rp,sp->rs", loadings, loadings)
 
         return vectors, spectrum.data, tangent_of(each(on_basis, jnp.arange(len(spread)))), spread

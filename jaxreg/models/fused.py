@@ -112,7 +112,8 @@ def fused_signal(y: Any, fusion: Any, sparsity: Any = 0.0) -> Array:
     if weights[0].ndim or weights[1].ndim:
         raise ValueError("fusion and sparsity must each be one number; use jax.vmap for several")
     boundary = Boundary.of(data_type(y, values), (values, weights))
-    staged = Staged.of(values, np.ones(len(values), bool), True, boundary)
+    every_row = np.ones(len(values), bool)
+    staged = Staged.of(values, every_row, every_row, boundary)
     signal, invalid = boundary.run(_fused_signal, staged, *map(boundary.cast, weights))
     if not boundary.traced and invalid:
         raise_first(_signal_faults(values, *weights))
@@ -129,7 +130,7 @@ def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
 
 
 def _fused_signal(staged: Staged, fusion: Array, sparsity: Array) -> tuple[Array, Array]:
-    y, origin = staged.finish(True)
+    y, origin = staged.finish()
     invalid = any_fault(_signal_faults(y, fusion, sparsity))
     width = jnp.where(invalid, jnp.nan, fusion)
     signal = soft_threshold(total_variation_prox(y, width, local_guess(y, width)) + origin.sum(), sparsity)

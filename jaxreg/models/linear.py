@@ -50,8 +50,7 @@ class LinearProblem(Problem):
         """`function(rows)` for chunks of all rows, stacked."""
         n, p = self.design.X.shape
         whole = n * points <= ROW_CHUNK_ENTRIES or isinstance(self.design.X, RowSharded)
-        rows = contiguous_chunks(n, n if whole else max(ROW_CHUNK_ENTRIES // max(points, p), 64))
-        return each(lambda chunk: function(chunk[0]), (rows, jnp.zeros(1 if rows is None else len(rows))))
+        return each(function, contiguous_chunks(n, n if whole else max(ROW_CHUNK_ENTRIES // max(points, p), 64)))
 
     def _eta(self, solution: Coefficients, rows: Array | None) -> Array:
         eta = self.predict(solution, -1, rows)

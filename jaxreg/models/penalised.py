@@ -51,8 +51,7 @@ class PenalisedModel(Model):
     def response(self) -> Family:
         return self.family
 
-    @property
-    def iterates(self) -> bool:
+    def iterates(self, sizes: Sizes) -> bool:
         return True
 
     def make_penalty(self, scaling: Scaling) -> Penalty:

@@ -12,7 +12,7 @@ from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import FactorModel, PenalisedProblem, Prepared
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties.net import Net
 from jaxreg.results.fit import Fit
@@ -21,6 +21,7 @@ from jaxreg.solvers.spectrum import Spectrum
 from jaxreg.solvers.steps import Steps
 
 _MANY_TARGETS = 8
+_MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix
 
 
 class Ridge(FactorModel):
@@ -40,70 +41,82 @@ class Ridge(FactorModel):
     prepares_with = ("penalty_factor",)
 
     @property
-    def iterates(self) -> bool:
-        return type(self.family) is not Gaussian
-
-    @property
     def size_limit(self) -> Array | None:
         return None if self.bound is None else self.bound / 2
 
     def make_penalty(self, scaling: Scaling) -> Net:
         return Net(self.lam, 0.0, scaling.factors(self.penalty_factor))
 
-    def check(self, n: int, p: int) -> None:
-        super().check(n, p)
-        if self.df is not None and self.iterates:
-            raise ValueError("df can stand in for lam only with the Gaussian family; give lam")
+    def iterates(self, sizes: Sizes) -> bool:
+        return type(self.family) is not Gaussian or not _has_spectrum(sizes)
 
     def uses_gram(self, sizes: Sizes) -> bool:
-        return not self.iterates and sizes.p <= sizes.n
+        return not self.iterates(sizes) and sizes.p <= sizes.n
 
     def _has_many_targets(self, sizes: Sizes) -> bool:
-        return not self.iterates and sizes.targets >= _MANY_TARGETS
+        return not self.iterates(sizes) and sizes.targets >= _MANY_TARGETS
 
     def cost(self, sizes: Sizes) -> Cost:
         n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
-        if self.iterates:
-            return super().cost(sizes)._replace(shared=n * p + 6 * short**2)
+        shared = _has_spectrum(sizes) * ((p > n) * sizes.x_bytes / sizes.itemsize + 4 * short**2)
+        if self.iterates(sizes):
+            if self.df is not None:
+                raise ValueError(
+                    "df can stand in for lam only with the Gaussian family, and not for a sparse X of over "
+                    f"{_MOST_SPARSE_FACTORISED} rows and columns; give lam"
+                )
+            cost = super().cost(sizes)
+            return cost._replace(shared=cost.shared + shared)
         operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
-        cost = Cost(4 * short**2, 2 * short + p, operations, p + n, (p > n) * n * p + 4 * short**2, per_task=2 * n)
+        cost = Cost(4 * short**2, 2 * short + p, operations, p + n, shared, per_task=2 * n)
         if not self._has_many_targets(sizes):
             return cost
         # Leverages are not held, and along lam no fold needs coefficients.
         spared = self.lam is not None and p <= n and sizes.points > 1
         per_lane = cost.per_lane / (sizes.sets if spared else 1)
-        return cost._replace(per_lane=per_lane, per_fit=p, shared=cost.shared + 2 * n * short)
+        return cost._replace(per_lane=per_lane, per_fit=p, shared=shared + 2 * n * short)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
-        (n, p), factorised_sets = design.X.shape, training.last() if self.iterates else training
-        columns = Columns.of(design.X, factorised_sets, centred=self.centres, gram=p <= n)
-        if self.iterates:
-            prepared = super().prepare(design, training, brief)
-        else:
-            prepared = Prepared(columns, Steps.of(columns, single=False))
+        sizes = brief.sizes
+        if not self.iterates(sizes):
+            columns = Columns.of(design.X, training, centred=self.centres, gram=sizes.p <= sizes.n)
+            factorised = Factorised(Prepared(columns, Steps.of(columns, single=False)), *self._spectrum(columns, brief))
+            return factorised.for_many_targets(design, brief) if self._has_many_targets(sizes) else factorised
+        prepared = super().prepare(design, training, brief)
+        if not _has_spectrum(sizes):
+            return Factorised(prepared, None, None)
+        all_rows = Columns.of(design.X, training.last(), centred=self.centres, gram=sizes.p <= sizes.n)
+        return Factorised(prepared, *self._spectrum(all_rows, brief))
+
+    def _spectrum(self, columns: Columns, brief: Brief) -> tuple[Spectrum, Array]:
+        """And the penalty on each unit column."""
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
-        given = brief.grid.get("lam", None if brief.needs_grid else self.lam)
-        spectrum = Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if given is None else given.min())
-        factorised = Factorised(prepared, spectrum, penalty)
-        return factorised.for_many_targets(design, brief) if self._has_many_targets(brief.sizes) else factorised
+        lam = brief.grid.get("lam", None if brief.needs_grid else self.lam)
+        return Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if lam is None else lam.min()), penalty
 
     def attachments(self, prepared: Any) -> dict[str, Any]:
         return {} if prepared.hat is None else {"hat": prepared.hat}
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        if self.iterates:
+        if self.iterates(brief.sizes):
             problem = super().pose(prepared.prepared, design, target, brief)
             return IterativeRidgeProblem(**vars(problem), spectrum=prepared.spectrum)
         return RidgeProblem.of(self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None))
 
 
-class IterativeRidgeProblem(PenalisedProblem):
-    spectrum: Spectrum = None  # type: ignore[assignment]
+def _has_spectrum(sizes: Sizes) -> bool:
+    return not sizes.sparse or min(sizes.n, sizes.p) <= _MOST_SPARSE_FACTORISED
 
-    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
-        """`df` is the ridge trace with every row given the fit's mean curvature."""
+
+class IterativeRidgeProblem(PenalisedProblem):
+    spectrum: Spectrum | None = None
+
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
+        """`df` is the ridge trace with every row given the fit's mean curvature. Without a spectrum it is unknown."""
+        if self.spectrum is None:
+            return super().summarise(solution._with(df=jnp.full_like(solution.level, jnp.nan)), settings)
         loss, lam = self.loss.last(), (solution.found or settings).get("lam", self.model.lam)
         strength = loss.around(Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True).strength
         df = self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]

@@ -30,7 +30,7 @@ class Factorised(Node):
     """What every target of a ridge model shares. The last two are worth holding only for many targets."""
 
     prepared: Prepared
-    spectrum: Spectrum
+    spectrum: Any  # a Spectrum, or None if X is too large for one
     penalty: Array  # (K, p), on unit columns
     hat: Hat | None = None
     held_out: HeldOutDirections | None = None
@@ -49,8 +49,7 @@ def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | Non
     if columns.gram is None:
         squares = at_rows(directions, rows) ** 2 * spectrum.data[0, :, None]
     else:
-        unit = (design.X.rows(rows) - columns.centre) * columns.inverse_spread
-        squares = contract("rp,mp->rm", directions, unit) ** 2 * weight
+        squares = contract("rp,mp->rm", directions, columns.rows(0, rows)) ** 2 * weight
     return Hat(squares, weight * columns.centred, spectrum.data[0], spectrum.prior[0])
 
 

@@ -91,7 +91,7 @@ class Fit(Node):
 
         if self.is_costly:
             return evaluate(in_two_parts(values.toarray() if is_sparse(values) else values, boundary), offset)
-        if packed := pack(values, np.ones(values.shape[0], bool), False, boundary):
+        if packed := pack(values, np.ones(values.shape[0], bool), None, boundary):
             return evaluate(packed[0], offset)
         if not boundary.on_host or values.nbytes <= LARGE_BYTES:
             return evaluate(in_two_parts(values, boundary), offset)

@@ -67,6 +67,8 @@ class Path(Node):
             return fits.gcv
         if not isinstance(fits, LinearFit):
             raise ValueError(f"criterion {name!r} is not defined for {type(self.model).__name__}; use cross_validate")
+        if not is_traced(fits.df) and np.any(fits.converged & np.isnan(fits.df)):
+            raise ValueError(f"criterion {name!r} needs df, which a large sparse ridge fit lacks; use cross_validate")
         if noise_var is not None and not self.model.response.shifts_with_y:
             raise ValueError("noise_var has no meaning for this family; leave it out")
         if noise_var is not None and not is_traced(noise_var) and not np.all(np.asarray(noise_var) > 0):

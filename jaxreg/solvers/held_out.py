@@ -10,7 +10,6 @@ from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, 
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
 from jaxreg.solvers.spectrum import Spectrum
-from jaxreg.solvers.triangular import unit_rows
 
 
 class HeldOutDirections(Node):
@@ -25,9 +24,14 @@ class HeldOutDirections(Node):
     @classmethod
     def of(cls, columns: Columns, spectrum: Spectrum, test_rows: Array, test_weights: Array) -> Self:
         def of_fold(fold: Array) -> Array:
-            rows = (columns.X.rows(test_rows[fold]) - columns.centre[fold]) * columns.inverse_spread[fold]
+            def add(total: Array, some: Columns, at: Array) -> Array:
+                tested = some.rows(fold, test_rows[fold]) * spectrum.reach[fold, at] ** 2
+                return total + contract("mp,np->mn", tested, some.weighted_rows(fold, None))
+
             if columns.gram is None:
-                rows = contract("mp,np->mn", rows * spectrum.reach[fold] ** 2, unit_rows(columns, fold, None))
+                rows = columns.over_tiles(add, jnp.zeros((test_rows.shape[1], columns.X.shape[0]), columns.X.dtype))
+            else:
+                rows = columns.rows(fold, test_rows[fold])
             return contract("rp,mp->rm", spectrum.directions[fold], rows)
 
         predictions = each(of_fold, jnp.arange(len(test_rows)))

@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import each, if_any
-from jaxreg.core.linalg import contract, divide, epsilon, inner, root
+from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, root
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
-from jaxreg.solvers.triangular import digits_to_spare, triangular_root, unit_rows
+from jaxreg.solvers.triangular import add_rows, digits_to_spare, triangular_root
 
 
 class Spectrum(Node):
@@ -70,11 +70,9 @@ class Spectrum(Node):
         def forms(fold: Array) -> tuple[Array, Array]:
             directions, data, prior = self.directions[fold], self.data[fold], self.prior[fold]
             if columns.gram is not None:
-                return inner(contract("rp,pq->rq", directions, columns.gram[fold]), directions), inner(
-                    directions**2, penalty[fold]
-                )
-            rows = unit_rows(columns, fold, None)
-            loadings = contract("rn,np->rp", directions, rows)
+                images = contract("rp,pq->rq", directions, columns.gram[fold])
+                return inner(images, directions), inner(directions**2, penalty[fold])
+            loadings = contract("rn,np->rp", directions, columns.weighted_rows(fold, None))
             if self.free is not None:
                 overlap = contract("rp,sp->rs", loadings * self.free[fold], loadings) * divide(prior == 0, data)
                 loadings -= contract("rs,sp->rp", overlap * prior[:, None], loadings)
@@ -88,6 +86,7 @@ def _decompose(
     columns: Columns, fold: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array
 ) -> tuple[Array, ...]:
     primal = columns.gram is not None
+    size = columns.X.shape[primal]
 
     def eigen(scale: Array, mix: Array | None, rank: Array, least_lam: Array) -> tuple[Array, Array, Array]:
         """Of the columns times `scale`, after `mix` has acted on the short side."""
@@ -96,8 +95,15 @@ def _decompose(
             return matrix if mix is None else contract("ab,bc->ac", mix, matrix)
 
         if not primal:
-            wide = mixed(unit_rows(columns, fold, None) * scale)
-            return _eigen(contract("ap,bp->ab", wide, wide), lambda: wide, rank, least_lam, None)
+
+            def summed(add: Callable[[Array, Array], Array]) -> Array:
+                return columns.over_tiles(
+                    lambda total, some, at: add(total, mixed(some.weighted_rows(fold, None) * scale[at]).T),
+                    jnp.zeros((size, size), reach.dtype),
+                )
+
+            product = summed(lambda total, tile: total + gram(tile))
+            return _eigen(product, lambda: summed(add_rows).T, rank, least_lam, None)
 
         def transformed(matrix: Array) -> Array:
             return scale[:, None] * mixed(matrix)
@@ -111,7 +117,6 @@ def _decompose(
     if free is None:
         directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
         return directions, data, jnp.ones_like(data), delicate
-    size = columns.X.shape[primal]
     nothing = jnp.zeros((size, size), reach.dtype), jnp.zeros(size, reach.dtype), jnp.array(False)
     free_rank = jnp.minimum(rank, free.sum())
     spanned, strength, fragile = if_any(
@@ -142,7 +147,7 @@ def _eigen(
     def by_svd() -> tuple[Array, Array]:
         factor = make_root()
         if scale is None:
-            left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(factor.T, mode="r").T, full_matrices=False)
+            left, singular, _ = jnp.linalg.svd(factor, full_matrices=False)
             return left.T, jnp.where(singular > noise * singular[0], singular**2, 0)
         order = jnp.argsort(-scale)  # LAPACK keeps the small values of a graded matrix if its large columns come first
         _, singular, right = jnp.linalg.svd(factor[order].T, full_matrices=False)

@@ -5,10 +5,10 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.core.flow import if_any, scan
-from jaxreg.core.linalg import contract, divide, root
+from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns
-from jaxreg.data.training import at_rows, contiguous_chunks
+from jaxreg.data.training import contiguous_chunks
 
 
 def digits_to_spare(dtype: jnp.dtype) -> float:
@@ -16,11 +16,9 @@ def digits_to_spare(dtype: jnp.dtype) -> float:
     return 1e6 if dtype == jnp.float64 else 2e3
 
 
-def unit_rows(columns: Columns, fold: Array, rows: Array | None) -> Array:
-    """Rows of one training set, centred, scaled and weighted, so that their Gram matrix is the set's."""
-    weights = columns.training.of_set(fold).row_weights()[0]
-    centred = columns.X.rows(rows) - columns.centre[fold]
-    return centred * columns.inverse_spread[fold] * root(at_rows(weights, rows))[:, None]
+def add_rows(upper: Array, rows: Array) -> Array:
+    """The triangular root of `upper' upper + rows' rows`."""
+    return jnp.linalg.qr(jnp.concatenate([upper, rows]), mode="r")
 
 
 def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
@@ -34,11 +32,11 @@ def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
 def _by_qr(columns: Columns, fold: Array) -> Array:
     n, p = columns.X.shape
 
-    def add_rows(upper: Array, chunk: tuple[Array | None, Array]) -> tuple[Array, None]:
-        return jnp.linalg.qr(jnp.concatenate([upper, unit_rows(columns, fold, chunk[0])]), mode="r"), None
+    def add_chunk(upper: Array, rows: Array | None) -> tuple[Array, None]:
+        return add_rows(upper, columns.weighted_rows(fold, rows)), None
 
-    rows = contiguous_chunks(n, max(8 * p, 2048, columns.training.chunk_limit))
-    return scan(add_rows, jnp.zeros((p, p), columns.X.dtype), (rows, jnp.zeros(1 if rows is None else len(rows))))[0]
+    chunks = contiguous_chunks(n, max(8 * p, 2048, columns.training.chunk_limit))
+    return scan(add_chunk, jnp.zeros((p, p), columns.X.dtype), chunks)[0]
 
 
 def triangular_root(columns: Columns, fold: Array) -> Array:
