@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.device import on_cpu
+from jaxreg.core.linalg import for_cpu_alone
 from jaxreg.core.sharding import explicit_mesh, with_automatic_axes
 from jaxreg.core.tree import Array
 
@@ -25,7 +27,8 @@ def _compile(
     function: Callable[..., Any], structure: Any, shapes: Any, outermost: bool, mesh: Any
 ) -> Callable[..., Any]:
     def jaxreg(*leaves: Array) -> Any:
-        return function(*structure.unflatten(leaves))
+        with for_cpu_alone(outermost and on_cpu()):
+            return function(*structure.unflatten(leaves))
 
     traceable = jaxreg if mesh is None else with_automatic_axes(jaxreg, mesh)
     # JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,10 +12,14 @@ from jaxreg.core.tree import Array
 _RUN = 32
 _HALVE_FROM = 256  # below this width, three small products are slower than one
 
+# Set while tracing a program that only a CPU will run. Its products are at full precision by default, and asking
+# for "highest" makes JAX 0.12 compile those with a vector up to ten times slower.
+for_cpu_alone = jax.make_user_context(False)
+
 
 def contract(subscripts: str, *operands: Array) -> Array:
     """The only matrix product: float32 would otherwise run as TF32 on a GPU and bfloat16 on a TPU."""
-    return jnp.einsum(subscripts, *operands, precision="highest")
+    return jnp.einsum(subscripts, *operands, precision="default" if for_cpu_alone.value else "highest")
 
 
 def gram(rows: Array) -> Array:
