@@ -56,11 +56,9 @@ def design(formula: str, frame: Any, *, context: Mapping[str, Any] | None = None
     right, y = getattr(matrices, "rhs", matrices), None
     if right is not matrices:
         name = formula.partition("~")[0].strip().strip("`")
-        y = (
-            frame[name].to_numpy()
-            if name in frame.columns
-            else np.squeeze(np.asarray(matrices.lhs, float), axis=1 if matrices.lhs.shape[1] == 1 else ())
-        )
+        computed = np.asarray(matrices.lhs, float)
+        computed = computed[:, 0] if computed.shape[1] == 1 else computed
+        y = frame[name].to_numpy() if name in frame.columns else computed
     X = _columns(right)
     widths = {str(term): len(columns) for term, columns in right.model_spec.term_indices.items() if str(term) != "1"}
     return FormulaDesign(
@@ -83,9 +81,9 @@ def _as_pandas(frame: Any) -> Any:
 
     def converted(series: Any) -> Any:
         levels = getattr(series.dtype, "categories", None)
-        return (
-            pandas.Categorical(series.to_list(), levels.to_list()) if hasattr(levels, "to_list") else series.to_numpy()
-        )
+        if hasattr(levels, "to_list"):
+            return pandas.Categorical(series.to_list(), levels.to_list())
+        return series.to_numpy()
 
     return pandas.DataFrame({series.name: converted(series) for series in frame.get_columns()})
 

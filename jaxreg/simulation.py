@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.core.tree import Array, Node
-from jaxreg.data.convert import as_array, as_matrix
+from jaxreg.data.convert import as_array, as_matrix, whole_number
 from jaxreg.models.base import Model
 from jaxreg.results import text
 from jaxreg.verbs import path
@@ -44,19 +44,15 @@ def bias_variance(
     (True, 11)
     """
     values = as_matrix(X)
-    (n, p), mean, sd = (
-        values.shape,
-        as_array(truth(X) if callable(truth) else truth, "truth"),
-        as_array(noise_sd, "noise_sd"),
-    )
+    n, p = values.shape
+    mean, sd = as_array(truth(X) if callable(truth) else truth, "truth"), as_array(noise_sd, "noise_sd")
     if mean.shape not in ((n,), (p,)):
         raise ValueError(
             f"truth must hold the mean of each of the {n} rows, or {p} coefficients; got shape {mean.shape}"
         )
     if sd.shape not in ((), (n,)) or (not is_traced(sd) and not np.all(sd >= 0)):
         raise ValueError(f"noise_sd must be one number or one for each row, and not negative; got {noise_sd}")
-    if not isinstance(draws, int | np.integer) or draws < 2:
-        raise ValueError(f"draws must be a whole number of at least 2; got {draws!r}")
+    draws = whole_number(draws, "draws", 2)
     if isinstance(model, Model) and not model.response.shifts_with_y:
         raise ValueError("bias_variance adds Gaussian noise, which this family cannot take")
     mean = mean if mean.shape == (n,) else (values * mean).sum(1)
@@ -64,12 +60,8 @@ def bias_variance(
     noise = np.random.RandomState(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
     noise = (noise if is_traced(noise) else np.asarray(noise)).astype(np.result_type(values.dtype, np.float32))
     noise = noise * sd.astype(noise.dtype).reshape(-1, 1)
-    fits = path(
-        model,
-        X,
-        mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1),
-        grid=grid,
-    )
+    responses = mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1)
+    fits = path(model, X, responses, grid=grid)
     bias2, variance, size = 0, 0, max(_ENTRIES_AT_ONCE // (len(fits) * draws), 1)
     for start in range(0, n, size):
         predictions = fits.predict(values[start : start + size])

@@ -6,16 +6,19 @@ import jax
 import numpy as np
 
 from jaxreg.core.boundary import is_traced, namespace
-from jaxreg.data.convert import as_labels, as_matrix
+from jaxreg.data.convert import as_labels, as_matrix, whole_number
 from jaxreg.engine import tuner
 from jaxreg.engine.arguments import check_model
 from jaxreg.engine.call import execute, require
 from jaxreg.engine.intake import Validation, intake
 from jaxreg.engine.scores import find_score
 from jaxreg.models.base import Model
+from jaxreg.models.problem import Settings
+from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.tuned import Tuned
 from jaxreg.verbs import cross_validate, fit
 
+_MANY = 20  # an array with more free entries than this can overfit the folds
 _SPARSER = 3.0  # times the best lam
 
 
@@ -54,49 +57,27 @@ def tune(
         raise ValueError(
             f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate"
         )
-    if not isinstance(max_updates, int | np.integer) or max_updates < 2:
-        raise ValueError(f"max_updates must be a whole number of at least 2; got {max_updates!r}")
-    common = {
-        "weights": weights,
-        "offset": offset,
-        "tol": tol,
-        "max_steps": max_steps,
-        "max_memory": max_memory,
-    }
+    max_updates = whole_number(max_updates, "max_updates", 2)
+    common = {"weights": weights, "offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory}
     model, first = model.freed(), str(model.first)
     model = model._with(**{name: model.in_effect(name, p) for name in names})
-    follows = {name: _blocks(blocks, p) if model.ranges()[name].per == "column" else None for name in names}
-    if blocks is not None and all(labels is None for labels in follows.values()):
-        raise ValueError("blocks ties entries of a per-column setting, such as penalty_factor; name one in params")
+    follows = _blocks(model, names, blocks, p)
     counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
-    many = tuple(
-        name
-        for name in names
-        if optimizer is None
-        and model.ranges()[name].per
-        and counts.get(name, np.size(getattr(model, name))) > tuner.MANY
-    )
-    second_start, unset = {}, all(getattr(model, name) is None for name in (first, *model.rivals))
+    sizes = {name: counts.get(name, np.size(getattr(model, name))) for name in names if model.ranges()[name].per}
+    many = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY)
+
+    second_start: Settings = {}
+    unset = all(getattr(model, name) is None for name in (first, *model.rivals))
     if first in names or (unset and not model.optional):
         cv = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common)
-        best, own = cv.best.settings[first], getattr(model, first)
-        if own is not None and (is_traced(own) or np.all(own > 0)):
-            model, second_start = model._with(**{first: own + 0 * best}), {first: best}
-        else:
-            model = model.freed(first).filled({first: best})
-        if many:
-            # Many factors are eased from a sparser model, where the columns that only fit noise are out and stay out.
-            model = model._with(**{first: best})
-            second_start = {first: namespace(best).maximum(cv.best_1se.settings[first], _SPARSER * best)}
-            names = tuple(dict.fromkeys((first, *names)))
+        model, second_start = _starts(model, cv, bool(many))
+        names = tuple(dict.fromkeys((first, *names))) if many else names
     if missing := [name for name in names if getattr(model, name) is None]:
         raise ValueError(f"give {missing[0]} a value to start tuning from")
 
     call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
     shapes = tuple((name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names)
-    search = tuner.Search(
-        follows, jax.tree.map(call.boundary.cast, second_start), shapes, many, optimizer, int(max_updates)
-    )
+    search = tuner.Search(follows, jax.tree.map(call.boundary.cast, second_start), shapes, many, optimizer, max_updates)
     settings, value, status, history, count = execute(call, tuner.tune, search)
     require(call, status, "a fold's fit")
     tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
@@ -121,10 +102,26 @@ def _names(model: Model, params: Any) -> tuple[str, ...]:
     return names  # type: ignore[return-value]
 
 
-def _blocks(blocks: Any, p: int) -> Any:
+def _blocks(model: Model, names: tuple[str, ...], blocks: Any, p: int) -> dict[str, Any]:
+    """For each setting, the block of each of its entries, or None if they move alone."""
     if blocks is None:
-        return None
-    labels = as_labels(blocks, "blocks")[1]
+        return dict.fromkeys(names)
+    tied, labels = [name for name in names if model.ranges()[name].per == "column"], as_labels(blocks, "blocks")[1]
+    if not tied:
+        raise ValueError("blocks ties entries of a per-column setting, such as penalty_factor; name one in params")
     if len(labels) != p:
         raise ValueError(f"blocks must have one label for each of the {p} columns of X; got {len(labels)}")
-    return labels.astype(np.int32)
+    return dict.fromkeys(names) | dict.fromkeys(tied, labels.astype(np.int32))
+
+
+def _starts(model: Model, cv: CrossValidation, many: bool) -> tuple[Model, Settings]:
+    """The model to start from, and any second value of its first setting to try."""
+    first = str(model.first)
+    best, own = cv.best.settings[first], getattr(model, first)
+    from_grid = model.freed(first).filled({first: best})
+    if many:
+        # Many factors are eased from a sparser model, where the columns that only fit noise are out and stay out.
+        return from_grid, {first: namespace(best).maximum(cv.best_1se.settings[first], _SPARSER * best)}
+    if own is not None and (is_traced(own) or np.all(own > 0)):
+        return model._with(**{first: own + 0 * best}), {first: best}
+    return from_grid, {}

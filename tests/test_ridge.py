@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from helpers import close, problem, weights
@@ -75,3 +76,20 @@ def test_many_targets_equal_one_at_a_time(shape):
         close(cv.path.coef[..., target], alone.path.coef, 1e-9)
         close(cv.best.leverage[:, target], alone.best.leverage, 1e-9)
         assert cv.best.model.lam[target] == alone.best.model.lam
+
+
+@pytest.mark.parametrize("p, targets", [(8, 1), (50, 1), (8, 8)], ids=["tall", "wide", "many targets"])
+def test_loo_has_the_slopes_of_finite_differences(p, targets, x64):
+    X, y = problem(30, p)
+    rng = np.random.default_rng(1)
+    Y, free = y[:, None] + rng.normal(size=(30, targets)), np.arange(p) > 0
+
+    @jax.jit
+    def loo(X, w, factor, lam):
+        return jr.fit(jr.Ridge(lam, penalty_factor=factor * free), X, Y, weights=w).loo.sum()
+
+    at = [X, rng.uniform(0.5, 2, 30), rng.uniform(0.5, 2, p), np.array(0.3)]
+    for i, slope in enumerate(jax.grad(loo, (0, 1, 2, 3))(*at)):
+        step = 1e-6 * rng.normal(size=at[i].shape)
+        ends = [loo(*at[:i], at[i] + sign * step, *at[i + 1 :]) for sign in (1, -1)]
+        np.testing.assert_allclose((slope * step).sum(), (ends[0] - ends[1]) / 2, rtol=1e-5)

@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import Boundary, is_traced
+from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, any_fault, raise_first, spoil
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.centring import in_two_parts, measured_from, narrows, split, typical_row
@@ -72,12 +72,6 @@ def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:
     if not boundary.traced:
         raise_first(faults)
     return basis
-
-
-def whole_number(value: Any, name: str, least: int) -> int:
-    if is_traced(value) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
-    return int(value)
 
 
 def exactly_one(**options: Any) -> None:

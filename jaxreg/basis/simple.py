@@ -5,10 +5,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.basis.base import Basis, exactly_one, learn, whole_number
+from jaxreg.basis.base import Basis, exactly_one, learn
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, static
+from jaxreg.data.convert import whole_number
 
 
 class Powers(Basis):

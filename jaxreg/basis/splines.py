@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.basis.base import Basis, exactly_one, learn, whole_number
+from jaxreg.basis.base import Basis, exactly_one, learn
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array, static
+from jaxreg.data.convert import whole_number
 
 
 def bspline_rows(x: Array, edges: Array, degree: int, derivative: int = 0) -> Array:

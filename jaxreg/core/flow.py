@@ -45,6 +45,11 @@ def chunk_indices(length: int, size: int) -> Array:
     return np.minimum(np.arange(-(-length // size) * size, dtype=np.int32), length - 1).reshape(-1, size)
 
 
+def unpadded(chunks: Array, length: int) -> Array:
+    """A mask of the first `length` places in `chunks`."""
+    return np.arange(chunks.size).reshape(chunks.shape) < length
+
+
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
     """`lax.scan`, without the loop and its copies when there is one turn. `inputs` of None make one turn."""
     if inputs is not None and len(jax.tree.leaves(inputs)[0]) > 1:

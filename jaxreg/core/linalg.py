@@ -80,6 +80,16 @@ def root(a: Array) -> Array:
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
 
 
+def log_spaced(start: Array, end: Array, count: int) -> Array:
+    """`count` values from exactly `start`, in equal ratios. Arrays of ends must have a last axis of 1."""
+    return start * (end / start) ** jnp.linspace(0, 1, count, dtype=start.dtype)
+
+
+def inverse_order(order: Array) -> Array:
+    """The permutation that undoes `order`, without a sort."""
+    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
+
+
 def epsilon(a: Array) -> float:
     return float(jnp.finfo(a.dtype).eps)
 

@@ -107,12 +107,8 @@ def least(function: Callable[[Array], Array], low: Array, high: Array, count: in
         inside = (points[left] < x) & (points[right] > x) & ~unknown[left] & ~unknown[right]
         wider = jnp.where(x - points[left] > points[right] - x, points[left], points[right]) - x
         _, second, third = lax.top_k(-values, 3)[1]
-        a, b, rise_a, rise_b = (
-            points[second] - x,
-            points[third] - x,
-            values[second] - values[best],
-            values[third] - values[best],
-        )
+        a, b = points[second] - x, points[third] - x
+        rise_a, rise_b = values[second] - values[best], values[third] - values[best]
         move = (a * a * rise_b - b * b * rise_a) / (2 * (a * rise_b - b * rise_a))
         trusted = (x + move > points[left]) & (x + move < points[right]) & (turn % 5 != (count + 4) % 5)
         finished = (turn >= count) & (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan
+from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
 from jaxreg.core.linalg import contract, divide, root
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
@@ -110,7 +110,7 @@ class Columns(Node):
             centre, inverse = self.centre[:, at], self.inverse_spread[:, at] * fresh
             return add(total, self._with(X=self.X.take(at), centre=centre, inverse_spread=inverse), at), None
 
-        return scan(add_tile, total, (tiles, np.arange(tiles.size).reshape(tiles.shape) < p))[0]
+        return scan(add_tile, total, (tiles, unpadded(tiles, p)))[0]
 
     def times(self, unit: Array) -> Array:
         """`(K, B, p) -> (K, B, n)`."""

@@ -64,6 +64,12 @@ def per_row(value: Any, name: str, n: int, *also: tuple[int, ...]) -> Array:
     return array
 
 
+def whole_number(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)
+
+
 def as_labels(value: Any, name: str) -> tuple[Array, Array]:
     """The sorted distinct labels, and each entry's position among them. Labels are static."""
     if is_traced(value):

@@ -72,9 +72,8 @@ class Transposed(Matrix):
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
-        return contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values).reshape(
-            *residual.shape[:-1], -1
-        )
+        product = contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values)
+        return product.reshape(*residual.shape[:-1], -1)
 
 
 class RowSharded(Matrix):

@@ -29,9 +29,8 @@ class Moments(Node):
         if not (X.is_dense or covariance):
             weights = training.row_weights()
             mean, square = X.transposed_times(weights), X.transposed_times(weights, power=2)
-            return cls(
-                mean, jnp.where(square - mean**2 <= 256 * epsilon(mean) * square, 0, square - mean**2), None, None, None
-            )
+            variance = square - mean**2
+            return cls(mean, jnp.where(variance <= 256 * epsilon(mean) * square, 0, variance), None, None, None)
         chunks, p = training.chunks(), X.shape[1]
 
         def add_chunk(sums: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import Boundary, is_traced, namespace
 from jaxreg.core.tree import Array
-from jaxreg.data.convert import as_array, as_labels, as_matrix, is_numeric, per_row
+from jaxreg.data.convert import as_array, as_labels, as_matrix, is_numeric, per_row, whole_number
 from jaxreg.data.dataset import Survival
 from jaxreg.engine.grid import Grid
 from jaxreg.families import Binomial, Cox
@@ -119,13 +119,12 @@ def checked_keep(keep: Any, many_targets: bool) -> tuple[str, ...]:
 
 
 def checked_accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Boundary) -> Accuracy:
-    if max_steps is not None and (not isinstance(max_steps, int | np.integer) or max_steps < 1):
-        raise ValueError(f"max_steps must be a whole number of at least 1; got {max_steps!r}")
+    max_steps = DEFAULT_MAX_STEPS if max_steps is None else whole_number(max_steps, "max_steps", 1)
     if tol is not None and as_array(tol, "tol").ndim:
         raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
     precise = sweep is None or (tol is not None and (is_traced(tol) or float(tol) < PRECISE_BELOW))
     lam = None if sweep is None else sweep.given.get("lam")
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
-    steps = np.int32(min(max_steps or DEFAULT_MAX_STEPS, 2**30))
+    steps = np.int32(min(max_steps, 2**30))
     return Accuracy(None if tol is None else boundary.cast(tol), steps, np.False_, precise, relaxed=not precise)

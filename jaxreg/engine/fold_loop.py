@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxreg.core import progress
 from jaxreg.core.failure import Status, spoil, status_where
-from jaxreg.core.flow import chunk_indices, if_any, scan, zeros_for
+from jaxreg.core.flow import chunk_indices, if_any, scan, unpadded, zeros_for
+from jaxreg.core.linalg import inverse_order
 from jaxreg.core.tree import Array, Node, index, join
 from jaxreg.data.training import at_rows
 from jaxreg.engine.grid import simplicity
@@ -50,11 +51,8 @@ def fits_on_all_rows(opened: OpenJob, problem: Problem, solution: Solution, sett
     """The fits on all rows, with NaN where they failed."""
     solution = index(solution, -1)
     found = spoil(solution.found or {}, jnp.maximum(solution.status, status) > 0)
-    return (
-        problem.summarise(solution, settings)
-        ._with(settings=settings | found)
-        ._marked(status, opened.differentiable_inputs())
-    )
+    fits = problem.summarise(solution, settings)._with(settings=settings | found)
+    return fits._marked(status, opened.differentiable_inputs())
 
 
 def score_folds(
@@ -109,7 +107,7 @@ def along_grid(
     chunks = index(settings, order[chunk_indices(len(order), plan.chunking.points)])
     own, common = scan(next_chunk, problem.begin(), chunks)[1]
     own = join(own, len(order))
-    return put_back_common(own if in_order else index(own, jnp.argsort(order)), index(common, 0))
+    return put_back_common(own if in_order else index(own, inverse_order(order)), index(common, 0))
 
 
 def over_groups(opened: OpenJob, function: Callable[[Splits, Poser], tuple[Any, Scores]]) -> tuple[Any, Scores]:
@@ -119,7 +117,7 @@ def over_groups(opened: OpenJob, function: Callable[[Splits, Poser], tuple[Any, 
     """
     splits, plan = opened.job.splits, opened.job.plan
     groups = chunk_indices(plan.sizes.sets, plan.chunking.sets)
-    scored = (np.arange(groups.size) < len(splits)).reshape(groups.shape)
+    scored = unpadded(groups, len(splits))
 
     @jax.jit  # traced once, for its shapes and for the loop
     def of_group(positions: Array, scored: Array) -> tuple[Any, Scores]:

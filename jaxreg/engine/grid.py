@@ -12,7 +12,7 @@ from jaxreg.core.failure import Fault, raise_first
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.convert import as_array
 from jaxreg.models.base import Model, Range
-from jaxreg.models.problem import Problem
+from jaxreg.models.problem import Problem, Settings
 
 
 class Grid(Node):
@@ -32,11 +32,8 @@ class Grid(Node):
             raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
         entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
         group = [name for name in (first, *model.rivals) if name]
-        if (
-            group
-            and not model.optional
-            and not any(name in entries or getattr(model, name) is not None for name in group)
-        ):
+        settled = any(name in entries or getattr(model, name) is not None for name in group)
+        if group and not model.optional and not settled:
             entries[first] = None
         if not entries:
             raise ValueError("grid names no setting")
@@ -96,10 +93,8 @@ class Grid(Node):
 
     def default_values(self, problem: Problem) -> Array:
         """The counted axis, `(M, count)`, for each of the M combinations of the other axes."""
-        others, count = (
-            self._flat([axis for axis in self.axes if axis[0] in self.given]),
-            dict(self.axes)[str(self.counted)],
-        )
+        others = self._flat([axis for axis in self.axes if axis[0] in self.given])
+        count = dict(self.axes)[str(self.counted)]
         if not others:
             return problem.default_grid(problem.model, count)[None]
         return jax.vmap(lambda settings: problem.default_grid(problem.model._with(**settings), count))(others)
@@ -117,11 +112,11 @@ class Grid(Node):
         positions: Array = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
         return {name: self.given[name][at] for (name, _), at in zip(axes, positions) if name in self.given}
 
-    def public(self, settings: dict[str, Array]) -> Array | dict[str, Array]:
+    def public(self, settings: Settings) -> Array | dict[str, Array]:
         return settings if self.named else settings[self.names[0]]
 
 
-def simplicity(model: Model, settings: dict[str, Array]) -> list[Array]:
+def simplicity(model: Model, settings: Settings) -> list[Array]:
     """Keys that rise with a model's simplicity, the weightiest first."""
     names = sorted(settings, key=lambda name: name not in (model.first, *model.rivals))
     return [model.ranges().get(name, Range()).simpler * settings[name] for name in names]

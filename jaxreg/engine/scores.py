@@ -92,9 +92,8 @@ def _class_pairs(held: HeldOut) -> Array:
 def _auc(held: HeldOut, eta: Array) -> Array:
     def lead(eta: Array) -> Array:
         ranks = _ranks(eta)
-        return (
-            held.weights * held.y * _lead(ranks, jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y)))
-        ).sum()
+        negatives = jnp.zeros_like(eta).at[ranks].add(held.weights * (1 - held.y))
+        return (held.weights * held.y * _lead(ranks, negatives)).sum()
 
     return (1 - divide(jax.vmap(lead)(eta), _class_pairs(held))) / 2
 

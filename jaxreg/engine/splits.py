@@ -78,15 +78,11 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
             raise ValueError(f"folds must be from 2 to the number of rows, {n}; got {folds}")
         if key is None:
             return _default_splits(n, int(folds), cut)
-        order = jax.random.permutation(
-            jax.random.key(key) if isinstance(key, int | np.integer) else key, np.arange(n, dtype=np.int32)
-        )
-        labels = np.arange(n) % folds
-        return (
-            _reordered(_of_labels(labels, cut), order)
-            if is_traced(order)
-            else _of_labels(labels[np.argsort(np.asarray(order))], cut)
-        )
+        key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+        order, labels = jax.random.permutation(key, np.arange(n, dtype=np.int32)), np.arange(n) % folds
+        if is_traced(order):
+            return _reordered(_of_labels(labels, cut), order)
+        return _of_labels(labels[np.argsort(np.asarray(order))], cut)
     if isinstance(folds, str):
         if folds != "loo":
             raise ValueError(f'folds must be a count, labels, "loo", a splitter or jr.Folds; got {folds!r}')

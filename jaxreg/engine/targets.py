@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Status, any_fault, status_where
-from jaxreg.core.flow import even_size
+from jaxreg.core.flow import even_size, zeros_for
 from jaxreg.core.tree import Array, index
 from jaxreg.data.dataset import Target
 from jaxreg.engine.job import OpenJob
@@ -44,16 +44,13 @@ def for_each_target(opened: OpenJob, function: Callable[[Task], Any]) -> Any:
     def of_target(own: Any, settings: Settings) -> Any:
         target, start = own
         bad = opened.invalid | any_fault(opened.target_faults(target))
-        return set_aside_common(
-            function(Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT)))
-        )
+        task = Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT))
+        return set_aside_common(function(task))
 
     def of_shard(arrays: Any, settings: Settings) -> Any:
         def of_column(column: Array) -> Any:
-            return of_target(
-                jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared),
-                index(settings, column),
-            )
+            own = jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared)
+            return of_target(own, index(settings, column))
 
         length = count // shards
         size = even_size(length, job.plan.chunking.targets)
@@ -67,17 +64,15 @@ def for_each_target(opened: OpenJob, function: Callable[[Task], Any]) -> Any:
         def write_chunk(state: Any, start: Array) -> tuple[Any, None]:
             """Results go straight to their place, since stacking and transposing them would hold them twice."""
             results, common = of_chunk(start)
-            return (
-                jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, -1), state[0], results),
-                common,
-            ), None
+            written = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, -1), state[0], results)
+            return (written, common), None
 
         starts = np.minimum(np.arange(0, length, size, dtype=np.int32), length - size)
         if len(starts) == 1:
             return of_chunk(starts[0])
         results, common = of_chunk.eval_shape(starts[0])
         results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], length), a.dtype), results)
-        return lax.scan(write_chunk, (results, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), common)), starts)[0]
+        return lax.scan(write_chunk, (results, zeros_for(common)), starts)[0]
 
     if shards == 1:
         return put_back_common(*of_shard(own, own_settings))

@@ -15,7 +15,6 @@ from jaxreg.engine.coordinates import Coordinates
 from jaxreg.engine.fold_loop import Outcome, Poser
 from jaxreg.engine.job import Job, OpenJob
 
-MANY = 20  # an array with more free entries than this can overfit the folds
 _PRIOR_SD = 1.0
 _STALE_GAIN = 1e-5
 

@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.flow import if_any
-from jaxreg.core.linalg import divide, inner, running_sum, take_in_lanes
+from jaxreg.core.linalg import divide, inner, inverse_order, running_sum, take_in_lanes
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.dataset import Survival
 from jaxreg.families.base import Curvature, Family
@@ -31,7 +31,7 @@ class RiskSets(Node):
         changes = (time[1:] != time[:-1]) | (event[1:] != event[:-1])
         first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
         last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
-        return cls(order, jnp.argsort(order), time, event, first, last, ((first != last) & (event > 0)).any())
+        return cls(order, inverse_order(order), time, event, first, last, ((first != last) & (event > 0)).any())
 
     def sort(self, values: Array) -> Array:
         return take_in_lanes(values, self.order)
@@ -48,11 +48,9 @@ class RiskSets(Node):
 
         def with_ties() -> Array:
             through = take_in_lanes(running, self.last)
-            return (
-                through
-                if removed is None
-                else through - removed * (through - take_in_lanes(running - values, self.first))
-            )
+            if removed is None:
+                return through
+            return through - removed * (through - take_in_lanes(running - values, self.first))
 
         return if_any(self.tied, with_ties, lambda: running)
 

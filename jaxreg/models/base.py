@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import log_spaced
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.convert import as_array
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
 from jaxreg.families import Family, Gaussian
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
 from jaxreg.results import text
 
 _GAUSSIAN = Gaussian()
@@ -120,7 +121,7 @@ class Model(Node):
             return self._with(**{name: None for name in group if name}, solved=False)
         return self._with(**{str(self.first): None}, solved=False) if self.solved else self
 
-    def filled(self, settings: dict[str, Array]) -> Self:
+    def filled(self, settings: Settings) -> Self:
         ranges = self.ranges()
         known = {
             name: value.item() if ranges[name].fixed and not (value.ndim or is_traced(value)) else value
@@ -170,7 +171,7 @@ class Model(Node):
     def shared_grid(self, values: Array) -> Array:
         """One grid from the default grids `(..., count, targets)`: from the simplest start to the furthest end."""
         top, bottom = jnp.nanmax(values[..., :1, :], -1), jnp.nanmin(values[..., -1:, :], -1)
-        return top * (bottom / top) ** jnp.linspace(0, 1, values.shape[-2], dtype=values.dtype)
+        return log_spaced(top, bottom, values.shape[-2])
 
     def cost(self, sizes: Sizes) -> Cost:
         raise NotImplementedError

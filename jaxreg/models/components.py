@@ -1,5 +1,6 @@
 """Regression on a few directions derived from X: principal components, and partial least squares."""
 
+from functools import partial
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxreg.data.dataset import Design
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Sizes
+from jaxreg.models.problem import Settings, Sizes
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 from jaxreg.solvers.spectrum import Spectrum
@@ -96,7 +97,7 @@ class PCR(ComponentModel):
 
 
 class PCRProblem(LeastSquaresProblem):
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         (vectors, values, change, spread), primal = self.factors, self.columns.gram is not None
         kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (values[:, None] > 0)
         gains, roots = divide(kept, values[:, None]), root(self.columns.training.row_weights())[:, None]
@@ -105,25 +106,20 @@ class PCRProblem(LeastSquaresProblem):
         # The derivative of a function of a matrix, by divided differences: equal eigenvalues do it no harm.
         inverse, apart = divide(1, values), divide(1, values[:, :, None] - values[:, None])
         inside, outside = kept * scores[:, None], ~kept * scores[:, None]
-        turn = contract("krs,kbs->kbr", change * apart, outside) - contract(
-            "krs,kbs->kbr", change, inside * inverse[:, None]
-        )
-        turn = gains * turn - ~kept * contract("krs,kbs->kbr", change * apart, inside * inverse[:, None])
+        act, solved = partial(contract, "krs,kbs->kbr"), inside * inverse[:, None]
+        turn = gains * (act(change * apart, outside) - act(change, solved)) - ~kept * act(change * apart, solved)
         combined = contract("kbr,krp->kbp", gains * scores[:, None] + tangent_of(turn), vectors)
         unit = combined if primal else self.columns.transposed_times(roots * combined) * spread[:, None]
         return self.coefficients(unit * spread[:, None], kept.sum(-1))
 
-    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         last, most = self.last(), self.model.n_components
         vectors, values, change, spread = (factor[0] for factor in last.factors)
         turned = contract("rs,sp->rp", (change * divide(1, values[:, None] - values))[:most], vectors)
         directions, variances = vectors[:most] + tangent_of(turned), (values + jnp.diagonal(change))
         if self.columns.gram is None:
-            directions = (
-                last.columns.transposed_times(root(last.loss.weights) * directions)[0]
-                * spread
-                * divide(1, root(variances[:most, None]))
-            )
+            loadings = last.columns.transposed_times(root(last.loss.weights) * directions)[0]
+            directions = loadings * spread * divide(1, root(variances[:most, None]))
         signs = jnp.sign(jnp.take_along_axis(directions, jnp.abs(directions).argmax(-1, keepdims=True), -1))
         return PCRFit(
             **self.linear_fields(solution),
@@ -159,17 +155,13 @@ class PLSProblem(LeastSquaresProblem):
                     direction -= contract("r,rp->p", contract("rp,p->r", images, direction), directions)
                 image = gram.times(direction)
                 square = (direction * image).sum()
-                useful = (
-                    (count < rank) & ((left**2).sum() > floor) & (square > 16 * epsilon(left) * (direction**2).sum())
-                )
+                independent = square > 16 * epsilon(left) * (direction**2).sum()
+                useful = (count < rank) & ((left**2).sum() > floor) & independent
                 scale = divide(1, root(jnp.where(useful, square, 0)))
                 direction, image = direction * scale, image * scale
                 score = (direction * left).sum()
-                return (
-                    left - score * image,
-                    directions.at[count].set(direction),
-                    images.at[count].set(image),
-                ), score * direction
+                state = left - score * image, directions.at[count].set(direction), images.at[count].set(image)
+                return state, score * direction
 
             empty = jnp.zeros((max(most, 1), len(products)), products.dtype)
             moves = lax.scan(add, (products, empty, empty), jnp.arange(most))[1]
@@ -178,6 +170,6 @@ class PLSProblem(LeastSquaresProblem):
         spread = Scaling.of(self.columns, self.model.standardize).spread[:, 0]
         return self._with(factors=self.columns.grams().each(all_counts, self.products, spread, self.ranks))
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         count = self.values("n_components", settings)
         return self.coefficients(self.factors[:, count], jnp.minimum(count, self.ranks[:, None]))

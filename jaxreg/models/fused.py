@@ -18,6 +18,7 @@ from jaxreg.data.convert import as_array, data_type
 from jaxreg.models.base import Range, option, setting
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedModel, PenalisedProblem
+from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
 from jaxreg.penalties.taut_string import local_guess, total_variation_prox
@@ -64,7 +65,7 @@ def _settings(sparsity: Array, fusion: Array) -> dict[str, Array]:
 
 
 class FusedProblem(PenalisedProblem):
-    def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:
+    def solve_bounded(self, settings: Settings, begin: Solved) -> Coefficients:
         """Find both multipliers: for each trial of the second, the first that meets its own bound."""
         frozen = lax.stop_gradient(self)
         bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.stiffness)
@@ -85,9 +86,8 @@ class FusedProblem(PenalisedProblem):
         """The multipliers, with the derivatives that keep the binding bounds met."""
 
         def excess(*multipliers: Array) -> Array:
-            coef = differentiable(
-                self.loss, self.penalty({}, **_settings(*multipliers)), solved.point, solved.stiffness
-            )[0]
+            penalty = self.penalty({}, **_settings(*multipliers))
+            coef = differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
             return jnp.stack([size - bound for size, bound in zip(fused_sizes(coef), self.model.bound)])
 
         binds = jnp.stack(multipliers) > 0

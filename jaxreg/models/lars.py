@@ -15,6 +15,7 @@ from jaxreg.data.columns import Scaling
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
+from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import TALL_END
 from jaxreg.solvers.homotopy import Knots, walk
 
@@ -90,7 +91,7 @@ class LarsProblem(LeastSquaresProblem):
             return knots.at[-1].set(0)
         return knots[0] * TALL_END ** jnp.linspace(0, 1, count, dtype=knots.dtype)
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         lam, kind = self.values("lam", settings), self.model.kind
 
         def at(knots: Knots) -> tuple[Array, Array]:
@@ -107,10 +108,6 @@ class LarsProblem(LeastSquaresProblem):
         if kind == "stepwise":
             unit = self.on_chosen(unit, mask)
         elif kind != "stagewise":
-            signs = (
-                -jnp.sign(lax.stop_gradient(self.loss.at(unit).gradient))
-                if kind == "lar"
-                else jnp.sign(lax.stop_gradient(unit))
-            )
+            signs = jnp.sign(lax.stop_gradient(-self.loss.at(unit).gradient if kind == "lar" else unit))
             unit = self.on_chosen(unit, mask, lam[:, None], signs * self._price[:, None])
         return self.coefficients(unit, mask.sum(-1), status_where(unreached, Status.OUT_OF_STEPS))

@@ -14,7 +14,7 @@ from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
 from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
 from jaxreg.penalties.chosen import Chosen
 from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.loss import GramLoss, Loss, Point
@@ -80,7 +80,7 @@ class LeastSquaresProblem(LinearProblem):
         """With the work that all points of the grid share added to `factors`."""
         return self
 
-    def values(self, name: str, settings: dict[str, Array]) -> Array:
+    def values(self, name: str, settings: Settings) -> Array:
         """A setting in each lane, `(B,)`."""
         return jnp.broadcast_to(settings.get(name, getattr(self.model, name)), (lanes(settings),))
 

@@ -8,11 +8,10 @@ import numpy as np
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array
-from jaxreg.data.dataset import Design, Target
 from jaxreg.data.matrix import RowSharded
 from jaxreg.data.training import at_rows, contiguous_chunks
 from jaxreg.families import Cox, Gaussian
-from jaxreg.models.problem import Problem, Solution
+from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import CoxFit, LinearFit
 from jaxreg.solvers.loss import GramLoss, Loss
@@ -28,20 +27,12 @@ class Coefficients(Solution):
 
 
 class LinearProblem(Problem):
-    design: Design
-    target: Target
-
-    @property
-    def response(self) -> Array:
-        """y less the offset, for a loss that depends on no more."""
-        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
-
     def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
         if solution.eta is not None:
             return at_rows(solution.eta, rows)
         return self.design.X.times(solution.coef, rows) + solution.level[:, None]
 
-    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         if isinstance(self.model.response, Cox):
             return self._summarise_cox(solution)
         return LinearFit(**self.linear_fields(solution))

@@ -9,16 +9,18 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import epsilon, root
+from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, root
 from jaxreg.core.tree import Array
+from jaxreg.data.convert import whole_number
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes, Solution
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, Solution
 from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import LocalFit
 from jaxreg.smoothing.local import LocalSmoother
+from jaxreg.smoothing.residuals import robust_weights
 from jaxreg.smoothing.windows import KERNELS
 
 _MOST_TERMS = 45
@@ -59,7 +61,7 @@ class LocalModel(Model):
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         order = jnp.argsort(design.X.dense()[:, 0])
-        return training, order, jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+        return training, order, inverse_order(order)
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         return LocalProblem(self, brief, design, target, *prepared)
@@ -99,8 +101,7 @@ class Loess(LocalModel):
 
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
-        if not isinstance(self.robust, int | np.integer) or self.robust < 0:
-            raise ValueError(f"robust counts refits, so it must be a whole number of at least 0; got {self.robust!r}")
+        whole_number(self.robust, "robust, the count of refits,", 0)
         if self.span * n + 1e-5 < 1:
             raise ValueError(f"span {self.span:g} of {n} rows is less than one row; raise span")
 
@@ -186,27 +187,20 @@ class LocalProblem(SmootherProblem):
     def default_grid(self, model: Any, count: int) -> Array:
         """From windows that hold all rows, down to where the loneliest row still has a few neighbours."""
         X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
-        top = root(
-            (
-                (X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)) ** 2
-            ).sum()
-        )
+        extent = X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)
+        top = root((extent**2).sum())
         few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
-        lonely = few.widths(X).max(where=live, initial=0)
+        lonely = few.windows(X).width[:, 0].max(where=live, initial=0)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
         bottom = jnp.clip(lonely / 6 if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2)
-        return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
+        return log_spaced(top, bottom, count)
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
+    def solve(self, settings: Settings, start: Array | None) -> _Solved:
         def one(fold: Array, model: LocalModel) -> _Solved:
             smoother = self._smoother(fold, reach := jnp.asarray(model.reach, self.response.dtype))
-            robustness, rows = (
-                smoother.made_robust(model.refits).robustness,
-                (smoother.weights > 0).sum() - self.brief.leave_one_out,
-            )
-            failed = (smoother.k is not None and smoother.k > rows) | (
-                robustness is not None and jnp.isnan(robustness).any()
-            )
+            robustness = robust_weights(smoother, model.refits)
+            failed = smoother.k is not None and smoother.k > (smoother.weights > 0).sum() - self.brief.leave_one_out
+            failed |= robustness is not None and jnp.isnan(robustness).any()
             return _Solved(status_where(failed, Status.UNREACHABLE), reach, robustness)
 
         return self.in_each_lane(one, settings)
@@ -218,7 +212,7 @@ class LocalProblem(SmootherProblem):
             solution,
         )
 
-    def summarise(self, solution: _Solved, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: _Solved, settings: Settings) -> Fit:
         smoother, count = self._smoother(-1, solution.reach[0]), len(solution.reach)
         y, level = jnp.tile(smoother.y, (count, 1)), jnp.full(count, self.target.origin.sum())
         return LocalFit(

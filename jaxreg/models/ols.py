@@ -17,7 +17,7 @@ from jaxreg.data.dataset import Design
 from jaxreg.data.training import at_rows
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Sizes, lanes
+from jaxreg.models.problem import Cost, Settings, Sizes, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ols import OLSFit
 from jaxreg.results.uncertain import covariance_fields
@@ -55,7 +55,7 @@ class OLS(LeastSquaresModel):
 
 
 class OLSProblem(LeastSquaresProblem):
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         inverse, columns = self.factors, self.columns
         weights = columns.training.row_weights()[:, None]
 
@@ -69,7 +69,7 @@ class OLSProblem(LeastSquaresProblem):
         df = (jnp.diagonal(inverse, axis1=1, axis2=2) != 0).sum(-1, keepdims=True)
         return self.coefficients(jnp.repeat(unit, lanes(settings), 1), df)
 
-    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         design, intercept, lane_count = self.design, self.model.intercept, len(solution.coef)
         fields = index(self.linear_fields(index(solution, np.s_[:1])), 0)
         total, centre = design.weight_scale * design.count, self.columns.centre[-1]

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxreg.core.device import comfortable_bytes, on_cpu
 from jaxreg.core.flow import chunk_indices, scan
-from jaxreg.core.linalg import contract, divide, epsilon
+from jaxreg.core.linalg import contract, divide, epsilon, log_spaced
 from jaxreg.core.roots import follow_root
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns, Scaling
@@ -19,7 +19,7 @@ from jaxreg.data.training import Training
 from jaxreg.families import Family, Gaussian, as_family
 from jaxreg.models.base import Model, option, setting
 from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes, lanes
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
 from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
 from jaxreg.solvers import continuation
 from jaxreg.solvers.continuation import Trail
@@ -147,10 +147,10 @@ class PenalisedProblem(LinearProblem):
     def last(self) -> Self:
         return self._with(loss=self.loss.last(), null=index(self.null, np.s_[-1:]))
 
-    def at(self, settings: dict[str, Array]) -> Any:
+    def at(self, settings: Settings) -> Any:
         return self.model._with(**{name: values[:, None] for name, values in settings.items()})
 
-    def penalty(self, settings: dict[str, Array], **found: Array) -> Penalty:
+    def penalty(self, settings: Settings, **found: Array) -> Penalty:
         """The penalty at `settings`, each `(B,)`, and at settings that were `found` for each lane, `(K, B, 1)`."""
         model, columns = self.at(settings)._with(**found), self.loss.columns
         lam = jnp.zeros((1, 1, 1), self.loss.spread.dtype) + (0 if model.lam is None else model.lam)
@@ -164,23 +164,21 @@ class PenalisedProblem(LinearProblem):
         metric = loss.spread**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
         top, bottom = frozen.penalty({}).ends(at.coef, at.gradient, metric, ratio)
         usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
-        return jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top)), jnp.where(
-            usable, bottom, ratio
-        )
+        top = jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top))
+        return top, jnp.where(usable, bottom, ratio)
 
     def default_grid(self, model: Any, count: int) -> Array:
-        top, bottom = self.last().ends(model)
-        return top * (bottom / top) ** jnp.linspace(0, 1, count, dtype=top.dtype)
+        return log_spaced(*self.last().ends(model), count)
 
     def begin(self) -> Trail:
         return Trail.of(self.null)
 
-    def advance(self, settings: dict[str, Array], carry: Trail) -> tuple[Coefficients, Trail]:
+    def advance(self, settings: Settings, carry: Trail) -> tuple[Coefficients, Trail]:
         if self.model.size_limit is not None:
             return self.solve(settings, None), carry
         frozen, count = lax.stop_gradient(self), lanes(settings)
 
-        def next_block(trail: Trail, block: dict[str, Array]) -> tuple[Trail, Solved]:
+        def next_block(trail: Trail, block: Settings) -> tuple[Trail, Solved]:
             solved, trail = trail.follow(frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy)
             return trail, solved
 
@@ -189,7 +187,7 @@ class PenalisedProblem(LinearProblem):
         solved = jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[-1])[:, :count], solved)
         return self.finish(solved, settings), carry
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         frozen, still = lax.stop_gradient((self, settings))
         loss = frozen.loss
         begin = continuation.widen(frozen.null, lanes(settings))
@@ -207,7 +205,7 @@ class PenalisedProblem(LinearProblem):
             self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy
         )
 
-    def solve_bounded(self, settings: dict[str, Array], begin: Solved) -> Coefficients:
+    def solve_bounded(self, settings: Settings, begin: Solved) -> Coefficients:
         frozen, still = lax.stop_gradient((self, settings))
 
         def solve_at(lam: Array, begin: Solved) -> tuple[Array, Array, Solved]:
@@ -219,18 +217,17 @@ class PenalisedProblem(LinearProblem):
         lam, solved = continuation.meet_bound(solve_at, frozen.at(still).size_limit, top, begin)
         return self.finish(solved, settings, lam=self.bound_multiplier(solved, settings, lam))
 
-    def bound_multiplier(self, solved: Solved, settings: dict[str, Array], lam: Array) -> Array:
+    def bound_multiplier(self, solved: Solved, settings: Settings, lam: Array) -> Array:
         """`lam`, with the derivative that keeps the bound met."""
 
         def spare(lam: Array) -> Array:
             penalty = self.penalty(settings, lam=lam)
-            return self.at(settings).size_limit - penalty.size(
-                differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
-            )
+            coef = differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
+            return self.at(settings).size_limit - penalty.size(coef)
 
         return jnp.where(lam > 0, follow_root(spare, lam), 0)
 
-    def finish(self, solved: Solved, settings: dict[str, Array], **found: Array) -> Coefficients:
+    def finish(self, solved: Solved, settings: Settings, **found: Array) -> Coefficients:
         """A solution in the caller's units, with its derivatives."""
         penalty, loss = self.penalty(settings, **found), self.loss
         own, centred_level, fitted = differentiable(loss, penalty, solved.point, solved.stiffness)
@@ -239,13 +236,6 @@ class PenalisedProblem(LinearProblem):
         if not self.model.response.has_intercept:
             centred_level += contract("kbp,op->kb", coef, self.design.origin)[..., None] - level
             level = contract("kbp,op->kb", coef, self.design.origin)[..., None]
-        return Coefficients(
-            solved.status[..., 0],
-            coef,
-            level[..., 0],
-            jnp.broadcast_to(
-                penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)[-1]), level.shape[:2]
-            ),  # only all rows report it
-            None if fitted is None else fitted + centred_level,
-            found=index(found, np.s_[..., 0]),
-        )
+        df = penalty.df(jnp.where(loss.to_caller_units > 0, own, 0)[-1])  # only all rows report it
+        df, eta = jnp.broadcast_to(df, level.shape[:2]), None if fitted is None else fitted + centred_level
+        return Coefficients(solved.status[..., 0], coef, level[..., 0], df, eta, found=index(found, np.s_[..., 0]))

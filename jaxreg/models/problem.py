@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, Self
 
 from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.dataset import Design, Target
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 
@@ -73,6 +74,13 @@ class Problem(Node):
 
     model: Any
     brief: Brief
+    design: Design
+    target: Target
+
+    @property
+    def response(self) -> Array:
+        """y less the offset, for a loss that depends on no more."""
+        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
 
     def default_grid(self, model: Any, count: int) -> Array:
         """Values of the first setting on the last training set, from the simplest model to the most complex."""
@@ -82,11 +90,11 @@ class Problem(Node):
         """What `advance` carries from one chunk of the grid to the next."""
         return None
 
-    def advance(self, settings: dict[str, Array], carry: Any) -> tuple[Solution, Any]:
+    def advance(self, settings: Settings, carry: Any) -> tuple[Solution, Any]:
         """Solve the next points of a sweep, which come simplest first."""
         return self.solve(settings, None), carry
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Solution:
+    def solve(self, settings: Settings, start: Array | None) -> Solution:
         """Solve to full accuracy. `start` is a guess at the coefficients, `(K or 1, B, p)`."""
         raise NotImplementedError
 
@@ -98,14 +106,14 @@ class Problem(Node):
         """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
         raise NotImplementedError
 
-    def squared_errors(self, solution: Any, settings: dict[str, Array]) -> tuple[Array, Array] | None:
+    def squared_errors(self, solution: Any, settings: Settings) -> tuple[Array, Array] | None:
         """Each fold's held-out mean squared error `(folds, B)` and whether to trust it, if there is a short cut."""
         return None
 
-    def summarise(self, solution: Any, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: Any, settings: Settings) -> Fit:
         """The fits, with a leading axis B, from the last training set's solution."""
         raise NotImplementedError
 
 
-def lanes(settings: dict[str, Array]) -> int:
+def lanes(settings: Settings) -> int:
     return max(map(len, settings.values()), default=1)

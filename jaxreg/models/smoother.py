@@ -8,19 +8,12 @@ import jax.numpy as jnp
 
 from jaxreg.core.flow import one_by_one
 from jaxreg.core.tree import Array, index
-from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
-from jaxreg.models.problem import Problem, lanes
+from jaxreg.models.problem import Problem, Settings, lanes
 
 
 class SmootherProblem(Problem):
-    design: Design
-    target: Target
     training: Training
-
-    @property
-    def response(self) -> Array:
-        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
 
     def last(self) -> Self:
         return self._with(training=self.training.last())
@@ -30,7 +23,7 @@ class SmootherProblem(Problem):
         weights = self.training.of_set(fold).row_weights()[0]
         return weights * (weights > 0).sum()
 
-    def in_each_lane(self, function: Callable[[Array, Any], Any], settings: dict[str, Array]) -> Any:
+    def in_each_lane(self, function: Callable[[Array, Any], Any], settings: Settings) -> Any:
         """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`."""
         count = lanes(settings)
 

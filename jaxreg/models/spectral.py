@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import if_any
+from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, root
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
 from jaxreg.core.tree import Array, Node, index
@@ -37,7 +37,10 @@ class Factorised(Node):
 
     def for_many_targets(self, design: Design, brief: Brief) -> Self:
         columns, spectrum = self.prepared.columns, self.spectrum
-        ahead = self._with(hat=_hat(design, columns.last(), spectrum.last(), None))
+        hat = _hat(design, columns.last(), spectrum.last(), None)
+        # Its directions are frozen, so its derivatives in the rows and the factors would be wrong: say so with NaN.
+        unknown = tangent_of(jnp.nan * (columns.inverse_spread.sum() + self.penalty.sum()))
+        ahead = self._with(hat=hat._with(base=hat.base + unknown))
         if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
         return ahead._with(held_out=HeldOutDirections.of(columns, spectrum, brief.test_rows, brief.test_weights))
@@ -117,7 +120,7 @@ class RidgeProblem(PenalisedProblem):
     def _centre(self) -> Array:
         return self.loss.mean if self._primal else inner(self.loss.weights, self.response) * self.loss.columns.centred
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         return self._solve(settings, refine=True)
 
     def _lam_for(self, model: Any, zero: Array) -> tuple[Array | None, Array]:
@@ -164,22 +167,15 @@ class RidgeProblem(PenalisedProblem):
         weights = self.loss.columns.training.row_weights()[:, None]
         return root(weights) * (self.response - inner(weights, self.response) * self.loss.columns.centred)
 
+    def _seen(self) -> Array:
+        """y in the space of the directions: its products with the unit columns, or else its weighted rows."""
+        return self.loss.products if self._primal else self._weighted_response()
+
     def _components(self) -> Array:
-        return self.factorised.spectrum.along(self.loss.products if self._primal else self._weighted_response())
+        return self.factorised.spectrum.along(self._seen())
 
     def _unit_coefficients(self, lam: Array) -> Array:
-        spectrum, columns = self.factorised.spectrum, self.loss.columns
-        gains = spectrum.gains(lam)
-        if self._primal:
-            return spectrum.combine(gains * self._components())
-        roots = root(self.loss.weights)
-        unit = columns.transposed_times(roots * spectrum.combine(gains * spectrum.prior[:, None] * self._components()))
-        unit *= spectrum.reach[:, None] ** 2
-        if spectrum.free is None:
-            return unit
-        left = spectrum.along(self._weighted_response() - roots * columns.times(unit))
-        unpenalised = spectrum.combine(gains * (1 - spectrum.prior[:, None]) * left)
-        return unit + spectrum.free[:, None] * columns.transposed_times(roots * unpenalised)
+        return self.factorised.spectrum.solve(self.loss.columns, lam, self._seen())
 
     def _checked(self, lam: Array, refine: bool) -> tuple[Array, Array]:
         """On ill-conditioned data: correct against the rows themselves, and flag what is still not optimal."""
@@ -193,33 +189,33 @@ class RidgeProblem(PenalisedProblem):
         slope = self.loss.at(unit / self.loss.spread).gradient / self.loss.spread + shrink * unit
         return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit)))
 
-    def summarise(self, solution: Coefficients, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         last, design = self.last(), self.design
         lam = (solution.found or settings).get("lam", self.model.lam) + jnp.zeros_like(solution.level)
         spectrum, columns, intercept = last.factorised.spectrum, last.loss.columns, self.model.has_intercept
-        hat, weights = self.factorised.hat, design.weights / design.count
+        hat, penalty, weights = self.factorised.hat, last.factorised.penalty, design.weights / design.count
 
         def on_rows(rows: Array | None) -> tuple[Array, Array, Array]:
-            weight, leverage = at_rows(weights, rows), (hat or _hat(design, columns, spectrum, rows)).at(lam)
+            weight = at_rows(weights, rows)
+            leverage = lax.stop_gradient((hat or _hat(design, columns, spectrum, rows)).at(lam))
+            moving = each(lambda lam: spectrum.leverage_form(columns, penalty, lam, rows), lam)
+            leverage += tangent_of(moving + weight * intercept)
             residual = at_rows(self.response, rows) - design.X.times(solution.coef, rows) - solution.level[:, None]
-            return (leverage, (weight * residual**2).sum(-1), (weight * (residual / (1 - leverage)) ** 2).sum(-1))
+            return leverage, (weight * residual**2).sum(-1), (weight * (residual / (1 - leverage)) ** 2).sum(-1)
 
-        leverage, squares, loo = (
-            index(on_rows(None), None) if hat else self.over_rows(on_rows, max(len(lam), design.X.shape[1]))
-        )
+        width = max(len(lam), design.X.shape[1])
+        leverage, squares, loo = each(on_rows, None) if hat else self.over_rows(on_rows, width)
         leverage = leverage.swapaxes(0, 1).reshape(len(lam), -1)[:, : len(weights)]
-        # The directions are frozen, which is exact for df but not for single rows: say so with NaN.
-        unknown = tangent_of(jnp.nan * (columns.inverse_spread.sum() + last.factorised.penalty.sum()))
         df, mean_square = last._sensitive().df(lam[None, :, None])[0, :, 0], squares.sum(0)
         unit, shrunk = solution.coef * divide(1, columns.inverse_spread), spectrum.data * spectrum.prior > 0
         return RidgeFit(
             **self.linear_fields(solution._with(df=df), design.count * mean_square),
             gcv=mean_square / (1 - (df + intercept) / design.count) ** 2,
-            loo=loo.sum(0) + unknown,
+            loo=loo.sum(0),
             lam=lam,
-            held_leverage=None if hat else leverage + unknown,
+            held_leverage=None if hat else leverage,
             hat=None,
             log_volume=jnp.where(shrunk, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(-1),
-            penalty_squares=design.count * lam * (last.factorised.penalty * unit**2).sum(-1),
+            penalty_squares=design.count * lam * (penalty * unit**2).sum(-1),
             free=jnp.zeros_like(lam) + ((spectrum.data > 0) & (spectrum.prior == 0)).sum() + intercept,
         )

@@ -8,13 +8,13 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import one_by_one
-from jaxreg.core.linalg import epsilon
+from jaxreg.core.linalg import epsilon, inverse_order
 from jaxreg.core.roots import least, solve_increasing
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training, at_rows
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes, Solution
+from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, Solution
 from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import SplineFit
@@ -77,16 +77,15 @@ class SplineProblem(SmootherProblem):
     order: Array
 
     def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
-        knots = (
-            None if self.model.knots is None else self.model.knots - self.design.origin[0, 0] - self.design.origin[1, 0]
-        )
-        return (self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots)
+        high, low = self.design.origin[:, 0]
+        knots = None if self.model.knots is None else self.model.knots - high - low
+        return self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots
 
     def default_grid(self, model: Any, count: int) -> Array:
         low, high = Spline.of(*self._rows(-1)).log_lam_range()
         return jnp.exp(jnp.linspace(high, low, count))
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> _Solved:
+    def solve(self, settings: Settings, start: Array | None) -> _Solved:
         def one(fold: Array, model: SmoothingSpline) -> tuple[Array, Array]:
             spline = Spline.of(*self._rows(fold))
             (low, high), lam, missed = spline.log_lam_range(), model.lam, jnp.array(False)
@@ -112,12 +111,10 @@ class SplineProblem(SmootherProblem):
         spline, x = Spline.of(*self._rows(fold)), at_rows(self.design.X.dense()[:, 0], rows)
         return one_by_one(lambda lam: spline.curve(lam, x), solution.lam)
 
-    def summarise(self, solution: _Solved, settings: dict[str, Array]) -> Fit:
+    def summarise(self, solution: _Solved, settings: Settings) -> Fit:
         x, weights, y, knots = rows = self._rows(-1)
         criteria, count = one_by_one(Spline.of(*rows).criteria, solution.lam), len(solution.lam)
-        criteria["leverage"] = (
-            jnp.zeros_like(criteria["leverage"]).at[:, self.order].set(criteria["leverage"], unique_indices=True)
-        )
+        criteria["leverage"] = criteria["leverage"][:, inverse_order(self.order)]
         status = jnp.maximum(solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW))
         level = jnp.full(count, self.target.origin.sum())
         return SplineFit(

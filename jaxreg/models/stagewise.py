@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.linalg import largest
+from jaxreg.core.linalg import inverse_order, largest
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Gram
 from jaxreg.models.base import setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Sizes
+from jaxreg.models.problem import Cost, Settings, Sizes
 
 _DEFAULT_STEP = 0.01  # of the largest simple regression coefficient
 
@@ -43,7 +43,7 @@ class Stagewise(LeastSquaresModel):
 
 
 class StagewiseProblem(LeastSquaresProblem):
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         wanted = self.values("n_steps", settings)
         default = _DEFAULT_STEP * largest(self.products)
         step = default if self.model.step is None else settings.get("step", self.model.step) + jnp.zeros_like(default)
@@ -63,7 +63,7 @@ class StagewiseProblem(LeastSquaresProblem):
 
             correlation, order = jnp.tile(products, (len(step), 1)), jnp.argsort(wanted)
             start = jnp.zeros_like(wanted[0]), (correlation, jnp.zeros_like(correlation))
-            return lax.scan(reach, start, order)[1][jnp.argsort(order)]
+            return lax.scan(reach, start, order)[1][inverse_order(order)]
 
         frozen = lax.stop_gradient(self)
         moves = frozen.columns.grams().each(counts, frozen.products, lax.stop_gradient(step), light=True)

@@ -16,7 +16,7 @@ from jaxreg.data.columns import Gram
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Sizes
+from jaxreg.models.problem import Cost, Settings, Sizes
 from jaxreg.solvers.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
 from jaxreg.solvers.greedy import Search
 
@@ -61,7 +61,7 @@ class SubsetProblem(LeastSquaresProblem):
 
         return frozen.columns.grams().each(one, frozen.products, frozen.columns.inverse_spread > 0, frozen.ranks, *more)
 
-    def solve(self, settings: dict[str, Array], start: Array | None) -> Coefficients:
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         size, (coefs, finished) = self.values("size", settings), self.factors
         unit = coefs[:, size]
         status = jnp.maximum(
@@ -133,10 +133,9 @@ class BestSubset(SubsetModel):
         self.enumerates(n, p)
 
     def cost(self, sizes: Sizes) -> Cost:
-        operations = (
-            1e3 * sizes.sets * sizes.targets * min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
-        )
-        return super().cost(sizes)._replace(operations=min(operations, 1e15), batches_targets=False)
+        visited = min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
+        operations = min(1e3 * sizes.sets * sizes.targets * visited, 1e15)
+        return super().cost(sizes)._replace(operations=operations, batches_targets=False)
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return BestSubsetProblem
@@ -161,9 +160,8 @@ class BestSubsetProblem(SubsetProblem):
                     gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps
                 )
                 return masks[: most + 1], finished
-            return jnp.stack(
-                [jnp.zeros(len(free), bool), *(enumerate_subsets(gram, products, k + 1) for k in range(most))]
-            ), jnp.array(True)
+            masks = [enumerate_subsets(gram, products, k + 1) for k in range(most)]
+            return jnp.stack([jnp.zeros(len(free), bool), *masks]), jnp.array(True)
 
         masks, finished = each(search, (frozen.columns.gram, frozen.products))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)

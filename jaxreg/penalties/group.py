@@ -36,22 +36,20 @@ class Groups(Penalty):
             jnp.zeros((*metric.shape[:-1], len(self.weights)), metric.dtype).at[..., self.member].max(metric)
         )
 
-    def _shrink(self, point: Array, step: Array) -> Array:
+    def prox(self, point: Array, step: Array, near: Array) -> Array:
         by_column, by_group = self._thresholds()
         point = soft_threshold(point, step * by_column)
-        norms = self._norms(point / step)
-        return point * self._spread(jnp.where(norms > by_group, 1 - divide(by_group, norms), by_group == 0))
-
-    def prox(self, point: Array, step: Array, near: Array) -> Array:
-        return self._shrink(point, step)
+        return point * self._spread(_kept_share(self._norms(point / step), by_group))
 
     def slope(self, coef: Array) -> Array:
         by_column, by_group = self._thresholds()
         return by_column * jnp.sign(coef) + coef * self._spread(divide(by_group, self._norms(coef)))
 
     def residual(self, coef: Array, gradient: Array, subgradient: Array) -> Array:
-        in_use = jnp.where(coef == 0, soft_threshold(gradient, self._thresholds()[0]), gradient + self.slope(coef))
-        return jnp.where(self._spread(self._norms(coef) > 0), in_use, self._shrink(gradient, 1.0))
+        by_column, by_group = self._thresholds()
+        excess = soft_threshold(gradient, by_column)
+        unabsorbed = jnp.where(self._norms(coef) > 0, 1, _kept_share(self._norms(excess), by_group))
+        return jnp.where(coef == 0, excess * self._spread(unabsorbed), gradient + self.slope(coef))
 
     def pull(self, gradient: Array) -> Array:
         by_column, by_group = self._thresholds()
@@ -61,3 +59,7 @@ class Groups(Penalty):
 
     def take(self, columns: Array) -> Self:
         return self._with(member=self.member[columns])
+
+
+def _kept_share(norms: Array, threshold: Array) -> Array:
+    return jnp.where(norms > threshold, 1 - divide(threshold, norms), threshold == 0)

@@ -58,9 +58,8 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
     sums = [padded(jnp.cumsum(signal - mean, -1))]
     if p > _ONE_SUM_UP_TO:
         sums.append(padded(jnp.cumsum(signal - mean - jnp.diff(sums[0]), -1)))
-    rounding = (
-        4 * epsilon(signal) * (width + jnp.abs(signal - mean if len(sums) > 1 else sums[0]).max(-1, keepdims=True))
-    )
+    summed = signal - mean if len(sums) > 1 else sums[0]
+    rounding = 4 * epsilon(signal) * (width + jnp.abs(summed).max(-1, keepdims=True))
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         side, _, _, _, _, turn = state
@@ -69,11 +68,8 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
         first, last = width * _at(side, start), width * _at(side, end)
         rise = sum(_at(part, end) - _at(part, start) for part in sums)
         slope = (rise + (last - first)) / (end - start).astype(signal.dtype)
-        height = (
-            first
-            + slope * (position + 1 - start).astype(signal.dtype)
-            - sum(part[..., 1:] - _at(part, start) for part in sums)
-        )
+        string = first + slope * (position + 1 - start).astype(signal.dtype)
+        height = string - sum(part[..., 1:] - _at(part, start) for part in sums)
         stray = jnp.where(end > position + 1, jnp.abs(height) - width - rounding, 0)
         furthest = (stray > 0) & (stray == _at(_by_segment(stray, start).max(stray), start))
         inner = jnp.where(furthest, jnp.sign(height), side[..., 1:])[..., :-1]

@@ -39,14 +39,8 @@ class OLSFit(CovarianceFit):
 
     def _summary(self) -> list[str]:
         names, start = text.column_names(self.form.names, len(self.coef)), int(not self.given.has_intercept)
-        estimate, se, p_value = (
-            np.append(first, rest)[start:]
-            for first, rest in (
-                (self.intercept, self.coef),
-                (self.intercept_se, self.se),
-                (self.intercept_p_value, self.p_value),
-            )
-        )
+        estimate, se = np.append(self.intercept, self.coef)[start:], np.append(self.intercept_se, self.se)[start:]
+        p_value = np.append(self.intercept_p_value, self.p_value)[start:]
         with np.errstate(divide="ignore", invalid="ignore"):
             columns = {"Estimate": estimate, "Std. Error": se, "t value": estimate / se}
         stars = [next((mark for limit, mark in _STARS if p < limit), "") for p in p_value]

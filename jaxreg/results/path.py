@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.core.failure import Status
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, index
 from jaxreg.results import text
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
@@ -46,10 +46,7 @@ class Path(Node):
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
-            grid = (
-                {k: v[position] for k, v in self.grid.items()} if isinstance(self.grid, dict) else self.grid[position]
-            )
-            return Path(grid, self.fits._map(lambda leaf: leaf[position]))
+            return Path(index(self.grid, position), self.fits._map(lambda leaf: leaf[position]))
         if not is_traced(position):
             position = np.asarray(position)
             if position.dtype.kind not in "iu" or position.shape not in ((), self.fits.status.shape[1:]):

@@ -16,10 +16,8 @@ class Hat(Node):
     prior: Array
 
     def at(self, lam: Array) -> Array:
-        return (
-            contract("...r,rm->...m", divide(self.data > 0, self.data + lam[..., None] * self.prior), self.squares)
-            + self.base
-        )
+        gains = divide(self.data > 0, self.data + lam[..., None] * self.prior)
+        return contract("...r,rm->...m", gains, self.squares) + self.base
 
 
 class RidgeFit(LinearFit):

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.failure import ConvergenceWarning
-from jaxreg.core.linalg import root
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
 from jaxreg.results.uncertain import UncertainFit
+from jaxreg.smoothing.residuals import noise_df, noise_sd
 from jaxreg.smoothing.spline import Spline
 
 
@@ -97,11 +97,8 @@ class LocalFit(UncertainFit):
         return self.X[self.weights > 0] + self.origin.sum(0)
 
     def _smoother(self, robust: bool = True) -> Any:
-        return (
-            self.given.filled(self.settings)
-            .smoother(self.X, self.weights, self.y, self.reach)
-            ._with(robustness=self.robustness if robust else None)
-        )
+        plain = self.model.smoother(self.X, self.weights, self.y, self.reach)
+        return plain._with(robustness=self.robustness) if robust else plain
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         predictions = super().predict(X, offset=offset, link=link)
@@ -120,12 +117,10 @@ class LocalFit(UncertainFit):
         return self._smoother().at(X.dense(), errors=True).variance_ratio
 
     def _noise(self) -> Array:
-        plain, live, y = self._smoother(robust=False), self.weights > 0, self._smoother().pseudo_values()
-        at = plain._with(y=y).at_own_rows(errors=True)
-        return root((self.weights * jnp.where(live, y - at.value, 0) ** 2).sum() / plain.residual_trace(at))
+        return noise_sd(self._smoother())
 
     def _noise_df(self) -> Array:
-        return self._smoother(robust=False).residual_df()
+        return noise_df(self._smoother(robust=False))
 
     @property
     def leverage(self) -> Array:

@@ -33,10 +33,8 @@ class GivenKnots(Node):
         knots = jnp.sort(knots)
         # A knot at or beyond the data's end needs a piece outside it. The penalty keeps that piece straight.
         margin = (high - low) / (len(knots) + 1)
-        low, high = (
-            jnp.where(knots[0] > low, low, knots[0] - margin),
-            jnp.where(knots[-1] < high, high, knots[-1] + margin),
-        )
+        low = jnp.where(knots[0] > low, low, knots[0] - margin)
+        high = jnp.where(knots[-1] < high, high, knots[-1] + margin)
         edges = jnp.concatenate([low[None], knots, high[None]])
         widths = jnp.diff(edges)[:, None]
         bends = bspline_rows((edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2)

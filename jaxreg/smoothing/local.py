@@ -6,7 +6,7 @@ come out ill-conditioned is done again with each query centred on its own window
 """
 
 import itertools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,12 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core import progress
-from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan
-from jaxreg.core.linalg import contract, divide, epsilon, root, whitener
+from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, unpadded, zeros_for
+from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, root, whitener
 from jaxreg.core.tree import Array, Node, index, join, static
 from jaxreg.smoothing.windows import distances, kernel_weights, kth_in_rows, kth_on_line
 
-_BLOCK, _TILE = 128, 1024
-_EXACT_DF_UP_TO = 1500
+BLOCK, _TILE = 128, 1024
 
 
 class Estimates(NamedTuple):
@@ -46,7 +45,7 @@ def _exponents(dimensions: int, degree: int) -> list[tuple[int, ...]]:
     return [term for k in range(degree + 1) for term in itertools.combinations_with_replacement(range(dimensions), k)]
 
 
-def _monomials(offsets: Array, degree: int) -> Array:
+def monomials(offsets: Array, degree: int) -> Array:
     terms: dict[tuple[int, ...], Array] = {(): jnp.ones_like(offsets[..., 0])}
     for term in _exponents(offsets.shape[-1], degree)[1:]:
         terms[term] = terms[term[:-1]] * offsets[..., term[-1]]
@@ -72,32 +71,28 @@ class LocalSmoother(Node):
         known = jnp.isfinite(queries).all(-1)
         queries = jnp.where(known[:, None], queries, self.X[0])
         order = np.arange(m) if ordered else jnp.argsort(queries[:, 0])
-        windows = index(self._windows(queries, own), order[chunk_indices(m, even_size(m, _BLOCK))])
+        windows = index(self.windows(queries, own), order[chunk_indices(m, even_size(m, BLOCK))])
         estimates = join(each(jax.checkpoint(lambda window: self._block(window, errors)), windows), m)
         if not ordered:
-            estimates = index(estimates, jnp.zeros(m, order.dtype).at[order].set(jnp.arange(m, dtype=order.dtype)))
+            estimates = index(estimates, inverse_order(order))
         return estimates._replace(value=jnp.where(known, estimates.value, jnp.nan))
 
     def at_own_rows(self, errors: bool = False) -> Estimates:
         at = self.at(self.X, errors=errors, ordered=True)
         return at._replace(leverage=jnp.where(self.weights > 0, at.leverage * self._used_weights, 0))
 
-    def widths(self, queries: Array) -> Array:
-        return self._windows(queries, None).width[:, 0]
-
     @property
     def _used_weights(self) -> Array:
         return self.weights if self.robustness is None else self.weights * self.robustness
 
-    def _windows(self, queries: Array, own: Array | None) -> _Window:
+    def windows(self, queries: Array, own: Array | None = None) -> _Window:
         live, skip = self.weights > 0, int(own is not None)
         wanted = jnp.array([1] if self.k is None else [1, self.k]) + skip  # a row left out is its own nearest
         wanted = jnp.minimum(wanted, live.sum())
         queries = queries / self.divisor
         if self.X.shape[1] == 1:
-            found = jax.vmap(lambda k: kth_on_line(queries[:, 0], self.X[:, 0] / self.divisor, live, k), out_axes=1)(
-                wanted
-            )
+            x = self.X[:, 0] / self.divisor
+            found = jax.vmap(lambda k: kth_on_line(queries[:, 0], x, live, k), out_axes=1)(wanted)
         else:
 
             @jax.checkpoint
@@ -105,17 +100,15 @@ class LocalSmoother(Node):
                 distance = jnp.where(live, distances(queries[block], self.X / self.divisor), jnp.inf)
                 return each(lambda k: kth_in_rows(distance, k)[:, 0], wanted).T
 
-            found = in_chunks(of_block, len(queries), max(min(_BLOCK, (1 << 18) // len(live)), 1))
+            found = in_chunks(of_block, len(queries), max(min(BLOCK, (1 << 18) // len(live)), 1))
         nearest = found[:, :1]
         width = self.width * (jnp.ones_like(nearest) if self.k is None else found[:, 1:])
         flat = (width <= nearest) & (self.k is not None)
         return _Window(queries, width, nearest, flat, None if own is None else own[:, None])
 
-    def _kernel(self, window: _Window, rows: Array, positions: Array) -> Array:
-        distance = distances(window.at, rows)
-        weights = kernel_weights(
-            self.kernel, distance, jnp.where(window.width > 0, window.width, 1e-30), window.nearest
-        )
+    def weigh(self, window: _Window, rows: Array, positions: Array) -> Array:
+        distance, width = distances(window.at, rows), jnp.where(window.width > 0, window.width, 1e-30)
+        weights = kernel_weights(self.kernel, distance, width, window.nearest)
         if self.kernel == "tricube" and self.k is not None:
             weights = jnp.where(window.flat, distance <= window.width * (1 + 4 * epsilon(distance)), weights)
         return weights if window.own is None else jnp.where(positions == window.own, 0, weights)
@@ -127,25 +120,18 @@ class LocalSmoother(Node):
         reach = jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else reach
         low, high = lax.stop_gradient(((window.at[:, :1] - reach).min(), (window.at[:, :1] + reach).max()))
         tiles = chunk_indices(n, size)
-        fresh = np.arange(tiles.size).reshape(tiles.shape) < n
         tiled = index((self.X / self.divisor, self._used_weights, self.weights, self.y), tiles)
 
         def of_tile(rows: Array, used: Array, prior: Array, y: Array, positions: Array, fresh: Array) -> list[Array]:
-            kernel, used = self._kernel(window, rows, positions), used * fresh
-            terms = _monomials(jnp.where(used[:, None] > 0, rows - centre, 0) / scale, 2 * self.degree)
-            sums = [
-                contract(
-                    "bm,mf->bf", kernel, used[:, None] * jnp.concatenate([terms, terms[:, :count] * y[:, None]], -1)
-                )
-            ]
-            if errors:
-                sums += [
-                    contract("bm,mf->bf", kernel**2, w[:, None] * terms) for w in (used * divide(used, prior), used**2)
-                ]
-            return sums
+            kernel, used = self.weigh(window, rows, positions), used * fresh
+            terms = monomials(jnp.where(used[:, None] > 0, rows - centre, 0) / scale, 2 * self.degree)
+            with_y = jnp.concatenate([terms, terms[:, :count] * y[:, None]], -1)
+            squared = (used * divide(used, prior), used**2) if errors else ()
+            first = contract("bm,mf->bf", kernel, used[:, None] * with_y)
+            return [first, *(contract("bm,mf->bf", kernel**2, weight[:, None] * terms) for weight in squared)]
 
-        inputs = (*tiled, tiles, fresh)
-        empty = [jnp.zeros(shape.shape, shape.dtype) for shape in jax.eval_shape(of_tile, *index(inputs, 0))]
+        inputs = (*tiled, tiles, unpadded(tiles, n))
+        empty = zeros_for(jax.eval_shape(of_tile, *index(inputs, 0)))
 
         def add_tile(total: list[Array], tile: Array) -> tuple[list[Array], None]:
             near = (tiled[0][tile, -1, 0] >= low) & (tiled[0][tile, 0, 0] <= high)
@@ -162,16 +148,15 @@ class LocalSmoother(Node):
         pairs = np.array([[large.index(tuple(sorted(a + b))) for b in small] for a in small])
         wanted = ~window.flat | (np.arange(len(small)) == 0)
         products = sums[0][:, pairs] * wanted[:, None] * wanted[:, :, None]
-        own = _monomials((window.at - centre) / scale, self.degree) * wanted
+        own = monomials((window.at - centre) / scale, self.degree) * wanted
         whiten = whitener(products, 200 * epsilon(own))
         gain = (whiten * (whiten * own[:, None]).sum(-1, keepdims=True)).sum(1)
         kept = divide(1, jnp.diagonal(whiten, axis1=1, axis2=2) ** 2 * jnp.diagonal(products, axis1=1, axis2=2))
         # Where a monomial was dropped, the estimate stands only if it reproduces that monomial at the query.
         missed = jnp.abs((products * gain[:, None]).sum(-1) - own) > np.sqrt(epsilon(own)) * (1 + jnp.abs(own))
         mark = jnp.where((missed & (kept == 0)).any(-1), jnp.nan, 0)
-        variance_ratio, squares = [
-            (gain * (part[:, pairs] * gain[:, None]).sum(-1)).sum(-1) + mark for part in sums[1:]
-        ] or [None, None]
+        forms = [(gain * (part[:, pairs] * gain[:, None]).sum(-1)).sum(-1) + mark for part in sums[1:]]
+        variance_ratio, squares = forms or (None, None)
         value, leverage = (gain * sums[0][:, len(large) :]).sum(-1) + mark, (gain * own).sum(-1)
         frame = (jnp.broadcast_to(part, window.at.shape) for part in (centre, scale))
         return Estimates(value, leverage, variance_ratio, squares, gain, *frame), jnp.where(wanted, kept, 1).min()
@@ -203,61 +188,3 @@ class LocalSmoother(Node):
             return index(self._solve(window, self._sums(window, *frame, errors, depth), *frame)[0], 0)
 
         return if_any(~(kept > (1e-5 if double else 1e-2)), lambda: jax.vmap(alone)(window), lambda: estimates)
-
-    def _scaled_residuals(self) -> tuple[Array, Array, Array]:
-        """The fitted values, the residuals over six times their median size, and whether that median is 0."""
-        live, fitted = self.weights > 0, self.at(self.X, ordered=True).value
-        residual = jnp.where(live, self.y - fitted, 0)
-        sizes, count = jnp.sort(jnp.where(live, jnp.abs(residual), jnp.inf)), live.sum()
-        median = (sizes[(count - 1) // 2] + sizes[count // 2]) / 2
-        settled = median <= 64 * epsilon(median) * jnp.abs(self.y).sum(where=live) / count
-        return fitted, residual / (6 * jnp.where(settled, 1, median)), settled
-
-    def made_robust(self, refits: int) -> Self:
-        def refit(robustness: Array, _: None) -> tuple[Array, None]:
-            _, scaled, settled = self._with(robustness=robustness)._scaled_residuals()
-            size = jnp.abs(scaled)
-            # The floor leaves a window whose rows are all outliers with its plain fit.
-            bisquare = jnp.where(size > 0.999, epsilon(size) ** 0.8, jnp.where(size > 0.001, (1 - scaled**2) ** 2, 1))
-            return jnp.where(settled, robustness, bisquare), None
-
-        return self._with(robustness=lax.scan(refit, jnp.ones_like(self.y), length=refits)[0]) if refits else self
-
-    def pseudo_values(self) -> Array:
-        """A response whose plain residuals estimate the noise of the robust fit."""
-        if self.robustness is None:
-            return self.y
-        (fitted, scaled, _), live = self._scaled_residuals(), self.weights > 0
-        efficiency = (
-            jnp.where(self.robustness > 1e-5, root(self.robustness) * (1 - 5 * scaled**2), 0).sum(where=live)
-            / live.sum()
-        )
-        return jnp.where(live, fitted + self.robustness * (self.y - fitted) / efficiency, 0)
-
-    def residual_trace(self, at: Estimates) -> Array:
-        """The trace of `M = (I - L)(I - L)'`, from the estimates at the rows themselves."""
-        return jnp.where(self.weights > 0, 1 - 2 * at.leverage + at.squares, 0).sum()
-
-    def residual_df(self) -> Array:
-        """`trace(M)^2 / trace(M M)`. On many rows `trace(M)` stands in, which moves a t quantile by under 1e-4."""
-        n, at = len(self.y), self.at_own_rows(errors=True)
-        if n > _EXACT_DF_UP_TO:
-            return self.residual_trace(at)
-        windows, blocks = self._windows(self.X, None), chunk_indices(n, even_size(n, min(_BLOCK, -(-n // 2))))
-        fresh, rows = np.arange(blocks.size).reshape(blocks.shape) < n, self.X / self.divisor
-
-        def residual_rows(block: Array, fresh: Array) -> Array:
-            terms = _monomials((rows - at.centre[block, None]) / at.scale[block, None], self.degree)
-            weights = self._kernel(index(windows, block), rows, None) * self.weights
-            smoother = jnp.where(weights > 0, weights * (terms * at.gain[block, None]).sum(-1), 0)
-            return jnp.where(
-                (fresh & (self.weights[block] > 0))[:, None], (block[:, None] == np.arange(n)) - smoother, 0
-            )
-
-        def against_all(block: tuple[Array, Array]) -> Array:
-            mine = residual_rows(*block)
-            return each(
-                lambda other: (contract("an,bn->ab", mine, residual_rows(*other)) ** 2).sum(), (blocks, fresh)
-            ).sum()
-
-        return self.residual_trace(at) ** 2 / each(against_all, (blocks, fresh)).sum()

@@ -38,9 +38,8 @@ class Spline(Node):
 
     def log_lam_range(self) -> tuple[Array, Array]:
         """From nearly interpolating to nearly straight."""
-        finest = (
-            1.0 if isinstance(self.solver, EveryKnot) else jnp.diff(lax.stop_gradient(self.solver.edges)).mean() / 2
-        )
+        solver = lax.stop_gradient(self.solver)
+        finest = 1.0 if isinstance(solver, EveryKnot) else jnp.diff(solver.edges).mean() / 2
         unit = 3 * jnp.log(self.unit)
         low = unit + jnp.log(1e-2 * finest**3 * jnp.maximum(finest / self.extent, 1 / self.distinct) / 5)
         return low, unit + 3 * jnp.log(self.extent) + jnp.log(0.1)

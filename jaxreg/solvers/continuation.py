@@ -34,9 +34,8 @@ def null_model(loss: Loss, penalty: Penalty, accuracy: Accuracy, fit_free_column
     if not fit_free_columns:
         return null
     infinite = penalty._with(lam=jnp.full_like(loss.noise, 1e25))
-    return minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))._with(
-        stiffness=null.stiffness
-    )
+    solved = minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))
+    return solved._with(stiffness=null.stiffness)
 
 
 def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array:

@@ -133,22 +133,13 @@ def enumerate_subsets(gram: Array, products: Array, size: int) -> Array:
             column = (table <= rank[:, None]).sum(-1) - 1
             return rank - table[column], column
 
-        rest = lax.scan(
-            next_column, jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32), jnp.asarray(tables)
-        )[1].T
-        whiten = (
-            whitener(gram[rest[:, :, None], rest[:, None]], jitter(gram))
-            if size > 1
-            else jnp.zeros((1, 0, 0), gram.dtype)
-        )
-        loadings, scores = (
-            contract("bij,bjp->bip", whiten, gram[rest]),
-            contract("bij,bj->bi", whiten, products[rest]),
-        )
-        left = jnp.diagonal(gram) - (loadings**2).sum(1)
-        gain = divide(
-            (products - (loadings * scores[..., None]).sum(1)) ** 2, jnp.where(left > 10 * jitter(gram), left, 0)
-        )
+        ranks = jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32)
+        rest = lax.scan(next_column, ranks, jnp.asarray(tables))[1].T
+        block = gram[rest[:, :, None], rest[:, None]]
+        whiten = whitener(block, jitter(gram)) if size > 1 else block
+        loadings, scores = contract("bij,bjp->bip", whiten, gram[rest]), contract("bij,bj->bi", whiten, products[rest])
+        left, unexplained = jnp.diagonal(gram) - (loadings**2).sum(1), products - (loadings * scores[..., None]).sum(1)
+        gain = divide(unexplained**2, jnp.where(left > 10 * jitter(gram), left, 0))
         explained = (scores**2).sum(-1) + gain.max(-1)
         winner = explained.argmax()
         mask = jnp.zeros(p, bool).at[rest[winner]].set(True).at[gain[winner].argmax()].set(True)

@@ -43,9 +43,8 @@ class Search(Node):
             basis, going = state
             larger = self.grow(basis, going)
             swapped = self.shrink(larger, larger.size > basis.size)
-            return swapped, going & (
-                self.explained(swapped.coef) > self.explained(basis.coef) * (1 + 64 * epsilon(basis.coef))
-            )
+            to_beat = self.explained(basis.coef) * (1 + 64 * epsilon(basis.coef))
+            return swapped, going & (self.explained(swapped.coef) > to_beat)
 
         def next_size(basis: ActiveBasis, _: Array | None) -> tuple[ActiveBasis, Array]:
             basis = self.grow(basis)

@@ -39,10 +39,8 @@ def _tangents(primals: Any, tangents: Any) -> Any:
 
     def proximal_step(coef: Array, loss: Loss, penalty: Penalty) -> tuple[Array, Any]:
         at = loss.at(coef, frozen_level)
-        return penalty.prox(coef - step * at.gradient, step, frozen_coef), (
-            at.level,
-            None if fitted is None else at.fitted,
-        )
+        stepped = penalty.prox(coef - step * at.gradient, step, frozen_coef)
+        return stepped, (at.level, None if fitted is None else at.fitted)
 
     push, direct = _jvp_of_perturbed(lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2])
     _, respond = jax.linearize(lambda coef: proximal_step(coef, loss, penalty), coef)

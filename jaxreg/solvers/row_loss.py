@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import is_float
-from jaxreg.core.flow import if_any
+from jaxreg.core.flow import if_any, zeros_for
 from jaxreg.core.linalg import contract, divide, inner, root
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, index, static
@@ -169,7 +169,7 @@ class RowLoss(Loss):
             return exact()
 
         def unread() -> _Rows:
-            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(exact))
+            blank = zeros_for(jax.eval_shape(exact))
             return blank._with(strength=blank.strength + pooled.strength)
 
         return if_any(~pooled.trusted, exact, unread)

@@ -7,6 +7,7 @@ SVD of a root otherwise. Columns without a penalty are projected out first.
 from collections.abc import Callable
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -64,6 +65,34 @@ class Spectrum(Node):
     def combine(self, weights: Array) -> Array:
         return contract("kbr,krp->kbp", weights, self.directions)
 
+    def solve(self, columns: Columns, lam: Array, seen: Array) -> Array:
+        """Coefficients of unit columns `(K, B, p)`, for responses `seen` in the space of the directions."""
+        gains = self.gains(lam)
+        if columns.gram is not None:
+            return self.combine(gains * self.along(seen))
+        roots, prior = root(columns.training.row_weights())[:, None], self.prior[:, None]
+        unit = columns.transposed_times(roots * self.combine(gains * prior * self.along(seen)))
+        unit *= self.reach[:, None] ** 2
+        if self.free is None:
+            return unit
+        left = self.along(seen - roots * columns.times(unit))
+        return unit + self.free[:, None] * columns.transposed_times(roots * self.combine(gains * (1 - prior) * left))
+
+    def leverage_form(self, columns: Columns, penalty: Array, lam: Array, rows: Array | None) -> Array:
+        """For one training set, values with the derivatives of some rows' leverages, less the intercept's part.
+
+        The leverage `z' A^-1 z` is the largest value of `2 z'b - b'Ab`, so the best b can be held still.
+        """
+        z, n = columns.weighted_rows(0, rows), columns.X.shape[0]
+        positions = jnp.arange(n) if rows is None else rows
+        seen = jax.nn.one_hot(positions, n, dtype=z.dtype) if columns.gram is None else z
+        best = lax.stop_gradient(self.solve(columns, lam, seen[None]))
+        if columns.gram is None:
+            squares = (columns.training.row_weights() * columns.times(best)[0] ** 2).sum(-1)
+        else:
+            squares = (contract("mp,pq->mq", best[0], columns.gram[0]) * best[0]).sum(-1)
+        return (best[0] * (2 * z - lam * penalty * best[0])).sum(-1) - squares
+
     def sensitive(self, columns: Columns, penalty: Array) -> Self:
         """The same values, with the derivatives that `df` needs. They hold where eigenvalues repeat, too."""
 
@@ -112,7 +141,7 @@ def _decompose(
         vectors, values, delicate = _eigen(
             product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale
         )
-        return (vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate)
+        return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate
 
     if free is None:
         directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
@@ -131,7 +160,7 @@ def _decompose(
         reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam
     )
     prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
-    return (jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile)
+    return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile
 
 
 def _eigen(

@@ -1,0 +1,76 @@
+"""What a local smoother's residuals give: robust weights, and the size and degrees of freedom of the noise."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.flow import chunk_indices, each, even_size, unpadded
+from jaxreg.core.linalg import contract, epsilon, root
+from jaxreg.core.tree import Array, index
+from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
+
+_EXACT_DF_UP_TO = 1500
+
+
+def _scaled_residuals(smoother: LocalSmoother) -> tuple[Array, Array, Array]:
+    """The fitted values, the residuals over six times their median size, and whether that median is 0."""
+    live, fitted = smoother.weights > 0, smoother.at(smoother.X, ordered=True).value
+    residual = jnp.where(live, smoother.y - fitted, 0)
+    sizes, count = jnp.sort(jnp.where(live, jnp.abs(residual), jnp.inf)), live.sum()
+    median = (sizes[(count - 1) // 2] + sizes[count // 2]) / 2
+    settled = median <= 64 * epsilon(median) * jnp.abs(smoother.y).sum(where=live) / count
+    return fitted, residual / (6 * jnp.where(settled, 1, median)), settled
+
+
+def robust_weights(smoother: LocalSmoother, refits: int) -> Array | None:
+    def refit(robustness: Array, _: None) -> tuple[Array, None]:
+        _, scaled, settled = _scaled_residuals(smoother._with(robustness=robustness))
+        size = jnp.abs(scaled)
+        # The floor leaves a window whose rows are all outliers with its plain fit.
+        bisquare = jnp.where(size > 0.999, epsilon(size) ** 0.8, jnp.where(size > 0.001, (1 - scaled**2) ** 2, 1))
+        return jnp.where(settled, robustness, bisquare), None
+
+    return lax.scan(refit, jnp.ones_like(smoother.y), length=refits)[0] if refits else None
+
+
+def _pseudo_values(smoother: LocalSmoother) -> Array:
+    """A response whose plain residuals estimate the noise of the robust fit."""
+    if (robustness := smoother.robustness) is None:
+        return smoother.y
+    (fitted, scaled, _), live = _scaled_residuals(smoother), smoother.weights > 0
+    efficiency = jnp.where(robustness > 1e-5, root(robustness) * (1 - 5 * scaled**2), 0).sum(where=live) / live.sum()
+    return jnp.where(live, fitted + robustness * (smoother.y - fitted) / efficiency, 0)
+
+
+def _residual_trace(weights: Array, at: Estimates) -> Array:
+    """The trace of `M = (I - L)(I - L)'`, from the estimates at the rows themselves."""
+    return jnp.where(weights > 0, 1 - 2 * at.leverage + at.squares, 0).sum()
+
+
+def noise_sd(smoother: LocalSmoother) -> Array:
+    weights, y = smoother.weights, _pseudo_values(smoother)
+    at = smoother._with(y=y, robustness=None).at_own_rows(errors=True)
+    return root((weights * jnp.where(weights > 0, y - at.value, 0) ** 2).sum() / _residual_trace(weights, at))
+
+
+def noise_df(plain: LocalSmoother) -> Array:
+    """`trace(M)^2 / trace(M M)`. On many rows `trace(M)` stands in, which moves a t quantile by under 1e-4."""
+    n, at = len(plain.y), plain.at_own_rows(errors=True)
+    trace = _residual_trace(plain.weights, at)
+    if n > _EXACT_DF_UP_TO:
+        return trace
+    windows, rows = plain.windows(plain.X), plain.X / plain.divisor
+    positions = chunk_indices(n, even_size(n, min(BLOCK, -(-n // 2))))
+    blocks = positions, unpadded(positions, n)
+
+    def residual_rows(block: Array, fresh: Array) -> Array:
+        terms = monomials((rows - at.centre[block, None]) / at.scale[block, None], plain.degree)
+        weights = plain.weigh(index(windows, block), rows, None) * plain.weights
+        hat = jnp.where(weights > 0, weights * (terms * at.gain[block, None]).sum(-1), 0)
+        return jnp.where((fresh & (plain.weights[block] > 0))[:, None], (block[:, None] == np.arange(n)) - hat, 0)
+
+    def against_all(block: tuple[Array, Array]) -> Array:
+        mine = residual_rows(*block)
+        return each(lambda other: (contract("an,bn->ab", mine, residual_rows(*other)) ** 2).sum(), blocks).sum()
+
+    return trace**2 / each(against_all, blocks).sum()
