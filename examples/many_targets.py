@@ -14,9 +14,8 @@ targets, features = (int(size) for size in (sys.argv[1:] + ["500", "200"][len(sy
 rng = np.random.default_rng(0)
 X = rng.standard_normal((3600, features), np.float32)
 signal = rng.random(targets, np.float32) / features**0.5
-Y = X @ (rng.standard_normal((features, targets), np.float32) * signal) + rng.standard_normal(
-    (3600, targets), np.float32
-)
+Y = X @ (rng.standard_normal((features, targets), np.float32) * signal)
+Y += rng.standard_normal(Y.shape, np.float32)
 
 start = time.perf_counter()
 cv = jr.cross_validate(jr.Ridge(), X, Y, grid=np.geomspace(100, 1e-3, 20), folds=np.arange(3600) // 300)
