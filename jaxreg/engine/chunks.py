@@ -14,6 +14,7 @@ _UNITS = {"b": 1} | {
     for ending, base in (("b", 1000), ("ib", 1024))
     for power, prefix in enumerate("kmgt", 1)
 }
+_MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e17  # days on one machine
 
 
@@ -51,7 +52,7 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
             "use fewer folds or a smaller grid"
         )
     limit = max_memory or 0.85 * device_bytes()
-    spare = (limit - held) / sizes.itemsize - cost.shared
+    spare = (limit - held) / (_MARGIN * sizes.itemsize) - cost.shared
     block = min(cost.block, sizes.points)
 
     def need(sets: int, points: int, targets: int) -> float:
@@ -67,7 +68,7 @@ def plan(cost: Cost, sizes: Sizes, folds: int, scored: int, held: float, max_mem
         else:
             sets //= 2
     if need(sets, block, 1) > spare:
-        needed = held + (cost.shared + need(least, 1, 1)) * sizes.itemsize
+        needed = held + _MARGIN * (cost.shared + need(least, 1, 1)) * sizes.itemsize
         source = "max_memory allows" if max_memory else "the device has room for"
         raise MemoryLimitError(
             f"this job needs at least {needed / 1e6:,.1f} MB, and {source} {limit / 1e6:,.1f} MB; "

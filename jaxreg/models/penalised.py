@@ -16,7 +16,7 @@ from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
-from jaxreg.families import Family, Gaussian, as_family
+from jaxreg.families import Cox, Family, Gaussian, as_family
 from jaxreg.models.base import Model, option, setting
 from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
@@ -79,6 +79,11 @@ class PenalisedModel(Model):
         reused = sizes.points * sizes.sets * sizes.targets > 1 or sizes.p <= 600
         return type(self.family) is Gaussian and sizes.is_tall and reused
 
+    def pools_hessian(self, sizes: Sizes) -> bool:
+        """Whether steps on one p x p matrix, shared by all lanes, cost far less than steps on the rows."""
+        n, p = sizes.n, sizes.p
+        return type(self.family) is not Gaussian and sizes.is_dense and 4 * p <= n and n * p >= 1e5 and p <= 2000
+
     def cost(self, sizes: Sizes) -> Cost:
         n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
         # Wider blocks make larger products but start further from their answers. Accelerators want the former.
@@ -88,7 +93,9 @@ class PenalisedModel(Model):
             return Cost(3.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, block=block)
         cost = Cost(10 * p + 4 * n, 14 * p + 8 * n, 30 * fits * n * p, p, streams=True, batches_targets=n * p < 1e5)
         if not sizes.sparse:
-            return cost._replace(shared=min(sizes.x_bytes, 1 << 28) / sizes.itemsize, block=3 * wider)
+            held = min(sizes.x_bytes, 1 << 28) / sizes.itemsize
+            pooling = self.pools_hessian(sizes) * n * p * (8 if isinstance(self.family, Cox) else 0.5)
+            return cost._replace(shared=held + pooling, block=3 * wider)
         # The solver's vectors can outweigh a sparse X many times over, and more lanes hardly speed its products.
         room = max(sizes.x_bytes, comfortable_bytes()) / sizes.itemsize
         sets = min(max(int(room // (cost.per_set + wider * cost.per_lane)), 1), cost.sets)
@@ -137,8 +144,7 @@ class PenalisedProblem(LinearProblem):
         problem = cls(model, brief, design, target, None, **rest)  # type: ignore[arg-type]
         if columns.gram is not None:
             return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
-        n, p = design.X.shape
-        pools = type(model.family) is not Gaussian and design.X.is_dense and 4 * p <= n and n * p >= 1e5 and p <= 2000
+        pools = model.pools_hessian(brief.sizes)
         return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
 
     def deviance(self, solution: Coefficients) -> Array:

@@ -22,6 +22,11 @@ class Sizes(NamedTuple):
     sparse: bool = False
 
     @property
+    def is_dense(self) -> bool:
+        """Whether X is held as plain floats."""
+        return not self.sparse and self.x_bytes == self.n * self.p * self.itemsize
+
+    @property
     def is_tall(self) -> bool:
         """Whether a product with a Gram matrix costs less than one with the rows, and those matrices are small."""
         held = 3 * min(self.sets, 32) * self.p**2 * self.itemsize

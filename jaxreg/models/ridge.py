@@ -68,13 +68,13 @@ class Ridge(FactorModel):
             cost = super().cost(sizes)
             return cost._replace(shared=cost.shared + shared)
         operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
-        cost = Cost(4 * short**2, 2 * short + p, operations, p + n, shared, per_task=2 * n)
+        cost = Cost(4 * short**2, 2 * short + p, operations, p + 2 * n, shared, per_task=2 * n)
         if not self._has_many_targets(sizes):
             return cost
         # Leverages are not held, and along lam no fold needs coefficients.
         spared = self.lam is not None and p <= n and sizes.points > 1
         per_lane = cost.per_lane / (sizes.sets if spared else 1)
-        return cost._replace(per_lane=per_lane, per_fit=p, shared=shared + 2 * n * short)
+        return cost._replace(per_lane=per_lane, per_fit=p, shared=shared + 3 * n * short)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
         sizes = brief.sizes
