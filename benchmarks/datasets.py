@@ -120,14 +120,27 @@ def sparse(n, p, density):
     values = rng.normal(size=len(cells))
     signal = np.bincount(row, values * sparse_truth(rng, p, 300)[column], n)
     y = signal + rng.normal(size=n) * signal.std() / 2
-    sd = np.sqrt(np.bincount(column, values**2, p) / n)
-    top = np.abs(np.bincount(column, values * (y - y.mean())[row], p) / n / sd).max()
-    parts = {
-        "values": values,
-        "row": row.astype(np.int32),
-        "start": np.searchsorted(column, np.arange(p + 1)).astype(np.int32),
-    }
-    return parts | {"y": y, "grid": top * np.geomspace(1, 0.02, POINTS), "fold": rng.permutation(n) % FOLDS}
+    return _sparse_job(rng, values, row, column, p, y, 0.02)
+
+
+def _sparse_job(rng, values, row, column, p, y, end):
+    n = len(y)
+    sd = np.sqrt(np.bincount(column, values**2, p) / n - (np.bincount(column, values, p) / n) ** 2)
+    top = np.abs(np.bincount(column, values * (y - y.mean())[row], p)[sd > 0] / n / sd[sd > 0]).max()
+    start = np.searchsorted(column, np.arange(p + 1)).astype(np.int32)
+    parts = {"values": values, "row": row.astype(np.int32), "start": start}
+    return parts | {"y": y, "grid": top * np.geomspace(1, end, POINTS), "fold": rng.permutation(n) % FOLDS}
+
+
+def words(n, p, length=80):
+    """Log counts of words that follow Zipf's law, as the parts of a CSC matrix, and a binary label."""
+    rng = np.random.default_rng(0)
+    word = (p ** rng.random((n, length))).astype(int) - 1
+    cells, counts = np.unique(word * n + np.arange(n)[:, None], return_counts=True)
+    (column, row), values = np.divmod(cells, n), np.log1p(counts)
+    signal = np.bincount(row, values * np.pad(sparse_truth(rng, 2000, 100), (0, p - 2000))[column], n)
+    y = 1.0 * (2 * (signal - signal.mean()) / signal.std() + rng.logistic(size=n) > 0)
+    return _sparse_job(rng, values, row, column, p, y, 0.01)
 
 
 def blocks(n=600, p=300):

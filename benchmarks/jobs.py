@@ -114,7 +114,10 @@ JOBS = {
     "scale/int8-5000x10000": versus(partial(datasets.genotypes, 5000, 10_000), "curve_only"),
     "scale/int8-5000x100000": versus(partial(datasets.genotypes, 5000, 100_000), "curve_only"),
     "scale/sparse-100000x100000": versus(
-        partial(datasets.sparse, 100_000, 100_000, 0.001), "sparse", {"glmnet": ("glmnet_sparse",)}
+        partial(datasets.sparse, 100_000, 100_000, 0.001), "sparse", {"glmnet": ("glmnet_sparse", "gaussian")}
+    ),
+    "scale/sparse-logistic-20000x30000": versus(
+        partial(datasets.words, 20_000, 30_000), "sparse", {"glmnet": ("glmnet_sparse", "binomial")}, family="binomial"
     ),
     "scale/walk-forward-100000x200": versus(partial(regression, 100_000, 200), "walk_forward"),
     "scale/walk-forward-1000000x200": versus(partial(regression, 1_000_000, 200), "walk_forward"),

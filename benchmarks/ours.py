@@ -116,11 +116,11 @@ def bandwidth(data):
     return lambda: jr.cross_validate(jr.LocalRegression(), data["x"], data["y"], folds="loo").best.predict(data["x"])
 
 
-def sparse(data):
+def sparse(data, family="gaussian"):
     from scipy.sparse import csc_array
 
     X = csc_array((data["values"], data["row"], data["start"]), (len(data["y"]), len(data["start"]) - 1))
-    return lambda: _swept(jr.Lasso(), X, data["y"], data).mean
+    return lambda: _swept(jr.Lasso(family=family), X, data["y"], data).mean
 
 
 def walk_forward(data):

@@ -29,7 +29,7 @@ calls <- switch(arguments[2],
   glmnet = glmnet_calls(dense(), arguments[3]),
   glmnet_sparse = glmnet_calls(
     Matrix::sparseMatrix(read("row") + 1, p = read("start"), x = read("values"), dims = c(length(y), length(read("start")) - 1)),
-    "gaussian"
+    arguments[3]
   ),
   leaps = {
     X <- dense()

@@ -14,7 +14,7 @@ from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
 
 # Entries in one batch. A scatter holds a term for each entry and lane; a gather sums them as it goes.
-_SMALL_BATCH, _LARGE_BATCH = 1 << 13, 1 << 18
+_SMALL_BATCH, _LARGE_BATCH = 1 << 14, 1 << 18
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
