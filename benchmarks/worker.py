@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-REPEAT_SECONDS, MOST_REPEATS = 2.0, 10
+REPEAT_SECONDS, MOST_REPEATS = 2.0, 1000
 
 
 def peak_bytes(field="VmHWM:"):

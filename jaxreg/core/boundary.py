@@ -15,6 +15,7 @@ from jaxreg.core.sharding import explicit_mesh, with_automatic_axes
 from jaxreg.core.tree import Array
 
 _ALIGNMENT = 64
+_HOST_TYPES = (np.ndarray, np.generic, float, int)
 LARGE_BYTES = 1 << 18
 
 
@@ -46,6 +47,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_jax(value: Any) -> bool:
+    """The first test is much the quicker, which shows on small calls."""
+    return not isinstance(value, _HOST_TYPES) and isinstance(value, jax.Array)
+
+
 class Boundary(NamedTuple):
     """How one call meets its caller."""
 
@@ -56,16 +62,16 @@ class Boundary(NamedTuple):
     @classmethod
     def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> "Boundary":
         """The boundary for data of these types, given everything else that may be a JAX array."""
-        arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        arrays = [leaf for leaf in jax.tree.leaves(arguments) if is_jax(leaf)]
         traced = any(map(is_traced, arrays)) or is_traced(_probe())
         on_host = not (traced or arrays)
-        widths = [kind.itemsize for kind in data_types if jax.dtypes.issubdtype(kind, np.floating)]
+        widths = [kind.itemsize for kind in data_types if kind.kind not in "biu"]
         double = max(widths, default=8) > 4 and (on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
         return cls(np.dtype(np.float64 if double else np.float32), on_host, traced)
 
     def cast(self, value: Any) -> Array:
         """One dtype for `1`, `1.0` and a float32 scalar, so that they share a compiled program."""
-        if isinstance(value, jax.Array):
+        if is_jax(value):
             return jnp.asarray(value, self.dtype)
         return np.asarray(value, self.dtype)
 
@@ -95,4 +101,4 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
 
 def namespace(*arrays: Any) -> Any:
     """NumPy, unless one of the arrays is JAX's."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    return jnp if any(map(is_jax, arrays)) else np

@@ -141,11 +141,8 @@ class Fit(Node):
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:
-    return jax.tree.map(
-        lambda node: function(node) if isinstance(node, Fit) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, Fit),
-    )
+    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Fit))
+    return jax.tree.unflatten(structure, [function(node) if isinstance(node, Fit) else node for node in nodes])
 
 
 def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
