@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import Boundary
-from jaxreg.core.failure import Fault, any_fault, raise_first, spoil
+from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.centring import in_two_parts, measured_from, narrows, split, typical_row
 from jaxreg.data.convert import as_array, data_type
@@ -52,7 +52,7 @@ def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
         Fault(jnp.isnan(x).all(), "x is NaN throughout"),
         *faults,
     ]
-    return spoil(basis, any_fault(faults)), faults
+    return nan_where(basis, any_fault(faults)), faults
 
 
 def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:

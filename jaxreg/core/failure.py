@@ -81,7 +81,7 @@ def is_float(leaf: Array) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-def spoil(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
+def nan_where(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
     """Turn the float leaves, whose leading axes match `failed`, into NaN where it is set.
 
     Their derivatives in `inputs` become NaN too, even those that would be 0, which looks like an optimum.

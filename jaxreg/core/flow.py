@@ -22,7 +22,7 @@ def _reduce_batch(size: int, batched: list[bool], value: Array) -> tuple[Array, 
     return _batch_max(value.max(0)), False
 
 
-def most(value: Array) -> Array:
+def batch_max(value: Array) -> Array:
     """The largest of some integers or flags, over any enclosing `vmap` too.
 
     A branch on it stays a branch, where `vmap` would run both sides. The larger choice must suit every lane.
@@ -32,7 +32,7 @@ def most(value: Array) -> Array:
 
 def if_any(needed: Array, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
     """Take the thorough route if any lane needs it."""
-    return lax.cond(most(needed), thorough, quick)
+    return lax.cond(batch_max(needed), thorough, quick)
 
 
 def even_size(length: int, limit: int) -> int:

@@ -75,7 +75,7 @@ def divide(a: Array, b: Array) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
-def root(a: Array) -> Array:
+def safe_sqrt(a: Array) -> Array:
     """The square root, and 0 with slope 0 where `a` is not positive."""
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
 
@@ -104,7 +104,7 @@ def whitener(products: Array, tolerance: Array) -> Array:
 
     def eliminate(j: Array, both: Array) -> Array:
         pivot = both[:, j, j, None]
-        row = both[:, j] * divide(1, root(jnp.where(pivot > floor[:, j, None], pivot, 0)))
+        row = both[:, j] * divide(1, safe_sqrt(jnp.where(pivot > floor[:, j, None], pivot, 0)))
         position = jnp.arange(size)[:, None]
         return jnp.where(position == j, row[:, None], both - (position > j) * row[:, :size, None] * row[:, None])
 

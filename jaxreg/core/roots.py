@@ -90,7 +90,7 @@ def solve_increasing(function: Callable[[Array], Array], guess: Array, **options
     return follow_root(function, at)
 
 
-def least(function: Callable[[Array], Array], low: Array, high: Array, count: int) -> Array:
+def minimize_scalar(function: Callable[[Array], Array], low: Array, high: Array, count: int) -> Array:
     """The differentiable minimiser of a smooth function of one number, to an absolute precision.
 
     The best of `count` evenly spaced points is refined by parabolas, with golden sections as a safeguard.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
-from jaxreg.core.linalg import contract, divide, root
+from jaxreg.core.linalg import contract, divide, safe_sqrt
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
@@ -23,7 +23,7 @@ class Gram(Node):
     matrix: Array | None
     weights: Array | None
     centre: Array | None
-    inverse_spread: Array | None
+    inverse_scale: Array | None
     X: Matrix | None
 
     def each(self, function: Callable[..., Any], *arguments: Any, light: bool = False) -> Any:
@@ -38,21 +38,21 @@ class Gram(Node):
     def times(self, unit: Array) -> Array:
         if self.matrix is not None:
             return contract("p,pq->q", unit, self.matrix)
-        coef = unit * self.inverse_spread
+        coef = unit * self.inverse_scale
         return self._against(self.X.times(coef) - (coef * self.centre).sum())
 
     def column(self, j: Array) -> Array:
         if self.matrix is not None:
             return self.matrix[j]
-        return self._against((self.X.column(j) - self.centre[j]) * self.inverse_spread[j])
+        return self._against((self.X.column(j) - self.centre[j]) * self.inverse_scale[j])
 
     def _against(self, values: Array) -> Array:
         weighted = self.weights * values
-        return (self.X.transposed_times(weighted) - weighted.sum() * self.centre) * self.inverse_spread
+        return (self.X.transposed_times(weighted) - weighted.sum() * self.centre) * self.inverse_scale
 
 
 class Columns(Node):
-    """In set k, column j stands for `(X[:, j] - centre[k, j]) * inverse_spread[k, j]`, of mean square 1.
+    """In set k, column j stands for `(X[:, j] - centre[k, j]) * inverse_scale[k, j]`, of mean square 1.
 
     A column without spread is 0 there. Without an intercept nothing is centred.
     """
@@ -61,7 +61,7 @@ class Columns(Node):
     training: Training
     moments: Moments
     centre: Array  # (K, p)
-    inverse_spread: Array  # (K, p)
+    inverse_scale: Array  # (K, p)
     gram: Array | None  # (K, p, p)
     centred: bool = static()
 
@@ -70,7 +70,7 @@ class Columns(Node):
         moments = Moments.of(X, training, covariance=gram)
         centre = moments.mean if centred else jnp.zeros_like(moments.mean)
         left = moments.mean - centre
-        inverse = divide(1, root(moments.variance + left**2))
+        inverse = divide(1, safe_sqrt(moments.variance + left**2))
         products = moments.covariance
         if products is not None:
             products = products if centred else products + left[:, :, None] * left[:, None]
@@ -79,24 +79,24 @@ class Columns(Node):
 
     @property
     def sd(self) -> Array:
-        return root(self.moments.variance)
+        return safe_sqrt(self.moments.variance)
 
     def last(self) -> Self:
         return self._with(
             training=self.training.last(),
             moments=self.moments.last(),
             centre=self.centre[-1:],
-            inverse_spread=self.inverse_spread[-1:],
+            inverse_scale=self.inverse_scale[-1:],
             gram=None if self.gram is None else self.gram[-1:],
         )
 
     def rows(self, fold: Array, rows: Array | None) -> Array:
         """Some rows of the unit columns, as one training set scales them."""
-        return (self.X.rows(rows) - self.centre[fold]) * self.inverse_spread[fold]
+        return (self.X.rows(rows) - self.centre[fold]) * self.inverse_scale[fold]
 
     def weighted_rows(self, fold: Array, rows: Array | None) -> Array:
         """The same, weighted so that the Gram matrix of all rows is that set's."""
-        return self.rows(fold, rows) * root(at_rows(self.training.of_set(fold).row_weights()[0], rows))[:, None]
+        return self.rows(fold, rows) * safe_sqrt(at_rows(self.training.of_set(fold).row_weights()[0], rows))[:, None]
 
     def over_tiles(self, add: Callable[[Array, Self, Array], Array], total: Array) -> Array:
         """Fold `add(total, some columns, their positions)` over all columns, so that X is never widened whole."""
@@ -107,54 +107,54 @@ class Columns(Node):
 
         def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
             at, fresh = tile
-            centre, inverse = self.centre[:, at], self.inverse_spread[:, at] * fresh
-            return add(total, self._with(X=self.X.take(at), centre=centre, inverse_spread=inverse), at), None
+            centre, inverse = self.centre[:, at], self.inverse_scale[:, at] * fresh
+            return add(total, self._with(X=self.X.take(at), centre=centre, inverse_scale=inverse), at), None
 
         return scan(add_tile, total, (tiles, unpadded(tiles, p)))[0]
 
     def times(self, unit: Array) -> Array:
         """`(K, B, p) -> (K, B, n)`."""
-        coef = unit * self.inverse_spread[:, None]
+        coef = unit * self.inverse_scale[:, None]
         return self.X.times(coef) - contract("kbp,kp->kb", coef, self.centre)[..., None]
 
     def transposed_times(self, residual: Array) -> Array:
         """`(K, B, n) -> (K, B, p)`."""
         products = self.X.transposed_times(residual) - residual.sum(-1, keepdims=True) * self.centre[:, None]
-        return products * self.inverse_spread[:, None]
+        return products * self.inverse_scale[:, None]
 
     def grams(self) -> "Gram":
         """Every leaf but X has a leading axis of training sets, for `Gram.each` to map over."""
         if self.gram is not None:
             return Gram(self.gram, None, None, None, None)
-        return Gram(None, self.training.row_weights(), self.centre, self.inverse_spread, self.X)
+        return Gram(None, self.training.row_weights(), self.centre, self.inverse_scale, self.X)
 
     def against(self, y: Array) -> tuple[Array, Array, Array]:
         """The centre `(K,)` of y, its mean square about that `(K,)`, and its mean products `(K, p)`."""
         mean, variance, covariance = self.moments.against(self.X, y)
         if self.centred:
-            return mean, variance, covariance * self.inverse_spread
+            return mean, variance, covariance * self.inverse_scale
         products = covariance + mean[:, None] * self.moments.mean
-        return jnp.zeros_like(mean), variance + mean**2, products * self.inverse_spread
+        return jnp.zeros_like(mean), variance + mean**2, products * self.inverse_scale
 
 
 class Scaling(Node):
     """Factors `(K, 1, p)` that turn a penalised coefficient into that of a unit column, or the caller's."""
 
-    spread: Array
+    scale: Array
     to_caller: Array
     penalised: Array | None  # without an intercept, a constant column counts but has no sd to be penalised by
 
     @classmethod
     def of(cls, columns: Columns, standardize: bool) -> Self:
         if standardize and columns.centred:
-            return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_spread[:, None], None)
-        spread = divide(1, columns.inverse_spread * (columns.sd if standardize else 1))
-        spread = jnp.where(spread > 0, spread, 1)[:, None]
-        return cls(spread, spread * columns.inverse_spread[:, None], (columns.sd > 0)[:, None] if standardize else None)
+            return cls(jnp.ones_like(columns.centre)[:, None], columns.inverse_scale[:, None], None)
+        scale = divide(1, columns.inverse_scale * (columns.sd if standardize else 1))
+        scale = jnp.where(scale > 0, scale, 1)[:, None]
+        return cls(scale, scale * columns.inverse_scale[:, None], (columns.sd > 0)[:, None] if standardize else None)
 
     def factors(self, given: Array | None) -> Array | None:
         """Each column's penalty factor, or None if all are 1."""
         if given is None and self.penalised is None:
             return None
-        factors = jnp.ones(self.spread.shape[-1], self.spread.dtype) * (1 if given is None else given)
+        factors = jnp.ones(self.scale.shape[-1], self.scale.dtype) * (1 if given is None else given)
         return factors if self.penalised is None else factors * self.penalised

@@ -9,7 +9,7 @@ from typing import Self
 import jax.numpy as jnp
 
 from jaxreg.core.flow import scan
-from jaxreg.core.linalg import contract, divide, epsilon, gram, root
+from jaxreg.core.linalg import contract, divide, epsilon, gram, safe_sqrt
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.training import Chunks, Training, at_rows
@@ -38,7 +38,7 @@ class Moments(Node):
             values = X.rows(rows)
             mean = contract("m,mp->p", divide(weights, weights.sum()), values)
             if covariance:
-                return sums.at[block].add(gram((values - mean) * root(weights)[:, None])), mean
+                return sums.at[block].add(gram((values - mean) * safe_sqrt(weights)[:, None])), mean
             return sums.at[block].add(contract("m,mp->p", weights, (values - mean) ** 2)), mean
 
         empty = jnp.zeros((chunks.mix.shape[1], *[p] * (1 + covariance)), X.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core import progress
-from jaxreg.core.failure import Status, spoil, status_where
+from jaxreg.core.failure import Status, nan_where, status_where
 from jaxreg.core.flow import chunk_indices, if_any, scan, unpadded, zeros_for
 from jaxreg.core.linalg import inverse_order
 from jaxreg.core.tree import Array, Node, index, join
@@ -50,7 +50,7 @@ class Poser:
 def fits_on_all_rows(opened: OpenJob, problem: Problem, solution: Solution, settings: Settings, status: Array) -> Fit:
     """The fits on all rows, with NaN where they failed."""
     solution = index(solution, -1)
-    found = spoil(solution.found or {}, jnp.maximum(solution.status, status) > 0)
+    found = nan_where(solution.found or {}, jnp.maximum(solution.status, status) > 0)
     fits = problem.summarise(solution, settings)._with(settings=settings | found)
     return fits._marked(status, opened.differentiable_inputs())
 
@@ -89,7 +89,7 @@ def score_folds(
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
     status = jnp.maximum(jnp.where(counted, status, 0), task.status)
-    return Scores(spoil(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
+    return Scores(nan_where(loss, status > 0, opened.differentiable_inputs()).T, status.max(0), sums)
 
 
 def along_grid(

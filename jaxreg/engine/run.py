@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxreg.core import progress
-from jaxreg.core.failure import spoil
+from jaxreg.core.failure import nan_where
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, index
 from jaxreg.engine.fold_loop import Outcome, Poser, Scores, along_grid, fits_on_all_rows, over_groups, score_folds
@@ -34,7 +34,7 @@ def _sweep(opened: OpenJob, pose: Poser, function: Callable[[Task, Problem, Sett
         return for_each_target(opened, alone)
     values = None
     if grid.counted:
-        values = for_each_target(opened, lambda task: spoil(grid.default_values(pose(task)), task.status > 0))
+        values = for_each_target(opened, lambda task: nan_where(grid.default_values(pose(task)), task.status > 0))
         values = opened.job.model.shared_grid(values)
     settings = grid.settings(values)
     return grid.public(settings), for_each_target(opened, lambda task: function(task, pose(task), settings))
@@ -111,7 +111,7 @@ def cross_validate(job: Job) -> Outcome:
         else:
             fits, scores = sweep(splits, problem)
         status = jnp.maximum(scores.status, fits.status)
-        mean, se = spoil(mean_and_se(scores.loss.T, fold_weight), status > 0)
+        mean, se = nan_where(mean_and_se(scores.loss.T, fold_weight), status > 0)
         index_min, index_1se, at_edge = choose(mean, se, simplicity(problem.model, settings))
         chosen, everything = jnp.stack([index_min, index_1se]), problem.last()
         start = fits._warm_start()
@@ -120,7 +120,7 @@ def cross_validate(job: Job) -> Outcome:
         predictions = scores.predictions
         if predictions is not None:
             seen = opened.design.weights * splits.test.sum(0)[splits.cell]
-            predictions = spoil(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
+            predictions = nan_where(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
         return CrossValidation(
             grid=None,
             fold_loss=jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan),

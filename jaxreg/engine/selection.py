@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import divide, epsilon, root
+from jaxreg.core.linalg import divide, epsilon, safe_sqrt
 from jaxreg.core.tree import Array
 
 
@@ -11,7 +11,7 @@ def mean_and_se(fold_loss: Array, fold_weight: Array) -> tuple[Array, Array]:
     share = divide(fold_weight, fold_weight.sum())[:, None]
     fold_loss = jnp.where(share > 0, fold_loss, 0)
     mean = (share * fold_loss).sum(0)
-    return mean, root(divide((share * (fold_loss - mean) ** 2).sum(0), (share > 0).sum() - 1))
+    return mean, safe_sqrt(divide((share * (fold_loss - mean) ** 2).sum(0), (share > 0).sum() - 1))
 
 
 def choose(mean: Array, se: Array, simplicity: list[Array]) -> tuple[Array, Array, Array]:

@@ -62,8 +62,8 @@ class Family(Node):
 
     def derivatives(self, y: Any, eta: Array, weights: Array) -> tuple[Array, Curvature]:
         """The gradient and Hessian of `total` in `eta`."""
-        slope, bend = self.slopes(y, _counted(eta, weights))
-        return weights * slope, Curvature(weights * bend)
+        slope, curvature = self.slopes(y, _counted(eta, weights))
+        return weights * slope, Curvature(weights * curvature)
 
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         """The first two derivatives of `loss`."""

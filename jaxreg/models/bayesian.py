@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import divide, gram, root
+from jaxreg.core.linalg import divide, gram, safe_sqrt
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Design
@@ -61,7 +61,7 @@ class BayesianRidge(LeastSquaresModel):
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """Each training set's scales of the unit columns, its product, and the eigenvalues and vectors of that."""
-        spread = Scaling.of(columns, self.standardize).spread[:, 0]
+        spread = Scaling.of(columns, self.standardize).scale[:, 0]
 
         def of_set(fold: Array) -> tuple[Array, Any]:
             if columns.gram is None:
@@ -80,7 +80,7 @@ class BayesianProblem(LeastSquaresProblem):
     def _posterior(self, fold: Array, variances: Settings) -> Posterior:
         columns, (spread, product, _) = self.columns, index(self.factors, fold)
         if columns.gram is None:
-            seen = root(self.loss.weights[fold, 0]) * (self.response - self.null.level[fold, 0])
+            seen = safe_sqrt(self.loss.weights[fold, 0]) * (self.response - self.null.intercept[fold, 0])
             rows, mean_square = columns.weighted_rows(fold, None) * spread, (seen**2).sum()
         else:
             seen, rows, mean_square = self.products[fold] * spread, None, self.loss.mean_square[fold, 0, 0]
@@ -106,7 +106,7 @@ class BayesianProblem(LeastSquaresProblem):
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         design, columns, intercept = self.design, self.columns, self.model.intercept
         constant = jnp.log(jnp.where(design.weights > 0, design.weights, 1)).sum() - intercept * jnp.log(design.count)
-        to_caller = self.factors[0][-1] * columns.inverse_spread[-1] / jnp.sqrt(design.count)
+        to_caller = self.factors[0][-1] * columns.inverse_scale[-1] / jnp.sqrt(design.count)
         level_ratio = divide(1, design.count) if intercept else None
 
         def one(variances: Settings) -> dict[str, Array]:

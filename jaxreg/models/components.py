@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import contract, divide, epsilon, root
+from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns, Gram, Scaling
@@ -78,7 +78,7 @@ class PCR(ComponentModel):
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
-        spread = Scaling.of(columns, self.standardize).spread[:, 0]
+        spread = Scaling.of(columns, self.standardize).scale[:, 0]
         spectrum = Spectrum.of(columns, 1 / spread**2, False, 0)
         vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
 
@@ -100,8 +100,8 @@ class PCRProblem(LeastSquaresProblem):
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         (vectors, values, change, spread), primal = self.factors, self.columns.gram is not None
         kept = (jnp.arange(values.shape[1]) < self.values("n_components", settings)[:, None]) & (values[:, None] > 0)
-        gains, roots = divide(kept, values[:, None]), root(self.columns.training.row_weights())[:, None]
-        seen = self.products * spread if primal else (roots * (self.response - self.null.level))[:, 0]
+        gains, roots = divide(kept, values[:, None]), safe_sqrt(self.columns.training.row_weights())[:, None]
+        seen = self.products * spread if primal else (roots * (self.response - self.null.intercept))[:, 0]
         scores = contract("kp,krp->kr", seen, vectors)
         # The derivative of a function of a matrix, by divided differences: equal eigenvalues do it no harm.
         inverse, apart = divide(1, values), divide(1, values[:, :, None] - values[:, None])
@@ -118,8 +118,8 @@ class PCRProblem(LeastSquaresProblem):
         turned = contract("rs,sp->rp", (change * divide(1, values[:, None] - values))[:most], vectors)
         directions, variances = vectors[:most] + tangent_of(turned), (values + jnp.diagonal(change))
         if self.columns.gram is None:
-            loadings = last.columns.transposed_times(root(last.loss.weights) * directions)[0]
-            directions = loadings * spread * divide(1, root(variances[:most, None]))
+            loadings = last.columns.transposed_times(safe_sqrt(last.loss.weights) * directions)[0]
+            directions = loadings * spread * divide(1, safe_sqrt(variances[:most, None]))
         signs = jnp.sign(jnp.take_along_axis(directions, jnp.abs(directions).argmax(-1, keepdims=True), -1))
         return PCRFit(
             **self.linear_fields(solution),
@@ -157,7 +157,7 @@ class PLSProblem(LeastSquaresProblem):
                 square = (direction * image).sum()
                 independent = square > 16 * epsilon(left) * (direction**2).sum()
                 useful = (count < rank) & ((left**2).sum() > floor) & independent
-                scale = divide(1, root(jnp.where(useful, square, 0)))
+                scale = divide(1, safe_sqrt(jnp.where(useful, square, 0)))
                 direction, image = direction * scale, image * scale
                 score = (direction * left).sum()
                 state = left - score * image, directions.at[count].set(direction), images.at[count].set(image)
@@ -167,7 +167,7 @@ class PLSProblem(LeastSquaresProblem):
             moves = lax.scan(add, (products, empty, empty), jnp.arange(most))[1]
             return jnp.cumsum(jnp.pad(moves, ((1, 0), (0, 0))), 0)
 
-        spread = Scaling.of(self.columns, self.model.standardize).spread[:, 0]
+        spread = Scaling.of(self.columns, self.model.standardize).scale[:, 0]
         return self._with(factors=self.columns.grams().each(all_counts, self.products, spread, self.ranks))
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:

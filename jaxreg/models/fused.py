@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.boundary import Boundary
-from jaxreg.core.failure import Fault, any_fault, raise_first, spoil
+from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
 from jaxreg.core.linalg import divide, largest
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
@@ -23,8 +23,8 @@ from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
 from jaxreg.penalties.taut_string import local_guess, total_variation_prox
 from jaxreg.solvers.continuation import meet_bound
-from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.minimise import Solved
+from jaxreg.solvers.implicit import implicit_diff
+from jaxreg.solvers.prox_newton import Solved
 
 
 class FusedLasso(PenalisedModel):
@@ -68,12 +68,12 @@ class FusedProblem(PenalisedProblem):
     def solve_bounded(self, settings: Settings, begin: Solved) -> Coefficients:
         """Find both multipliers: for each trial of the second, the first that meets its own bound."""
         frozen = lax.stop_gradient(self)
-        bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.stiffness)
+        bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.lipschitz)
         top = jnp.where(top > 0, top, 1)
 
         def with_fusion(fusion: Array, state: tuple[Array, Solved]) -> tuple[Array, Array, Any]:
             def with_sparsity(sparsity: Array, begin: Solved) -> tuple[Array, Array, Solved]:
-                solved = frozen.minimise(frozen.penalty({}, **_settings(sparsity, fusion)), begin)
+                solved = frozen.prox_newton(frozen.penalty({}, **_settings(sparsity, fusion)), begin)
                 return fused_sizes(solved.point.coef)[0], solved.status, solved
 
             sparsity, solved = meet_bound(with_sparsity, bound[0], top, state[1])
@@ -87,7 +87,7 @@ class FusedProblem(PenalisedProblem):
 
         def excess(*multipliers: Array) -> Array:
             penalty = self.penalty({}, **_settings(*multipliers))
-            coef = differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
+            coef = implicit_diff(self.loss, penalty, solved.point, solved.lipschitz)[0]
             return jnp.stack([size - bound for size, bound in zip(fused_sizes(coef), self.model.bound)])
 
         binds = jnp.stack(multipliers) > 0
@@ -134,4 +134,4 @@ def _fused_signal(staged: Staged, fusion: Array, sparsity: Array) -> tuple[Array
     invalid = any_fault(_signal_faults(y, fusion, sparsity))
     width = jnp.where(invalid, jnp.nan, fusion)
     signal = soft_threshold(total_variation_prox(y, width, local_guess(y, width)) + origin.sum(), sparsity)
-    return spoil(signal, invalid, (y, fusion, sparsity)), invalid
+    return nan_where(signal, invalid, (y, fusion, sparsity)), invalid

@@ -58,5 +58,5 @@ class GroupLasso(PenalisedModel):
         return super().in_effect(name, p)
 
     def make_penalty(self, scaling: Scaling) -> Groups:
-        weights = jnp.asarray(self.in_effect("group_weights", len(self.groups)), scaling.spread.dtype)
+        weights = jnp.asarray(self.in_effect("group_weights", len(self.groups)), scaling.scale.dtype)
         return Groups(self.lam, self.l1_ratio, jnp.asarray(self._member()), weights)

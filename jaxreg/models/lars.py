@@ -64,7 +64,7 @@ class Lars(LeastSquaresModel):
 class LarsProblem(LeastSquaresProblem):
     @property
     def _price(self) -> Array:
-        return divide(self.columns.inverse_spread > 0, Scaling.of(self.columns, self.model.standardize).spread[:, 0])
+        return divide(self.columns.inverse_scale > 0, Scaling.of(self.columns, self.model.standardize).scale[:, 0])
 
     def _walk(self, traced_through: bool) -> Knots:
         (n, p), brief = self.design.X.shape, self.brief

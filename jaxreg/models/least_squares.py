@@ -16,10 +16,10 @@ from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
 from jaxreg.penalties.chosen import Chosen
-from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.loss import GramLoss, Loss, Point
-from jaxreg.solvers.row_loss import RowLoss
-from jaxreg.solvers.steps import Steps
+from jaxreg.solvers.datafit import DataFit, GramDataFit, Point
+from jaxreg.solvers.implicit import implicit_diff
+from jaxreg.solvers.low_precision import LowPrecisionDesign
+from jaxreg.solvers.row_datafit import RowDataFit
 
 
 class LeastSquaresModel(Model):
@@ -49,11 +49,11 @@ class LeastSquaresModel(Model):
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         columns, factors = prepared
         problem = self.problem_type()(self, brief, design, target, None, None, factors)  # type: ignore[arg-type]
-        unit, steps = jnp.ones_like(columns.centre)[:, None], Steps.of(columns, single=False)
+        unit, steps = jnp.ones_like(columns.centre)[:, None], LowPrecisionDesign.of(columns, single=False)
         if columns.gram is not None:
-            loss: Loss = GramLoss.of(columns, unit, steps, problem.response)
+            loss: DataFit = GramDataFit.of(columns, unit, steps, problem.response)
         else:
-            loss = RowLoss.of(columns, unit, steps, self.response, target, False)
+            loss = RowDataFit.of(columns, unit, steps, self.response, target, False)
         return problem._with(loss=loss, null=loss.at(jnp.zeros_like(unit))).worked_out()
 
 
@@ -94,14 +94,14 @@ class LeastSquaresProblem(LinearProblem):
 
     def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, tilt: Array = 0.0) -> Array:
         """Coefficients that solve least squares on `mask`, with their derivatives."""
-        level = lax.stop_gradient(self.null.level) + jnp.zeros_like(unit[..., :1])
+        level = lax.stop_gradient(self.null.intercept) + jnp.zeros_like(unit[..., :1])
         penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(tilt, unit.dtype))
-        return differentiable(self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[0]
+        return implicit_diff(self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[0]
 
     def coefficients(self, unit: Array, df: Array, status: Array = 0, **found: Array) -> Coefficients:
         """The solution, from coefficients `(K, B, p)` of the unit columns."""
-        coef = unit * self.columns.inverse_spread[:, None]
-        level = self.null.level[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
+        coef = unit * self.columns.inverse_scale[:, None]
+        level = self.null.intercept[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
         status = jnp.maximum(status, status_where(~jnp.isfinite(level + self.null.gradient.sum(-1)), Status.OVERFLOW))
         return Coefficients(status, coef, level, df + jnp.zeros_like(level), found=found)
 

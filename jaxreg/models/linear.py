@@ -14,7 +14,7 @@ from jaxreg.families import Cox, Gaussian
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import CoxFit, LinearFit
-from jaxreg.solvers.loss import GramLoss, Loss
+from jaxreg.solvers.datafit import DataFit, GramDataFit
 
 ROW_CHUNK_ENTRIES = 1 << 20
 
@@ -93,11 +93,11 @@ class LinearProblem(Problem):
         )
 
 
-def squares_by_gram(problem: LinearProblem, loss: Loss, solution: Coefficients) -> Array:
+def squares_by_gram(problem: LinearProblem, loss: DataFit, solution: Coefficients) -> Array:
     """The deviance on all rows, without a pass over them unless a near-perfect fit would cancel its digits."""
-    if not isinstance(loss, GramLoss):
+    if not isinstance(loss, GramDataFit):
         return LinearProblem.deviance(problem, solution)
-    unit = divide(solution.coef, loss.columns.inverse_spread[-1])
+    unit = divide(solution.coef, loss.columns.inverse_scale[-1])
     total = loss.mean_square[-1, 0]
     left = total + (unit * (contract("bp,pq->bq", unit, loss.columns.gram[-1]) - 2 * loss.products[-1])).sum(-1)
     cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(-1))

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, root
+from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, safe_sqrt
 from jaxreg.core.tree import Array
 from jaxreg.data.convert import whole_number
 from jaxreg.data.dataset import Design, Target
@@ -122,7 +122,7 @@ def _trimmed_sd(X: Array, live: Array) -> Array:
     def sd(trim: Array) -> Array:
         kept, size = (position >= trim) & (position < count - trim), count - 2 * trim
         values = jnp.where(kept, ordered - ordered[trim], 0)
-        return root((kept * (values - values.sum(0) / size) ** 2).sum(0) / jnp.maximum(size - 1, 1))
+        return safe_sqrt((kept * (values - values.sum(0) / size) ** 2).sum(0) / jnp.maximum(size - 1, 1))
 
     trimmed, whole = sd(jnp.minimum(-(-count // 10), (count - 1) // 2)), sd(0)
     return jnp.where(trimmed > 0, trimmed, jnp.where(whole > 0, whole, 1))
@@ -188,7 +188,7 @@ class LocalProblem(SmootherProblem):
         """From windows that hold all rows, down to where the loneliest row still has a few neighbours."""
         X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
         extent = X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)
-        top = root((extent**2).sum())
+        top = safe_sqrt((extent**2).sum())
         few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
         lonely = few.windows(X).width[:, 0].max(where=live, initial=0)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.distributions import f_tail
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import contract, divide, epsilon, root
+from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
@@ -45,7 +45,7 @@ class OLS(LeastSquaresModel):
         """W `(K, p, p)` with `W W'` the inverse Gram matrix of the independent columns."""
         frozen = lax.stop_gradient(columns)
         # A column far from 0 was rounded more coarsely than its spread suggests.
-        coarseness = jnp.abs(frozen.centre + design.origin.sum(0)) * frozen.inverse_spread
+        coarseness = jnp.abs(frozen.centre + design.origin.sum(0)) * frozen.inverse_scale
         tolerance = lax.stop_gradient(
             jnp.maximum(1e-9 if coarseness.dtype == np.float64 else 1e-4, 4 * epsilon(coarseness) * coarseness)
         )
@@ -65,7 +65,9 @@ class OLSProblem(LeastSquaresProblem):
         unit = solved(self.products[:, None])
         for _ in range(2):  # correcting against the rows wins back the digits that the Gram matrix squares away
             unit = lax.stop_gradient(unit)
-            unit += solved(columns.transposed_times(weights * (self.response - self.null.level - columns.times(unit))))
+            unit += solved(
+                columns.transposed_times(weights * (self.response - self.null.intercept - columns.times(unit)))
+            )
         df = (jnp.diagonal(inverse, axis1=1, axis2=2) != 0).sum(-1, keepdims=True)
         return self.coefficients(jnp.repeat(unit, lanes(settings), 1), df)
 
@@ -73,14 +75,14 @@ class OLSProblem(LeastSquaresProblem):
         design, intercept, lane_count = self.design, self.model.intercept, len(solution.coef)
         fields = index(self.linear_fields(index(solution, np.s_[:1])), 0)
         total, centre = design.weight_scale * design.count, self.columns.centre[-1]
-        cov_root = self.factors[-1] * self.columns.inverse_spread[-1, :, None] / jnp.sqrt(total)
+        cov_root = self.factors[-1] * self.columns.inverse_scale[-1, :, None] / jnp.sqrt(total)
         df, dependent = fields["df"], jnp.diagonal(cov_root) == 0
         left = design.count - df - intercept
         variance = jnp.where(left > 0, divide(fields["deviance"], left), jnp.nan)
-        sigma = root(jnp.where(left > 0, variance, 0) * design.weight_scale) + jnp.where(left > 0, 0, jnp.nan)
+        sigma = safe_sqrt(jnp.where(left > 0, variance, 0) * design.weight_scale) + jnp.where(left > 0, 0, jnp.nan)
         fields |= covariance_fields(sigma, cov_root, centre, design.origin, 1 / total if intercept else None)
         undefined = jnp.append(jnp.zeros(int(intercept), bool), dependent)
-        se = jnp.where(undefined, jnp.nan, root(jnp.diagonal(fields["cov"])))
+        se = jnp.where(undefined, jnp.nan, safe_sqrt(jnp.diagonal(fields["cov"])))
         se = se if intercept else jnp.append(jnp.nan, se)
         t = jnp.append(fields["intercept"], fields["coef"]) / se
         f = (fields["total_squares"] - fields["deviance"]) / df / variance

@@ -22,17 +22,17 @@ from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
 from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
 from jaxreg.solvers import continuation
-from jaxreg.solvers.continuation import Trail
-from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.loss import GramLoss, Loss
-from jaxreg.solvers.minimise import Solved, minimise
-from jaxreg.solvers.row_loss import RowLoss
-from jaxreg.solvers.steps import Steps
+from jaxreg.solvers.continuation import WarmStart
+from jaxreg.solvers.datafit import DataFit, GramDataFit
+from jaxreg.solvers.implicit import implicit_diff
+from jaxreg.solvers.low_precision import LowPrecisionDesign
+from jaxreg.solvers.prox_newton import Solved, prox_newton
+from jaxreg.solvers.row_datafit import RowDataFit
 
 
 class Prepared(Node):
     columns: Columns
-    steps: Steps
+    steps: LowPrecisionDesign
 
 
 class PenalisedModel(Model):
@@ -103,7 +103,7 @@ class PenalisedModel(Model):
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
-        return Prepared(columns, Steps.of(lax.stop_gradient(columns), single=not brief.accuracy.precise))
+        return Prepared(columns, LowPrecisionDesign.of(lax.stop_gradient(columns), single=not brief.accuracy.precise))
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         problem = self.problem_type().of(self, brief, design, target, prepared)
@@ -132,7 +132,7 @@ class FactorModel(PenalisedModel):
 
 
 class PenalisedProblem(LinearProblem):
-    loss: Loss
+    loss: DataFit
     null: Solved | None = None
 
     @classmethod
@@ -140,12 +140,12 @@ class PenalisedProblem(LinearProblem):
         cls, model: PenalisedModel, brief: Brief, design: Design, target: Target, prepared: Prepared, **rest: Any
     ) -> Self:
         columns = prepared.columns
-        spread = Scaling.of(columns, model.standardize).spread
+        scale = Scaling.of(columns, model.standardize).scale
         problem = cls(model, brief, design, target, None, **rest)  # type: ignore[arg-type]
         if columns.gram is not None:
-            return problem._with(loss=GramLoss.of(columns, spread, prepared.steps, problem.response))
+            return problem._with(loss=GramDataFit.of(columns, scale, prepared.steps, problem.response))
         pools = model.pools_hessian(brief.sizes)
-        return problem._with(loss=RowLoss.of(columns, spread, prepared.steps, model.family, target, pools))
+        return problem._with(loss=RowDataFit.of(columns, scale, prepared.steps, model.family, target, pools))
 
     def deviance(self, solution: Coefficients) -> Array:
         return squares_by_gram(self, self.loss, solution)
@@ -159,34 +159,36 @@ class PenalisedProblem(LinearProblem):
     def penalty(self, settings: Settings, **found: Array) -> Penalty:
         """The penalty at `settings`, each `(B,)`, and at settings that were `found` for each lane, `(K, B, 1)`."""
         model, columns = self.at(settings)._with(**found), self.loss.columns
-        lam = jnp.zeros((1, 1, 1), self.loss.spread.dtype) + (0 if model.lam is None else model.lam)
+        lam = jnp.zeros((1, 1, 1), self.loss.scale.dtype) + (0 if model.lam is None else model.lam)
         return model._with(lam=lam).make_penalty(Scaling.of(columns, model.standardize))
 
-    def ends(self, model: PenalisedModel) -> tuple[Array, Array]:
+    def lambda_range(self, model: PenalisedModel) -> tuple[Array, Array]:
         """The ends of the default grid, for a problem of one training set."""
         frozen = lax.stop_gradient(self._with(model=model))
         ratio = jnp.where(self.design.count < self.design.X.shape[1], WIDE_END, TALL_END)
         at, loss = frozen.null.point, frozen.loss
-        metric = loss.spread**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
-        top, bottom = frozen.penalty({}).ends(at.coef, at.gradient, metric, ratio)
+        metric = loss.scale**2 * loss.around(at, precise=True).strength * (loss.to_caller_units > 0)
+        top, bottom = frozen.penalty({}).lambda_range(at.coef, at.gradient, metric, ratio)
         usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
-        top = jnp.where(usable | jnp.isnan(at.level.sum()), top, 1) * (1 + 16 * epsilon(top))
+        top = jnp.where(usable | jnp.isnan(at.intercept.sum()), top, 1) * (1 + 16 * epsilon(top))
         return top, jnp.where(usable, bottom, ratio)
 
     def default_grid(self, model: Any, count: int) -> Array:
-        return log_spaced(*self.last().ends(model), count)
+        return log_spaced(*self.last().lambda_range(model), count)
 
-    def begin(self) -> Trail:
-        return Trail.of(self.null)
+    def begin(self) -> WarmStart:
+        return WarmStart.of(self.null)
 
-    def advance(self, settings: Settings, carry: Trail) -> tuple[Coefficients, Trail]:
+    def advance(self, settings: Settings, carry: WarmStart) -> tuple[Coefficients, WarmStart]:
         if self.model.size_limit is not None:
             return self.solve(settings, None), carry
         frozen, count = lax.stop_gradient(self), lanes(settings)
 
-        def next_block(trail: Trail, block: Settings) -> tuple[Trail, Solved]:
-            solved, trail = trail.follow(frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy)
-            return trail, solved
+        def next_block(warm_start: WarmStart, block: Settings) -> tuple[WarmStart, Solved]:
+            solved, warm_start = warm_start.follow(
+                frozen.loss, frozen.penalty(block), frozen.null, frozen.brief.accuracy
+            )
+            return warm_start, solved
 
         blocks = index(lax.stop_gradient(settings), chunk_indices(count, min(count, self.brief.block)))
         carry, solved = scan(next_block, carry, blocks)
@@ -202,12 +204,12 @@ class PenalisedProblem(LinearProblem):
             begin = begin._with(point=loss.at(frozen.penalty(still).feasible(coef)))
 
         if self.model.size_limit is None:
-            return self.finish(frozen.minimise(frozen.penalty(still), begin), settings)
+            return self.finish(frozen.prox_newton(frozen.penalty(still), begin), settings)
         return self.solve_bounded(settings, begin)
 
-    def minimise(self, penalty: Penalty, begin: Solved) -> Solved:
+    def prox_newton(self, penalty: Penalty, begin: Solved) -> Solved:
         accuracy = self.brief.accuracy._with(precise=True, relaxed=False)
-        return minimise(
+        return prox_newton(
             self.loss, penalty, begin, continuation.tolerance(self.loss, self.null, penalty.lam, accuracy), accuracy
         )
 
@@ -216,10 +218,10 @@ class PenalisedProblem(LinearProblem):
 
         def solve_at(lam: Array, begin: Solved) -> tuple[Array, Array, Solved]:
             penalty = frozen.penalty(still, lam=lam)
-            solved = frozen.minimise(penalty, begin)
+            solved = frozen.prox_newton(penalty, begin)
             return penalty.size(solved.point.coef), solved.status, solved
 
-        top = frozen.last().ends(frozen.model)[0] + jnp.zeros_like(begin.stiffness)
+        top = frozen.last().lambda_range(frozen.model)[0] + jnp.zeros_like(begin.lipschitz)
         lam, solved = continuation.meet_bound(solve_at, frozen.at(still).size_limit, top, begin)
         return self.finish(solved, settings, lam=self.bound_multiplier(solved, settings, lam))
 
@@ -228,7 +230,7 @@ class PenalisedProblem(LinearProblem):
 
         def spare(lam: Array) -> Array:
             penalty = self.penalty(settings, lam=lam)
-            coef = differentiable(self.loss, penalty, solved.point, solved.stiffness)[0]
+            coef = implicit_diff(self.loss, penalty, solved.point, solved.lipschitz)[0]
             return self.at(settings).size_limit - penalty.size(coef)
 
         return jnp.where(lam > 0, follow_root(spare, lam), 0)
@@ -236,7 +238,7 @@ class PenalisedProblem(LinearProblem):
     def finish(self, solved: Solved, settings: Settings, **found: Array) -> Coefficients:
         """A solution in the caller's units, with its derivatives."""
         penalty, loss = self.penalty(settings, **found), self.loss
-        own, centred_level, fitted = differentiable(loss, penalty, solved.point, solved.stiffness)
+        own, centred_level, fitted = implicit_diff(loss, penalty, solved.point, solved.lipschitz)
         coef = self.model.within_limits(own * loss.to_caller_units)
         level = centred_level - contract("kbp,kp->kb", coef, loss.columns.centre)[..., None]
         if not self.model.response.has_intercept:

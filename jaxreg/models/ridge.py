@@ -16,9 +16,9 @@ from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties.net import Net
 from jaxreg.results.fit import Fit
-from jaxreg.solvers.loss import Point
+from jaxreg.solvers.datafit import Point
+from jaxreg.solvers.low_precision import LowPrecisionDesign
 from jaxreg.solvers.spectrum import Spectrum
-from jaxreg.solvers.steps import Steps
 
 _MANY_TARGETS = 8
 _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix
@@ -80,7 +80,9 @@ class Ridge(FactorModel):
         sizes = brief.sizes
         if not self.iterates(sizes):
             columns = Columns.of(design.X, training, centred=self.centres, gram=sizes.p <= sizes.n)
-            factorised = Factorised(Prepared(columns, Steps.of(columns, single=False)), *self._spectrum(columns, brief))
+            factorised = Factorised(
+                Prepared(columns, LowPrecisionDesign.of(columns, single=False)), *self._spectrum(columns, brief)
+            )
             return factorised.for_many_targets(design, brief) if self._has_many_targets(sizes) else factorised
         prepared = super().prepare(design, training, brief)
         if not _has_spectrum(sizes):
@@ -92,7 +94,7 @@ class Ridge(FactorModel):
         """And the penalty on each unit column."""
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
-        penalty = ((1 if factor is None else factor) / scaling.spread**2)[:, 0]
+        penalty = ((1 if factor is None else factor) / scaling.scale**2)[:, 0]
         lam = brief.grid.get("lam", None if brief.needs_grid else self.lam)
         return Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if lam is None else lam.min()), penalty
 

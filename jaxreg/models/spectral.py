@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each, if_any
-from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, root
+from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, safe_sqrt
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
@@ -21,8 +21,8 @@ from jaxreg.models.problem import Brief, Settings, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ridge import Hat, RidgeFit
 from jaxreg.solvers.continuation import solved_at
+from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.held_out import HeldOutDirections
-from jaxreg.solvers.loss import Point
 from jaxreg.solvers.spectrum import Spectrum
 
 
@@ -39,7 +39,7 @@ class Factorised(Node):
         columns, spectrum = self.prepared.columns, self.spectrum
         hat = _hat(design, columns.last(), spectrum.last(), None)
         # Its directions are frozen, so its derivatives in the rows and the factors would be wrong: say so with NaN.
-        unknown = tangent_of(jnp.nan * (columns.inverse_spread.sum() + self.penalty.sum()))
+        unknown = tangent_of(jnp.nan * (columns.inverse_scale.sum() + self.penalty.sum()))
         ahead = self._with(hat=hat._with(base=hat.base + unknown))
         if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
@@ -95,7 +95,7 @@ class RidgeProblem(PenalisedProblem):
         return None
 
     def advance(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
-        refine, sets = self.brief.accuracy.precise, len(self.loss.spread)
+        refine, sets = self.brief.accuracy.precise, len(self.loss.scale)
         if self.factorised.held_out is None or self.model.lam is None:
             return self._solve(settings, refine), carry
         lam = self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
@@ -149,15 +149,17 @@ class RidgeProblem(PenalisedProblem):
     def _solve(self, settings: Settings, refine: bool) -> Coefficients:
         model, frozen = self.at(settings), lax.stop_gradient(self)
         spectrum, loss = frozen.factorised.spectrum, frozen.loss
-        zero = jnp.zeros((len(loss.spread), lanes(settings), 1), loss.spread.dtype)
+        zero = jnp.zeros((len(loss.scale), lanes(settings), 1), loss.scale.dtype)
         found, status = self._lam_for(model, zero)
         lam = lax.stop_gradient(model.lam if found is None else found) + zero
         # The status does not read the coefficients, so a sweep that keeps no path never computes them.
         unit, trouble = if_any(
-            spectrum.delicate, lambda: frozen._checked(lam, refine), lambda: (frozen._unit_coefficients(lam), zero > 0)
+            spectrum.ill_conditioned,
+            lambda: frozen._checked(lam, refine),
+            lambda: (frozen._unit_coefficients(lam), zero > 0),
         )
         trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), frozen._components()))
-        solved = solved_at(Point(unit / loss.spread, None, frozen._centre() + zero))
+        solved = solved_at(Point(unit / loss.scale, None, frozen._centre() + zero))
         solved = solved._with(status=jnp.maximum(status, status_where(trouble, Status.OVERFLOW)))
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
@@ -165,7 +167,7 @@ class RidgeProblem(PenalisedProblem):
 
     def _weighted_response(self) -> Array:
         weights = self.loss.columns.training.row_weights()[:, None]
-        return root(weights) * (self.response - inner(weights, self.response) * self.loss.columns.centred)
+        return safe_sqrt(weights) * (self.response - inner(weights, self.response) * self.loss.columns.centred)
 
     def _seen(self) -> Array:
         """y in the space of the directions: its products with the unit columns, or else its weighted rows."""
@@ -182,11 +184,11 @@ class RidgeProblem(PenalisedProblem):
         spectrum, columns = self.factorised.spectrum, self.loss.columns
         unit, shrink = self._unit_coefficients(lam), lam * self.factorised.penalty[:, None]
         if refine and self._primal:
-            roots = root(columns.training.row_weights()[:, None])
+            roots = safe_sqrt(columns.training.row_weights()[:, None])
             for _ in range(2):
                 slope = columns.transposed_times(roots * (roots * columns.times(unit) - self._weighted_response()))
                 unit -= spectrum.combine(spectrum.gains(lam) * spectrum.along(slope + shrink * unit))
-        slope = self.loss.at(unit / self.loss.spread).gradient / self.loss.spread + shrink * unit
+        slope = self.loss.at(unit / self.loss.scale).gradient / self.loss.scale + shrink * unit
         return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit)))
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
@@ -207,7 +209,7 @@ class RidgeProblem(PenalisedProblem):
         leverage, squares, loo = each(on_rows, None) if hat else self.over_rows(on_rows, width)
         leverage = leverage.swapaxes(0, 1).reshape(len(lam), -1)[:, : len(weights)]
         df, mean_square = last._sensitive().df(lam[None, :, None])[0, :, 0], squares.sum(0)
-        unit, shrunk = solution.coef * divide(1, columns.inverse_spread), spectrum.data * spectrum.prior > 0
+        unit, shrunk = solution.coef * divide(1, columns.inverse_scale), spectrum.data * spectrum.prior > 0
         return RidgeFit(
             **self.linear_fields(solution._with(df=df), design.count * mean_square),
             gcv=mean_square / (1 - (df + intercept) / design.count) ** 2,

@@ -9,7 +9,7 @@ from jax import lax
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import one_by_one
 from jaxreg.core.linalg import epsilon, inverse_order
-from jaxreg.core.roots import least, solve_increasing
+from jaxreg.core.roots import minimize_scalar, solve_increasing
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training, at_rows
@@ -100,7 +100,9 @@ class SplineProblem(SmootherProblem):
             elif lam is None:
                 count = 48 if len(self.order) <= 5000 else 14
                 lam = jnp.exp(
-                    least(lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count)
+                    minimize_scalar(
+                        lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count
+                    )
                 )
             return lam, status_where(missed | (spline.distinct < 2), Status.UNREACHABLE)
 

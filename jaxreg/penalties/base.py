@@ -20,14 +20,14 @@ class Penalty(Node):
 
     lam: Array  # (..., 1)
 
-    screens: ClassVar[bool] = False  # has `pull`, `take` and an exact `residual`, so working sets apply
+    screens: ClassVar[bool] = False  # has `screening_score`, `take` and an exact `residual`, so working sets apply
 
     @property
     def is_convex(self) -> Array:
         return True
 
     @property
-    def columns_per_row(self) -> int:
+    def active_per_row(self) -> int:
         """About the most columns that ten folds use between them on wide data, for each row of it."""
         return 10
 
@@ -65,19 +65,19 @@ class Penalty(Node):
     def df(self, coef: Array) -> Array:
         return (coef != 0).sum(-1)
 
-    def pull(self, gradient: Array) -> Array:
+    def screening_score(self, gradient: Array) -> Array:
         """For each column at 0, a measure that passes 1 where it must leave 0."""
         raise NotImplementedError
 
     def responsive(self, coef: Array, gradient: Array) -> Array:
         """The columns that a small change in the data or the settings can move."""
-        return (coef != 0) | (self.pull(gradient) > 1)
+        return (coef != 0) | (self.screening_score(gradient) > 1)
 
     def take(self, columns: Array) -> Self:
         """The same penalty on some columns, with the others at 0."""
         raise NotImplementedError
 
-    def ends(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
+    def lambda_range(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
         """The largest and smallest `lam` of the default grid, given the null model and its gradient.
 
         The largest is the first at which a proximal step from the null model goes nowhere. A penalty that

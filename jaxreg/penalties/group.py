@@ -4,7 +4,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import divide, root, take_in_lanes
+from jaxreg.core.linalg import divide, safe_sqrt, take_in_lanes
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty, magnitude, soft_threshold
 
@@ -18,7 +18,7 @@ class Groups(Penalty):
 
     def _norms(self, values: Array) -> Array:
         squares = jnp.zeros((*values.shape[:-1], len(self.weights)), values.dtype)
-        return root(squares.at[..., self.member].add(values**2, mode="promise_in_bounds"))
+        return safe_sqrt(squares.at[..., self.member].add(values**2, mode="promise_in_bounds"))
 
     def _spread(self, by_group: Array) -> Array:
         return take_in_lanes(by_group, self.member)
@@ -51,7 +51,7 @@ class Groups(Penalty):
         unabsorbed = jnp.where(self._norms(coef) > 0, 1, _kept_share(self._norms(excess), by_group))
         return jnp.where(coef == 0, excess * self._spread(unabsorbed), gradient + self.slope(coef))
 
-    def pull(self, gradient: Array) -> Array:
+    def screening_score(self, gradient: Array) -> Array:
         by_column, by_group = self._thresholds()
         alone = jnp.where(by_column > 0, jnp.abs(gradient) / by_column, jnp.inf)
         together = self._spread(divide(self._norms(soft_threshold(gradient, by_column)), by_group))

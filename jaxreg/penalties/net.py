@@ -22,7 +22,7 @@ class Net(Penalty):
         return 1.0 if self.l1_ratio is None else self.l1_ratio
 
     @property
-    def columns_per_row(self) -> int:
+    def active_per_row(self) -> int:
         return 4 if self.l1_ratio is None else 6
 
     def _weights(self) -> tuple[Array, Array]:
@@ -67,7 +67,7 @@ class Net(Penalty):
             free = free if limit is None else free & (coef != limit)
         return free
 
-    def pull(self, gradient: Array) -> Array:
+    def screening_score(self, gradient: Array) -> Array:
         l1 = self._weights()[0]
         return jnp.where(l1 > 0, jnp.abs(self._unblocked(0, gradient)) * (1 / l1), jnp.inf)
 
@@ -79,11 +79,11 @@ class Net(Penalty):
         per_column = {name: getattr(self, name) for name in ("factor", "lower", "upper")}
         return self._with(**{name: a[..., columns] for name, a in per_column.items() if a is not None})
 
-    def ends(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
+    def lambda_range(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
         factor = 1 if self.factor is None else self.factor
         top = divide(divide(jnp.abs(self._unblocked(null, gradient)), factor).max(), self._mix)
         # No lam zeroes a ridge fit: its grid runs from df near 0 to hardly any shrinkage.
-        stiffness = divide(metric, factor)
-        softest = jnp.where(stiffness > 0, stiffness, jnp.inf).min()
+        lipschitz = divide(metric, factor)
+        softest = jnp.where(lipschitz > 0, lipschitz, jnp.inf).min()
         sparse = self._mix > 0
-        return jnp.where(sparse, top, 100 * stiffness.sum()), ratio * jnp.where(sparse, top, softest)
+        return jnp.where(sparse, top, 100 * lipschitz.sum()), ratio * jnp.where(sparse, top, softest)

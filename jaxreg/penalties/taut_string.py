@@ -18,10 +18,10 @@ _ONE_SUM_UP_TO = 1024  # longer running sums carry their rounding error in a sec
 
 def total_variation_prox(signal: Array, width: Array, near: Array | None = None) -> Array:
     """Minimise `sum((x - signal)^2) / 2 + width * sum(abs(diff(x)))` along the last axis. `near` guesses x."""
-    side, start, end, level = _touching_points(*lax.stop_gradient((signal, width, near)))
+    side, start, end, intercept = _touching_points(*lax.stop_gradient((signal, width, near)))
     # One correction to each segment's level restores its last digits, and is linear in the inputs.
-    excess = (signal - level) + width * jnp.diff(side)
-    return level + _at(_by_segment(excess, start).add(excess), start) / (end - start).astype(signal.dtype)
+    excess = (signal - intercept) + width * jnp.diff(side)
+    return intercept + _at(_by_segment(excess, start).add(excess), start) / (end - start).astype(signal.dtype)
 
 
 def local_guess(signal: Array, width: Array) -> Array | None:

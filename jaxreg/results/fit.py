@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import LARGE_BYTES, Boundary, is_traced, namespace
-from jaxreg.core.failure import Status, spoil
+from jaxreg.core.failure import Status, nan_where
 from jaxreg.core.flow import each
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data import frames
@@ -127,7 +127,7 @@ class Fit(Node):
         """With NaN in place of every number that `status`, or its own status, says is not to be trusted."""
         status = jnp.maximum(self.status, status)
         own, common = self._with(settings=None)._parts()
-        return spoil(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
+        return nan_where(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
 
     def _summary(self) -> list[str]:
         raise NotImplementedError

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.distributions import t_radius
-from jaxreg.core.linalg import contract, gram, root
+from jaxreg.core.linalg import contract, gram, safe_sqrt
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix
 from jaxreg.results.fit import Fit
@@ -48,12 +48,12 @@ def either_side(centre: Array, se: Array, level: Array, df: Array) -> Array:
 
 
 def _standard_error(fit: UncertainFit, X: Matrix, offset: None) -> Array:
-    return fit._noise() * root(fit._variance_ratio(X))
+    return fit._noise() * safe_sqrt(fit._variance_ratio(X))
 
 
 def _interval(fit: UncertainFit, X: Matrix, offset: Array | None, level: Array, new_row: Array) -> Array:
     centre = fit._linear(X) + (0 if offset is None else offset)
-    return either_side(centre, fit._noise() * root(fit._variance_ratio(X) + new_row), level, fit._noise_df())
+    return either_side(centre, fit._noise() * safe_sqrt(fit._variance_ratio(X) + new_row), level, fit._noise_df())
 
 
 class CovarianceFit(LinearFit, UncertainFit):

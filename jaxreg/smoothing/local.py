@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxreg.core import progress
 from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, unpadded, zeros_for
-from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, root, whitener
+from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, safe_sqrt, whitener
 from jaxreg.core.tree import Array, Node, index, join, static
 from jaxreg.smoothing.windows import distances, kernel_weights, kth_in_rows, kth_on_line
 
@@ -181,7 +181,7 @@ class LocalSmoother(Node):
                 centre, scale = frame
                 sums = plain._sums(still, centre, scale, False, depth)[0][0]
                 shift, square = (divide(sums[1 : 1 + dimensions], sums[0]), divide(sums[np.array(squares)], sums[0]))
-                return (centre + scale * shift, scale * root(jnp.maximum(square - shift**2, 1e-4))), None
+                return (centre + scale * shift, scale * safe_sqrt(jnp.maximum(square - shift**2, 1e-4))), None
 
             size = jnp.maximum(still.width, still.nearest)[0]
             frame = lax.scan(recentre, (still.at[0], jnp.where(size > 0, size, 1) + 0 * still.at[0]), length=2)[0]

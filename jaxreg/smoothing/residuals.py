@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import chunk_indices, each, even_size, unpadded
-from jaxreg.core.linalg import contract, epsilon, root
+from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, index
 from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
 
@@ -38,7 +38,9 @@ def _pseudo_values(smoother: LocalSmoother) -> Array:
     if (robustness := smoother.robustness) is None:
         return smoother.y
     (fitted, scaled, _), live = _scaled_residuals(smoother), smoother.weights > 0
-    efficiency = jnp.where(robustness > 1e-5, root(robustness) * (1 - 5 * scaled**2), 0).sum(where=live) / live.sum()
+    efficiency = (
+        jnp.where(robustness > 1e-5, safe_sqrt(robustness) * (1 - 5 * scaled**2), 0).sum(where=live) / live.sum()
+    )
     return jnp.where(live, fitted + robustness * (smoother.y - fitted) / efficiency, 0)
 
 
@@ -50,7 +52,7 @@ def _residual_trace(weights: Array, at: Estimates) -> Array:
 def noise_sd(smoother: LocalSmoother) -> Array:
     weights, y = smoother.weights, _pseudo_values(smoother)
     at = smoother._with(y=y, robustness=None).at_own_rows(errors=True)
-    return root((weights * jnp.where(weights > 0, y - at.value, 0) ** 2).sum() / _residual_trace(weights, at))
+    return safe_sqrt((weights * jnp.where(weights > 0, y - at.value, 0) ** 2).sum() / _residual_trace(weights, at))
 
 
 def noise_df(plain: LocalSmoother) -> Array:

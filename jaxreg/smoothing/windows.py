@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.linalg import root
+from jaxreg.core.linalg import safe_sqrt
 from jaxreg.core.tree import Array
 
 KERNELS = ("gaussian", "uniform", "epanechnikov", "tricube")
@@ -13,7 +13,7 @@ def distances(queries: Array, rows: Array) -> Array:
     """`(b, d), (m, d) -> (b, m)`."""
     if queries.shape[1] == 1:
         return jnp.abs(queries - rows[:, 0])
-    return root(sum((queries[:, j, None] - rows[:, j]) ** 2 for j in range(queries.shape[1])))
+    return safe_sqrt(sum((queries[:, j, None] - rows[:, j]) ** 2 for j in range(queries.shape[1])))
 
 
 def kernel_weights(kernel: str, distance: Array, width: Array, nearest: Array) -> Array:

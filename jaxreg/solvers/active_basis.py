@@ -5,7 +5,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.linalg import contract, divide, root
+from jaxreg.core.linalg import contract, divide, safe_sqrt
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Gram
 
@@ -40,7 +40,7 @@ class ActiveBasis(Node):
     def add(self, gram: Gram, j: Array, right: Array, wanted: Array) -> Self:
         """With column j, whose right-hand side is `right`; or unchanged if not `wanted`."""
         is_j, overlap = jnp.arange(len(self.active)) == j, self.table[:, j]
-        scale = wanted * divide(1, root(1 - (overlap**2).sum()))
+        scale = wanted * divide(1, safe_sqrt(1 - (overlap**2).sum()))
         row = scale * jnp.where(
             is_j, 1, jnp.where(self.active, 0, gram.column(j)) - contract("r,rp->p", overlap, self.table)
         )
@@ -59,7 +59,7 @@ class ActiveBasis(Node):
     def drop(self, gram: Gram, j: Array, wanted: Array) -> Self:
         """Without column j: reflect the one direction that needs it into the last row, and clear that row."""
         last, needs = self.size - 1, self.table[:, j] * wanted
-        mirror = needs.at[last].add(jnp.where(needs[last] < 0, -1, 1) * root((needs**2).sum()))
+        mirror = needs.at[last].add(jnp.where(needs[last] < 0, -1, 1) * safe_sqrt((needs**2).sum()))
         table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, self.table)
         table = table.at[last].multiply(~wanted)
         active = self.active & ~((jnp.arange(len(self.active)) == j) & wanted)

@@ -13,44 +13,44 @@ from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, index, select
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import SWEEP_TOL, SWEEP_TOL_OF_LAM, Accuracy
-from jaxreg.solvers.loss import Loss, Point
-from jaxreg.solvers.minimise import Solved, minimise
+from jaxreg.solvers.datafit import DataFit, Point
+from jaxreg.solvers.prox_newton import Solved, prox_newton
 
 _LAST_LANE = np.s_[:, -1:]
 
 
 def solved_at(point: Point) -> Solved:
     """A starting point about which nothing else is known."""
-    return Solved(point, jnp.ones_like(point.level), jnp.zeros(point.level.shape, np.int8))
+    return Solved(point, jnp.ones_like(point.intercept), jnp.zeros(point.intercept.shape, np.int8))
 
 
 def widen(start: Solved, lanes: int) -> Solved:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(a), lanes, a.shape[-1])), start)
 
 
-def null_model(loss: Loss, penalty: Penalty, accuracy: Accuracy, fit_free_columns: bool) -> Solved:
+def null_model(loss: DataFit, penalty: Penalty, accuracy: Accuracy, fit_free_columns: bool) -> Solved:
     """The solution at an infinite lam, in one lane for each fold."""
-    null = solved_at(loss.at(penalty.feasible(jnp.zeros_like(loss.spread))))
+    null = solved_at(loss.at(penalty.feasible(jnp.zeros_like(loss.scale))))
     if not fit_free_columns:
         return null
     infinite = penalty._with(lam=jnp.full_like(loss.noise, 1e25))
-    solved = minimise(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))
-    return solved._with(stiffness=null.stiffness)
+    solved = prox_newton(loss, infinite, null, jnp.zeros_like(loss.noise), accuracy._with(precise=True))
+    return solved._with(lipschitz=null.lipschitz)
 
 
-def tolerance(loss: Loss, null: Solved, lam: Array, accuracy: Accuracy) -> Array:
+def tolerance(loss: DataFit, null: Solved, lam: Array, accuracy: Accuracy) -> Array:
     """The violation to reach in each lane, `(K, B, 1)`."""
-    size = largest(null.point.gradient / loss.spread)
+    size = largest(null.point.gradient / loss.scale)
     if accuracy.tol is not None:
         # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
-        return jnp.where((lam == 0) & loss.may_run_off, 0, 0.98 * accuracy.tol * size)
+        return jnp.where((lam == 0) & loss.may_diverge, 0, 0.98 * accuracy.tol * size)
     if not accuracy.relaxed:
         return jnp.zeros_like(size * lam)
     unit_lam = lam / jnp.maximum(divide(largest(null.point.gradient), size), 1)
     return 0.98 * jnp.minimum(SWEEP_TOL * size, SWEEP_TOL_OF_LAM * unit_lam)  # room for rounding in the check
 
 
-class Trail(Node):
+class WarmStart(Node):
     """The ends of the last two blocks, which the next block is extrapolated from."""
 
     latest: Solved
@@ -61,25 +61,25 @@ class Trail(Node):
 
     @classmethod
     def of(cls, start: Solved) -> Self:
-        unknown = jnp.full_like(start.point.level, jnp.inf)
+        unknown = jnp.full_like(start.point.intercept, jnp.inf)
         return cls(start, unknown, start.point.coef, start.point.gradient, unknown)
 
-    def follow(self, loss: Loss, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "Trail"]:
+    def follow(self, loss: DataFit, penalty: Penalty, null: Solved, accuracy: Accuracy) -> tuple[Solved, "WarmStart"]:
         """Solve the next block, whose lam should carry on falling."""
         lam = penalty.lam + jnp.zeros_like(self.lam)
         hopeless = accuracy.gives_up & (self.latest.status == Status.OUT_OF_STEPS).any()
         accuracy = accuracy._with(max_steps=jnp.where(hopeless, 0, accuracy.max_steps))
         lost = (self.latest.status > 0) | (lam[:, :1] > self.lam)
-        trail = select(lost, Trail.of(null), self)
-        point = trail.latest.point
-        reach = divide(trail.lam - lam, trail.earlier_lam - trail.lam)
+        warm_start = select(lost, WarmStart.of(null), self)
+        point = warm_start.latest.point
+        reach = divide(warm_start.lam - lam, warm_start.earlier_lam - warm_start.lam)
         reach = jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, 1.5), 0)
-        coef = point.coef + reach * (point.coef - trail.earlier_coef)
+        coef = point.coef + reach * (point.coef - warm_start.earlier_coef)
         coef = penalty.feasible(jnp.where(coef * point.coef > 0, coef, 0))
-        gradient = point.gradient + reach * (point.gradient - trail.earlier_gradient)
-        start = widen(trail.latest, lam.shape[1])
-        solved = minimise(loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient))
-        return solved, Trail(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, trail.lam)
+        gradient = point.gradient + reach * (point.gradient - warm_start.earlier_gradient)
+        start = widen(warm_start.latest, lam.shape[1])
+        solved = prox_newton(loss, penalty, start, tolerance(loss, null, lam, accuracy), accuracy, (coef, gradient))
+        return solved, WarmStart(index(solved, _LAST_LANE), lam[_LAST_LANE], point.coef, point.gradient, warm_start.lam)
 
 
 def meet_bound(

@@ -6,7 +6,7 @@ Each returns the coefficients `(most + 1, p)` of unit columns at every size up t
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import most as any_lane
+from jaxreg.core.flow import batch_max as any_lane
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Gram

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, root
+from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, safe_sqrt
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
 from jaxreg.solvers.spectrum import Spectrum
@@ -38,7 +38,7 @@ class HeldOutDirections(Node):
         shares, data = divide(test_weights, test_weights.sum(-1, keepdims=True)), spectrum.data[: len(test_rows)]
         if spectrum.free is not None:
             return cls(predictions, shares)
-        products = each(lambda own: gram(own[0].T * root(own[1])[:, None]), (predictions, shares))
+        products = each(lambda own: gram(own[0].T * safe_sqrt(own[1])[:, None]), (predictions, shares))
         apart = (data[:, None] > 0) & (data[:, :, None] > 0) & ~jnp.eye(data.shape[1], dtype=bool)
         coupling = jnp.where(apart, products / (data[:, None] - data[:, :, None]), 0)
         return cls(predictions, shares, coupling, jnp.diagonal(products, axis1=1, axis2=2), jnp.abs(coupling).max(-1))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import most
+from jaxreg.core.flow import batch_max
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Gram
@@ -75,7 +75,7 @@ def walk(
             basis = basis.drop(gram, j, leaves)
         elif kind != "lar":  # a loop of one turn or none, since a branch would copy the table
             basis, _ = lax.while_loop(
-                lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, most(leaves))
+                lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, batch_max(leaves))
             )
         return basis, coef, correlation, s.lam - move
 
@@ -105,6 +105,6 @@ def walk(
         s = lax.fori_loop(0, 2 * capacity, lambda _, s: lax.cond(going(s), advance, lambda s: s, s), s)
     else:
         # Every set walks on until all may stop: a loop that masked some would copy their tables at each turn.
-        s = lax.while_loop(lambda s: most(going(s)), advance, s)
+        s = lax.while_loop(lambda s: batch_max(going(s)), advance, s)
     used = jnp.minimum(jnp.arange(capacity), s.position)
     return Knots(s.knots[used], s.coefs[used], s.lam <= stop)

@@ -14,42 +14,42 @@ from jax.custom_derivatives import SymbolicZero
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.loss import Loss, Point
+from jaxreg.solvers.datafit import DataFit, Point
 from jaxreg.solvers.newton import ActiveSystem
 from jaxreg.solvers.working_set import WorkingSet
 
 
 @jax.custom_jvp
-def differentiable(
-    loss: Loss, penalty: Penalty, solution: Point, stiffness: Array
+def implicit_diff(
+    loss: DataFit, penalty: Penalty, solution: Point, lipschitz: Array
 ) -> tuple[Array, Array, Array | None]:
-    """A solution's `coef`, `level` and `fitted`, with their derivatives in the loss and the penalty."""
-    return solution.coef, solution.level, solution.fitted
+    """A solution's `coef`, `intercept` and `fitted`, with their derivatives in the loss and the penalty."""
+    return solution.coef, solution.intercept, solution.fitted
 
 
 def _tangents(primals: Any, tangents: Any) -> Any:
-    loss, penalty, _, stiffness = primals
-    coef, level, fitted = differentiable(*primals)  # through the rule again, so that second derivatives hold too
-    frozen_loss, frozen_penalty, frozen_coef, frozen_level = lax.stop_gradient((loss, penalty, coef, level))
-    point = frozen_loss.at(frozen_coef, frozen_level)
-    surroundings = frozen_loss.around(point, precise=True)
+    loss, penalty, _, lipschitz = primals
+    coef, intercept, fitted = implicit_diff(*primals)  # through the rule again, so that second derivatives hold too
+    frozen_loss, frozen_penalty, frozen_coef, frozen_intercept = lax.stop_gradient((loss, penalty, coef, intercept))
+    point = frozen_loss.at(frozen_coef, frozen_intercept)
+    quadratic_model = frozen_loss.around(point, precise=True)
     # Any step will do for a convex penalty. For another, only the solver's own leaves the solution fixed.
-    stiffness = jnp.where(frozen_penalty.is_convex, 1, lax.stop_gradient(stiffness))
-    step = 1 / (stiffness * surroundings.strength * frozen_penalty.pool(frozen_loss.spread**2))
+    lipschitz = jnp.where(frozen_penalty.is_convex, 1, lax.stop_gradient(lipschitz))
+    step = 1 / (lipschitz * quadratic_model.strength * frozen_penalty.pool(frozen_loss.scale**2))
 
-    def proximal_step(coef: Array, loss: Loss, penalty: Penalty) -> tuple[Array, Any]:
-        at = loss.at(coef, frozen_level)
+    def proximal_step(coef: Array, loss: DataFit, penalty: Penalty) -> tuple[Array, Any]:
+        at = loss.at(coef, frozen_intercept)
         stepped = penalty.prox(coef - step * at.gradient, step, frozen_coef)
-        return stepped, (at.level, None if fitted is None else at.fitted)
+        return stepped, (at.intercept, None if fitted is None else at.fitted)
 
     push, direct = _jvp_of_perturbed(lambda inputs: proximal_step(coef, *inputs), (loss, penalty), tangents[:2])
     _, respond = jax.linearize(lambda coef: proximal_step(coef, loss, penalty), coef)
     solve, solve_transposed = _solvers(frozen_loss, frozen_penalty, point, step)
     change = lax.custom_linear_solve(lambda v: v - respond(v)[0], push, solve, solve_transposed)
-    return (coef, level, fitted), (change, *jax.tree.map(jnp.add, direct, respond(change)[1]))
+    return (coef, intercept, fitted), (change, *jax.tree.map(jnp.add, direct, respond(change)[1]))
 
 
-differentiable.defjvp(_tangents, symbolic_zeros=True)
+implicit_diff.defjvp(_tangents, symbolic_zeros=True)
 
 
 def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
@@ -64,7 +64,7 @@ def _jvp_of_perturbed(function: Any, inputs: Any, tangents: Any) -> Any:
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
-def _solvers(loss: Loss, penalty: Penalty, point: Point, step: Array) -> tuple[Any, Any]:
+def _solvers(loss: DataFit, penalty: Penalty, point: Point, step: Array) -> tuple[Any, Any]:
     """Functions that apply the inverse of `I - J + J H`, and of its transpose."""
     p = point.coef.shape[-1]
     working, local = WorkingSet(p), penalty

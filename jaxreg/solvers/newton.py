@@ -15,7 +15,7 @@ from jax import lax
 from jaxreg.core.linalg import divide, epsilon, inner
 from jaxreg.core.tree import Array, select
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.descent import Iterate, Quadratic
+from jaxreg.solvers.fista import Iterate, Quadratic
 
 _BACKTRACKS = 8
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxreg.core.linalg import contract, epsilon
-from jaxreg.core.roots import follow_root, least
+from jaxreg.core.roots import follow_root, minimize_scalar
 from jaxreg.core.tree import Array, Node
 
 _SEARCH_MARGIN = 16.0  # in log lam, beyond the eigenvalues at either end
@@ -79,6 +79,8 @@ class Posterior(Node):
         high = jnp.log(floor / (64 * epsilon(values))) + _SEARCH_MARGIN
         grid, last = jnp.linspace(low, high, _SEARCH_POINTS), _SEARCH_POINTS - 1
         best = jnp.nan_to_num(jax.vmap(misfit)(grid), nan=jnp.inf).argmin()
-        found = lax.stop_gradient(least(misfit, grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, last)], 3))
+        found = lax.stop_gradient(
+            minimize_scalar(misfit, grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, last)], 3)
+        )
         slope = jax.grad(lambda log_lam: self.judge(jnp.exp(log_lam))[0])
         return jnp.exp(jnp.where((found > low + 1) & (found < high - 1), follow_root(slope, found), found))

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import each, if_any
-from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, root
+from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, safe_sqrt
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
@@ -32,21 +32,21 @@ class Spectrum(Node):
     prior: Array  # (K, r), 0 for a direction without a penalty
     reach: Array  # (K, p), the inverse root of each unit column's penalty; 0 if it has none
     free: Array | None  # (K, p)
-    delicate: Array  # (K,), the conditioning called for an SVD
+    ill_conditioned: Array  # (K,), the conditioning called for an SVD
 
     @classmethod
     def of(cls, columns: Columns, penalty: Array, may_be_free: bool, least_lam: Array) -> Self:
         """`penalty (K, p)` multiplies each unit column's squared coefficient."""
         columns, penalty, least_lam = lax.stop_gradient((columns, penalty, least_lam))
-        alive = columns.inverse_spread > 0
-        reach, free = alive * divide(1, root(penalty)), alive & (penalty == 0)
+        alive = columns.inverse_scale > 0
+        reach, free = alive * divide(1, safe_sqrt(penalty)), alive & (penalty == 0)
         rank = columns.training.counts() - columns.centred
 
         def of_fold(fold: Array) -> tuple[Array, ...]:
             return _decompose(columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam)
 
-        directions, data, prior, delicate = each(of_fold, jnp.arange(len(reach)))
-        return cls(directions, data, prior, reach, free if may_be_free else None, delicate)
+        directions, data, prior, ill_conditioned = each(of_fold, jnp.arange(len(reach)))
+        return cls(directions, data, prior, reach, free if may_be_free else None, ill_conditioned)
 
     def last(self) -> Self:
         return index(self, np.s_[-1:])
@@ -70,7 +70,7 @@ class Spectrum(Node):
         gains = self.gains(lam)
         if columns.gram is not None:
             return self.combine(gains * self.along(seen))
-        roots, prior = root(columns.training.row_weights())[:, None], self.prior[:, None]
+        roots, prior = safe_sqrt(columns.training.row_weights())[:, None], self.prior[:, None]
         unit = columns.transposed_times(roots * self.combine(gains * prior * self.along(seen)))
         unit *= self.reach[:, None] ** 2
         if self.free is None:
@@ -138,14 +138,14 @@ def _decompose(
             return scale[:, None] * mixed(matrix)
 
         product = transformed(transformed(columns.gram[fold]).T)
-        vectors, values, delicate = _eigen(
+        vectors, values, ill_conditioned = _eigen(
             product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale
         )
-        return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, delicate
+        return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, ill_conditioned
 
     if free is None:
-        directions, data, delicate = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
-        return directions, data, jnp.ones_like(data), delicate
+        directions, data, ill_conditioned = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
+        return directions, data, jnp.ones_like(data), ill_conditioned
     nothing = jnp.zeros((size, size), reach.dtype), jnp.zeros(size, reach.dtype), jnp.array(False)
     free_rank = jnp.minimum(rank, free.sum())
     spanned, strength, fragile = if_any(
@@ -156,11 +156,11 @@ def _decompose(
     else:
         explained = spanned.T * (strength > 0)
     mix = jnp.eye(size, dtype=reach.dtype) - contract("ar,rb->ab", explained, spanned)
-    directions, data, delicate = eigen(
+    directions, data, ill_conditioned = eigen(
         reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam
     )
     prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
-    return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, delicate | fragile
+    return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, ill_conditioned | fragile
 
 
 def _eigen(
@@ -170,7 +170,7 @@ def _eigen(
     values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)
     values, vectors = values[::-1], vectors.T[::-1]
     weakest = jnp.maximum(values[jnp.maximum(rank - 1, 0)], 0)
-    delicate = (rank > 0) & (values[0] > digits_to_spare(values.dtype) * (weakest + least_lam))
+    ill_conditioned = (rank > 0) & (values[0] > digits_to_spare(values.dtype) * (weakest + least_lam))
     noise = 8 * np.sqrt(len(values)) * epsilon(values)
 
     def by_svd() -> tuple[Array, Array]:
@@ -184,6 +184,6 @@ def _eigen(
         return directions, jnp.where(singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0)
 
     vectors, values = if_any(
-        delicate, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0))
+        ill_conditioned, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0))
     )
-    return vectors, jnp.where(jnp.arange(len(values)) < rank, values, 0), delicate
+    return vectors, jnp.where(jnp.arange(len(values)) < rank, values, 0), ill_conditioned

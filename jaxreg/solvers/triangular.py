@@ -23,7 +23,7 @@ def add_rows(upper: Array, rows: Array) -> Array:
 
 def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
     """The upper Cholesky factor, its inverse, and whether they have lost digits that QR would keep."""
-    alive = columns.inverse_spread[fold] > 0
+    alive = columns.inverse_scale[fold] > 0
     lower = jnp.linalg.cholesky(columns.gram[fold] + jnp.diag(~alive))
     inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True).T
     return lower.T * alive, inverse * alive, ~((inverse**2).sum(1).max() < digits_to_spare(lower.dtype) / 20)
@@ -41,13 +41,13 @@ def _by_qr(columns: Columns, fold: Array) -> Array:
 
 def triangular_root(columns: Columns, fold: Array) -> Array:
     """Upper triangular R with `R'R` the Gram matrix."""
-    upper, _, delicate = _cholesky(columns, fold)
-    return if_any(delicate, lambda: _by_qr(columns, fold), lambda: upper)
+    upper, _, ill_conditioned = _cholesky(columns, fold)
+    return if_any(ill_conditioned, lambda: _by_qr(columns, fold), lambda: upper)
 
 
 def inverse_root(columns: Columns, fold: Array, tolerance: Array) -> Array:
     """The inverse of R, with zeros for each column that lies within `tolerance (p,)` of the span of earlier ones."""
-    _, inverse, delicate = _cholesky(columns, fold)
+    _, inverse, ill_conditioned = _cholesky(columns, fold)
     most = columns.training.counts()[fold] - columns.centred
 
     def set_aside(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -67,4 +67,4 @@ def inverse_root(columns: Columns, fold: Array, tolerance: Array) -> Array:
         kept = jnp.diagonal(upper) != 0
         return solve_triangular(upper * kept + jnp.diag(~kept), jnp.diag(kept).astype(upper.dtype))
 
-    return if_any(delicate, by_qr, lambda: inverse)
+    return if_any(ill_conditioned, by_qr, lambda: inverse)

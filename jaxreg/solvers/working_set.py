@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import most
+from jaxreg.core.flow import batch_max
 from jaxreg.core.linalg import take_in_lanes
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix, Scaled
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     masks: bool = False  # a sparse X skips columns without any copy
 
 
-def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...]:
+def layouts(X: Matrix, active_per_row: int, precise: bool) -> tuple[Layout, ...]:
     """Layouts of rising capacity."""
     n, p = X.shape
     if p <= _ALL_COLUMNS_UP_TO:
@@ -38,7 +38,7 @@ def layouts(X: Matrix, columns_per_row: int, precise: bool) -> tuple[Layout, ...
     if X.is_sparse:
         capacities = (p // 16, p) if p >= 16 * _ALL_COLUMNS_UP_TO and not precise else (p,)
         return tuple(Layout(capacity, (), masks=True) for capacity in capacities)
-    usual = -(-max(columns_per_row * n, 512) // 128) * 128
+    usual = -(-max(active_per_row * n, 512) // 128) * 128
     usual = p if p <= 1.25 * usual else usual
 
     def held(*shares: float) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ class WorkingSet(NamedTuple):
         columns = lax.top_k(score.astype(np.float32), layout.capacity)[1]
         if layout.masks:
             return cls(len(score), columns, in_use=jnp.arange(len(columns)) < count)
-        tier = most((count > np.array(layout.widths)).sum())
+        tier = batch_max((count > np.array(layout.widths)).sum())
         in_use = jnp.arange(len(columns)) < jnp.array([*layout.widths, len(score)])[tier]
         return cls(len(score), columns, layout.widths, tier, in_use)
 

@@ -34,7 +34,7 @@ def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int,
     return lax.fori_loop(0, _POWER_STEPS + 1, power_step, start)
 
 
-class Spikes(Node):
+class LowRankPreconditioner(Node):
     """Leading directions of the Hessian on unit columns, for each fold or one set for all."""
 
     directions: Array  # (K or 1, r, m)

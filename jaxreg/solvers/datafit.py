@@ -5,25 +5,25 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.linalg import contract, inner, root
+from jaxreg.core.linalg import contract, inner, safe_sqrt
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import Accuracy
-from jaxreg.solvers.descent import Quadratic
-from jaxreg.solvers.steps import Steps
+from jaxreg.solvers.fista import Quadratic
+from jaxreg.solvers.low_precision import LowPrecisionDesign
 from jaxreg.solvers.working_set import Layout, WorkingSet
 
 
 class Point(Node):
-    """Coefficients `(K, B, p)`, and what the loss is like there. The intercept is `level` on centred columns."""
+    """Coefficients `(K, B, p)`, and what the loss is like there. The intercept is `intercept` on centred columns."""
 
     coef: Array
     gradient: Array
-    level: Array
+    intercept: Array
     fitted: Array | None = None  # (K, B, n), without the level and the offset
     value: Array | None = None  # only for a loss that is not quadratic
-    level_violation: Array | None = None
+    intercept_kkt: Array | None = None
 
 
 class Expansion(NamedTuple):
@@ -33,7 +33,7 @@ class Expansion(NamedTuple):
     fitted_move: Callable[[Array], Array | None]
 
 
-class Surroundings(NamedTuple):
+class QuadraticModel(NamedTuple):
     """The loss around one point: how to model it, and how to evaluate it after a move."""
 
     expand: Callable[[WorkingSet], Expansion]
@@ -41,12 +41,12 @@ class Surroundings(NamedTuple):
     strength: Array
 
 
-class Loss(Node):
-    """A coefficient times `spread` is that of the unit column, which the tolerance is measured on."""
+class DataFit(Node):
+    """A coefficient times `scale` is that of the unit column, which the tolerance is measured on."""
 
     columns: Columns
-    spread: Array  # (K, 1, p)
-    steps: Steps
+    scale: Array  # (K, 1, p)
+    steps: LowPrecisionDesign
     noise: Array  # (K, 1, 1), the size of the terms that a gradient is a sum of
 
     @property
@@ -54,21 +54,21 @@ class Loss(Node):
         return True
 
     @property
-    def may_run_off(self) -> bool:
+    def may_diverge(self) -> bool:
         """Whether the loss can keep falling along a ray."""
         return False
 
     @property
     def to_caller_units(self) -> Array:
-        return self.spread * self.columns.inverse_spread[:, None]
+        return self.scale * self.columns.inverse_scale[:, None]
 
     def last(self) -> Self:
         return self._with(
-            columns=self.columns.last(), spread=self.spread[-1:], steps=self.steps.last(), noise=self.noise[-1:]
+            columns=self.columns.last(), scale=self.scale[-1:], steps=self.steps.last(), noise=self.noise[-1:]
         )
 
-    def steps_for(self, precise: bool) -> Steps:
-        return Steps.of(self.columns, single=False) if precise else self.steps
+    def steps_for(self, precise: bool) -> LowPrecisionDesign:
+        return LowPrecisionDesign.of(self.columns, single=False) if precise else self.steps
 
     def has_solution(self) -> Array:
         return jnp.ones(self.noise.shape, bool)
@@ -76,10 +76,10 @@ class Loss(Node):
     def layouts(self, penalty: Penalty, precise: bool) -> tuple[Layout, ...]:
         return ()
 
-    def at(self, coef: Array, level: Array | None = None) -> Point:
-        """The point with these coefficients and the best intercept, which `level` may already be.
+    def at(self, coef: Array, intercept: Array | None = None) -> Point:
+        """The point with these coefficients and the best intercept, which `intercept` may already be.
 
-        It is differentiable, provided that `level` is given where the loss is not quadratic.
+        It is differentiable, provided that `intercept` is given where the loss is not quadratic.
         """
         raise NotImplementedError
 
@@ -87,11 +87,11 @@ class Loss(Node):
         """Whatever `around` can reuse for as long as the solver stays near `point`."""
         return None
 
-    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
+    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> QuadraticModel:
         raise NotImplementedError
 
 
-class GramLoss(Loss):
+class GramDataFit(DataFit):
     """Squared error through each training set's Gram matrix: no step touches the rows."""
 
     products: Array  # (K, 1, p), of the unit columns with y
@@ -99,24 +99,24 @@ class GramLoss(Loss):
     mean_square: Array  # (K, 1, 1), of y about `mean`
 
     @classmethod
-    def of(cls, columns: Columns, spread: Array, steps: Steps, y: Array) -> Self:
+    def of(cls, columns: Columns, scale: Array, steps: LowPrecisionDesign, y: Array) -> Self:
         mean, mean_square, products = columns.against(y)
         mean_square = mean_square[:, None, None]
-        return cls(columns, spread, steps, root(mean_square), products[:, None], mean[:, None, None], mean_square)
+        return cls(columns, scale, steps, safe_sqrt(mean_square), products[:, None], mean[:, None, None], mean_square)
 
     def last(self) -> Self:
         return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], mean_square=self.mean_square[-1:])
 
-    def at(self, coef: Array, level: Array | None = None) -> Point:
-        gradient = self.spread * (contract("kbp,kpq->kbq", coef * self.spread, self.columns.gram) - self.products)
+    def at(self, coef: Array, intercept: Array | None = None) -> Point:
+        gradient = self.scale * (contract("kbp,kpq->kbq", coef * self.scale, self.columns.gram) - self.products)
         return Point(coef, gradient, self.mean + jnp.zeros_like(inner(coef, coef)))
 
-    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> Surroundings:
+    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> QuadraticModel:
         steps = self.steps_for(precise)
         gram = steps.gram
         unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
-        hessian = Quadratic(unit, self.spread, jnp.ones_like(point.level), steps.spikes)
-        return Surroundings(
+        hessian = Quadratic(unit, self.scale, jnp.ones_like(point.intercept), steps.preconditioner)
+        return QuadraticModel(
             lambda _: Expansion(hessian, lambda _: None), lambda coef, *_: self.at(coef), hessian.strength
         )
 
