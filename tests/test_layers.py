@@ -8,8 +8,8 @@ import jaxreg
 
 PACKAGE = Path(jaxreg.__file__).parent
 LAYERS = [
-    "core", "extras", "data", "families", "penalties", "folds", "basis", "solvers", "smoothing", "results", "models",
-    "engine", "verbs", "tuning", "simulation", "formula", "plot", "sklearn", "__init__",
+    "core", "extras", "data", "families", "penalties", "folds", "basis", "solvers", "direct", "smoothing",
+    "results", "models", "engine", "verbs", "tuning", "simulation", "formula", "plot", "sklearn", "__init__",
 ]  # fmt: skip
 SHARED_BY_MODELS = {"base", "problem", "linear", "penalised", "spectral", "least_squares", "smoother"}
 

@@ -10,13 +10,13 @@ from jaxreg.core.linalg import divide, gram, safe_sqrt
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Design
+from jaxreg.direct.posterior import Posterior
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Settings, Sizes, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.uncertain import CovarianceFit, covariance_fields
-from jaxreg.solvers.posterior import Posterior
 
 _VARIANCES = ("noise_var", "prior_var")
 

@@ -13,13 +13,13 @@ from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns, Gram, Scaling
 from jaxreg.data.dataset import Design
+from jaxreg.direct.spectrum import Spectrum
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Settings, Sizes
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
-from jaxreg.solvers.spectrum import Spectrum
 
 
 class ComponentModel(LeastSquaresModel):

@@ -15,13 +15,13 @@ from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Design
 from jaxreg.data.training import at_rows
+from jaxreg.direct.triangular import inverse_root
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Settings, Sizes, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ols import OLSFit
 from jaxreg.results.uncertain import covariance_fields
-from jaxreg.solvers.triangular import inverse_root
 
 
 class OLS(LeastSquaresModel):

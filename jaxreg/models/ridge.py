@@ -8,6 +8,7 @@ from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
+from jaxreg.direct.spectrum import Spectrum
 from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.linear import Coefficients
@@ -18,7 +19,6 @@ from jaxreg.penalties.net import Net
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.low_precision import LowPrecisionDesign
-from jaxreg.solvers.spectrum import Spectrum
 
 _MANY_TARGETS = 8
 _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix

@@ -15,6 +15,8 @@ from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Design
 from jaxreg.data.training import at_rows
+from jaxreg.direct.held_out import HeldOutDirections
+from jaxreg.direct.spectrum import Spectrum
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedProblem, Prepared
 from jaxreg.models.problem import Brief, Settings, lanes
@@ -22,8 +24,6 @@ from jaxreg.results.fit import Fit
 from jaxreg.results.ridge import Hat, RidgeFit
 from jaxreg.solvers.continuation import solved_at
 from jaxreg.solvers.datafit import Point
-from jaxreg.solvers.held_out import HeldOutDirections
-from jaxreg.solvers.spectrum import Spectrum
 
 
 class Factorised(Node):

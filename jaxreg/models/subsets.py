@@ -13,12 +13,12 @@ from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, whitener
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Gram
+from jaxreg.direct.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
+from jaxreg.direct.greedy import Search
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Settings, Sizes
-from jaxreg.solvers.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
-from jaxreg.solvers.greedy import Search
 
 _MOST_SEARCHED = 50
 _QUICK_ENUMERATION, _MOST_ENUMERATION = 2e7, 2e10

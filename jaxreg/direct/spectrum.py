@@ -17,7 +17,7 @@ from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, safe_sqrt
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
-from jaxreg.solvers.triangular import add_rows, digits_to_spare, triangular_root
+from jaxreg.direct.triangular import add_rows, digits_to_spare, triangular_root
 
 
 class Spectrum(Node):

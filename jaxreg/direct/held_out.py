@@ -9,7 +9,7 @@ from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, safe_sqrt
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Columns
-from jaxreg.solvers.spectrum import Spectrum
+from jaxreg.direct.spectrum import Spectrum
 
 
 class HeldOutDirections(Node):
