@@ -1,11 +1,12 @@
 """Regression in pure-functional JAX: a model says what to fit, and five verbs take any model."""
 
-from jaxreg import basis, families, folds
+from jaxreg import basis, families, folds, penalties, solvers
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
 from jaxreg.data.dataset import Survival
 from jaxreg.engine.chunks import MemoryLimitError
 from jaxreg.folds import Folds
 from jaxreg.formula import design
+from jaxreg.minimization import Minimum, minimize
 from jaxreg.models.base import Model
 from jaxreg.models.bayesian import BayesianRidge
 from jaxreg.models.bridge import Bridge
@@ -51,6 +52,7 @@ __all__ = [
     "LocalRegression",
     "Loess",
     "MemoryLimitError",
+    "Minimum",
     "Model",
     "Path",
     "Penalized",
@@ -69,6 +71,9 @@ __all__ = [
     "fit",
     "folds",
     "fused_signal",
+    "minimize",
     "path",
+    "penalties",
+    "solvers",
     "tune",
 ]

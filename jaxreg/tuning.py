@@ -16,6 +16,7 @@ from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.tuned import Tuned
+from jaxreg.solvers import Solver
 from jaxreg.verbs import cross_validate, fit
 
 _MANY = 20  # an array with more free entries than this can overfit the folds
@@ -39,6 +40,7 @@ def tune(
     tol: Any = None,
     max_steps: int | None = None,
     max_memory: Any = None,
+    solver: Solver | None = None,
 ) -> Tuned:
     """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
 
@@ -58,7 +60,14 @@ def tune(
             f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate"
         )
     max_updates = whole_number(max_updates, "max_updates", 2)
-    common = {"weights": weights, "offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory}
+    common = {
+        "weights": weights,
+        "offset": offset,
+        "tol": tol,
+        "max_steps": max_steps,
+        "max_memory": max_memory,
+        "solver": solver,
+    }
     model, first = model.freed(), str(model.first)
     model = model._with(**{name: model.in_effect(name, p) for name in names})
     follows = _blocks(model, names, blocks, p)

@@ -2,7 +2,8 @@
 
 All verbs take `X (n, p)` or `(n,)`; `y (n,)`, `(n, targets)` or a `Survival`; `weights (n,)`, where 0 deletes
 a row; `offset (n,)`; `tol`, the optimality violation allowed, as a share of the gradient at the null model;
-`max_steps` of an iterative solver; and `max_memory`, in bytes or as "2GB", to work within.
+`max_steps` of an iterative solver; `solver`, one of `jr.solvers`, in place of the automatic choice; and
+`max_memory`, in bytes or as "2GB", to work within.
 """
 
 from typing import Any
@@ -17,6 +18,7 @@ from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
+from jaxreg.solvers import Solver
 
 
 def fit(
@@ -30,6 +32,7 @@ def fit(
     max_steps: int | None = None,
     init: Fit | None = None,
     max_memory: Any = None,
+    solver: Solver | None = None,
 ) -> Fit:
     """Fit `model` at its own settings, to the precision of the data. `init` is an earlier fit to start from.
 
@@ -37,7 +40,7 @@ def fit(
     >>> fit.coef.round(1)[:4].tolist()
     [1.9, -0.9, 0.4, 0.0]
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, init=init)
+    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, init=init)
     result = execute(call, run.fit)
     require(call, result.status, "the fit")
     return result
@@ -54,13 +57,14 @@ def path(
     tol: Any = None,
     max_steps: int | None = None,
     max_memory: Any = None,
+    solver: Solver | None = None,
 ) -> Path:
     """Fit `model` at each point of `grid`: values of its first setting, a count, or a dict of either by name.
 
     >>> jr.path(jr.Lasso(), X, y, grid=[3.0, 1.5, 0.1]).df.tolist()
     [0.0, 1.0, 3.0]
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid)
+    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, grid=grid)
     result = execute_sweep(call, run.path)
     warn(call, result.status, "points")
     return result
@@ -81,6 +85,7 @@ def cross_validate(
     tol: Any = None,
     max_steps: int | None = None,
     max_memory: Any = None,
+    solver: Solver | None = None,
 ) -> CrossValidation:
     """Score every point of `grid` on held-out rows, and refit the two chosen ones on all rows.
 
@@ -93,7 +98,7 @@ def cross_validate(
     ((100, 200), [2.0, -1.0])
     """
     validation = Validation(folds, key, loss, keep)
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, grid=grid, validation=validation)
+    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, grid=grid, validation=validation)
     cv = execute_sweep(call, run.cross_validate)
     if not call.boundary.traced:
         if not call.form.targets and cv.status.all():
@@ -116,6 +121,7 @@ def cv_loss(
     tol: Any = None,
     max_steps: int | None = None,
     max_memory: Any = None,
+    solver: Solver | None = None,
 ) -> Array:
     """The mean held-out loss at the model's own settings: one number, differentiable in them and in the data.
 
@@ -123,7 +129,9 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, validation=Validation(folds, key, loss))
+    call = intake(
+        model, X, y, weights, offset, tol, max_steps, max_memory, solver, validation=Validation(folds, key, loss)
+    )
     value, status = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

@@ -55,3 +55,19 @@ def refit_losses(fit_rows, X, y, labels):
 
 def slope(function, at, step=1e-5):
     return (function(at + step) - function(at - step)) / (2 * step)
+
+
+def spectra(n=120, p=50, seed=0):
+    """Smooth curves on a shared baseline, whose correlation matrix has a condition number near 1e9."""
+    rng = np.random.default_rng(seed)
+    peaks = np.exp(-(((np.linspace(0, 1, p) - rng.uniform(size=(10, 1))) / rng.uniform(0.05, 0.3, (10, 1))) ** 2))
+    X = (rng.normal(size=(n, 10)) * 0.6 ** np.arange(10)) @ peaks + 3 * rng.normal(size=(n, 1))
+    X += 1e-3 * rng.normal(size=(n, p))
+    signal = X[:, p // 5] - 2 * X[:, p // 4] + X[:, p // 3]
+    return X, signal / signal.std() + 0.05 * rng.normal(size=n)
+
+
+def within_sweep_tolerance(path, X, y, l1_ratio=1.0):
+    X, y, lam = (np.asarray(a, float) for a in (X, y, path.grid))
+    tolerance = np.minimum(1e-4 * lam[0] * l1_ratio, 1e-2 * lam)
+    return net_violation(path, X, y, lam[:, None], l1_ratio) <= tolerance

@@ -9,9 +9,19 @@ import jaxreg
 PACKAGE = Path(jaxreg.__file__).parent
 LAYERS = [
     "core", "extras", "data", "families", "penalties", "folds", "basis", "solvers", "direct", "smoothing",
-    "results", "models", "engine", "verbs", "tuning", "simulation", "formula", "plot", "sklearn", "__init__",
+    "results", "models", "engine", "verbs", "minimization", "tuning", "simulation", "formula", "plot", "sklearn",
+    "__init__",
 ]  # fmt: skip
-SHARED_BY_MODELS = {"base", "problem", "linear", "penalised", "spectral", "least_squares", "smoother"}
+SHARED_BY_MODELS = {
+    "base",
+    "problem",
+    "linear",
+    "penalised",
+    "penalised_problem",
+    "spectral",
+    "least_squares",
+    "smoother",
+}
 
 
 def imports():

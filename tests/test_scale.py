@@ -62,10 +62,14 @@ def test_ridge_on_a_large_sparse_matrix_solves_the_normal_equations():
         path.select("gcv")
 
 
-@pytest.mark.parametrize("model", [jr.Lasso(), jr.Ridge()], ids=["lasso", "ridge"])
-def test_later_rows_leave_earlier_windows_exactly_as_they_were(model):
-    X, y = (a.astype(np.float32) for a in problem(600, 60))
-    wild = np.where(np.arange(600) < 300, 1, 1e3).astype(np.float32)
+@pytest.mark.parametrize(
+    "model, dtype, growth",
+    [(jr.Lasso(), np.float64, 1e3), (jr.Lasso(), np.float32, 10), (jr.Ridge(), np.float32, 1e3)],
+    ids=["lasso", "float32 lasso", "ridge"],
+)
+def test_later_rows_leave_earlier_windows_exactly_as_they_were(model, dtype, growth):
+    X, y = (a.astype(dtype) for a in problem(600, 60))
+    wild = np.where(np.arange(600) < 300, 1, growth).astype(dtype)
     options = {"grid": [0.3, 0.1, 0.03], "folds": jr.folds.walk_forward(np.arange(600), 5, gap=3)}
     before, after = (jr.cross_validate(model, X * scale[:, None], y * scale, **options) for scale in (wild**0, wild))
     assert (before.fold_loss[:2] == after.fold_loss[:2]).all() and (before.fold_loss[2:] < after.fold_loss[2:]).all()

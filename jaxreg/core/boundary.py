@@ -76,7 +76,8 @@ class Boundary(NamedTuple):
         return np.asarray(value, self.dtype)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(self.dtype == np.float64) if self.on_host else contextlib.nullcontext()
+        double = self.dtype == np.float64
+        return jax.enable_x64(double) if self.on_host or (double and not self.traced) else contextlib.nullcontext()
 
     def run(self, function: Callable[..., Any], *arguments: Any, solver: bool = False) -> Any:
         """Call `function` compiled. It must be hashable, and the same object from call to call."""

@@ -29,7 +29,8 @@ class Status(enum.IntEnum):
     OVERFLOW = 3
     UNBOUNDED = 4
     UNREACHABLE = 5
-    BAD_INPUT = 6
+    IMPRECISE = 6
+    BAD_INPUT = 7
 
 
 REASONS = {
@@ -41,6 +42,7 @@ REASONS = {
         "penalty separate them; raise lam, or stratify the folds"
     ),
     Status.UNREACHABLE: "the training rows cannot support this setting; ask for a simpler model",
+    Status.IMPRECISE: "float32 cannot reach the tolerance on columns this ill-conditioned; use float64, or raise tol",
     Status.BAD_INPUT: "y is NaN throughout",
 }
 

@@ -35,6 +35,14 @@ def if_any(needed: Array, thorough: Callable[[], Tree], quick: Callable[[], Tree
     return lax.cond(batch_max(needed), thorough, quick)
 
 
+def update_if(needed: Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """As `if_any`, for a large state: a loop of one turn or none leaves it in place, where a branch would copy it.
+
+    The compiler moves work out of a loop unless it depends on the state, so the costly part of `update` must.
+    """
+    return lax.fori_loop(0, batch_max(needed).astype(np.int32), lambda _, state: update(state), state)
+
+
 def even_size(length: int, limit: int) -> int:
     """The size, at most `limit`, that cuts `length` into the fewest chunks with the least padding."""
     return -(-length // -(-length // max(limit, 1)))

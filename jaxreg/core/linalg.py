@@ -1,6 +1,7 @@
 """Matrix products at full precision, and arithmetic whose derivative survives a zero."""
 
-from collections.abc import Sequence
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,19 @@ for_cpu_alone = jax.make_user_context(False)
 def contract(subscripts: str, *operands: Array) -> Array:
     """The only matrix product: float32 would otherwise run as TF32 on a GPU and bfloat16 on a TPU."""
     return jnp.einsum(subscripts, *operands, precision="default" if for_cpu_alone.value else "highest")
+
+
+def unfused(values: Array) -> Array:
+    """The same values. The CPU compiler would otherwise merge a product with its neighbours, at half the speed."""
+    return jnp.where(jnp.isnan(values), jnp.nan, values)
+
+
+def times_rows(matrices: Array, vectors: Array) -> Array:
+    """`matrices (..., m, n)` times each row of `vectors (..., b, n)`, as `(..., b, m)`.
+
+    The barrier keeps the large operand on the left. On the right, a CPU would transpose all of it for each product.
+    """
+    return lax.optimization_barrier(contract("...mn,...bn->...mb", matrices, vectors)).swapaxes(-1, -2)
 
 
 def gram(rows: Array) -> Array:
@@ -43,12 +57,6 @@ def running_sum(values: Array, reverse: bool = False) -> Array:
     return (within + before[..., None]).reshape(*values.shape[:-1], -1)[..., :n]
 
 
-def take_in_lanes(values: Array, positions: Array) -> Array:
-    """Entries of the last axis. A plain gather would put the lanes innermost, which later steps would pay to undo."""
-    positions = jnp.broadcast_to(positions, (*values.shape[:-1], len(positions)))
-    return jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
-
-
 def inner(a: Array, b: Array) -> Array:
     """Inner product along the last axis, which is kept."""
     return (a * b).sum(-1, keepdims=True)
@@ -57,17 +65,6 @@ def inner(a: Array, b: Array) -> Array:
 def largest(a: Array) -> Array:
     """Largest magnitude along the last axis, which is kept."""
     return jnp.abs(a).max(-1, keepdims=True)
-
-
-def totals(sums: Sequence[Array], peaks: Sequence[Array] = ()) -> list[Array]:
-    """Sums, then maxima, along the last axis, which is kept: one kernel to compile, and one pass to run."""
-    terms = list(jnp.broadcast_arrays(*sums, *peaks))
-
-    def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        return [x + y if i < len(sums) else lax.max(x, y) for i, (x, y) in enumerate(zip(a, b))]
-
-    reduced = lax.reduce(terms, [np.zeros((), term.dtype) for term in terms], combine, (terms[0].ndim - 1,))
-    return [total[..., None] for total in reduced]
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -83,6 +80,13 @@ def safe_sqrt(a: Array) -> Array:
 def log_spaced(start: Array, end: Array, count: int) -> Array:
     """`count` values from exactly `start`, in equal ratios. Arrays of ends must have a last axis of 1."""
     return start * (end / start) ** jnp.linspace(0, 1, count, dtype=start.dtype)
+
+
+def scrambled(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Fixed numbers between -1 and 1 that look random, from an integer hash that is quick to compile."""
+    position = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) * jnp.uint32(2654435761)
+    mixed = (position ^ (position >> 15)) * jnp.uint32(2246822519)
+    return (mixed >> 8).astype(dtype) / 2**23 - 1
 
 
 def inverse_order(order: Array) -> Array:

@@ -59,6 +59,14 @@ def index(tree: Tree, where: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[where], tree)
 
 
+def cast_to(tree: Tree, dtype: Any) -> Tree:
+    """With every float array in `dtype`."""
+    return jax.tree.map(
+        lambda a: a.astype(dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) and hasattr(a, "astype") else a,
+        tree,
+    )
+
+
 def join(tree: Tree, length: int) -> Tree:
     """Merge the two leading axes of chunked results, and drop the padding after `length`."""
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])[:length], tree)

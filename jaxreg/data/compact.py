@@ -58,5 +58,5 @@ class Compact(Matrix):
     def bad_cells(self, locate: bool) -> Array:
         return jnp.array(False)
 
-    def for_steps(self, scale: Array, single: bool) -> Scaled:
-        return Scaled(self._with(wide_type=np.dtype(np.float32)) if single else self, scale)
+    def single_precision(self, scale: Array) -> Scaled:
+        return Scaled(self._with(wide_type=np.dtype(np.float32)), scale)

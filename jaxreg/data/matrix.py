@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.linalg import contract
+from jaxreg.core.linalg import contract, times_rows, unfused
 from jaxreg.core.tree import Array, Node, static
 
 
@@ -54,26 +54,56 @@ class Matrix(Node):
             return ~jnp.isfinite(self.values)
         return ~jnp.isfinite(self.times(jnp.full(self.shape[1], 2.0**-30, self.dtype)))
 
-    def for_steps(self, scale: Array, single: bool) -> "Scaled":
-        """`X * scale` for a solver's steps. If `single`, float32 will do, and there will be many steps."""
-        if not single:
-            return Scaled(self, scale)
-        return Scaled(Transposed(lax.optimization_barrier((self.values * scale).astype(np.float32).T)), None)
+    def single_precision(self, scale: Array) -> "Scaled":
+        """`X * scale` in float32, laid out for the many products of a solver."""
+        values = lax.optimization_barrier((self.values * scale).astype(np.float32).T)
+        return Scaled(Transposed(values), jnp.ones_like(scale))
+
+    def take_for_each_set(self, columns: Array) -> "Stacked":
+        """Each training set's own `columns (K, m)`."""
+        return Stacked(self.values.at[:, columns].get(mode="promise_in_bounds").transpose(1, 2, 0))
+
+    def columns_of_set(self, position: Array) -> Array:
+        """The columns that one training set uses, `(p, n)`."""
+        return self.values.T
 
 
 class Transposed(Matrix):
-    """Held as `(p, n)`, so that each column is in one piece. It serves `take` and the two products."""
+    """Held as `(p, n)`, so that each column is in one piece. It serves solvers alone."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[-1], self.values.shape[-2]
 
     def take(self, columns: Array) -> Matrix:
         return Transposed(self.values.at[columns].get(mode="promise_in_bounds"))
+
+    def take_for_each_set(self, columns: Array) -> "Stacked":
+        return Stacked(self.take(columns).values)
+
+    def columns_of_set(self, position: Array) -> Array:
+        return self.values
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
         return contract("...p,pn->...n", coef, self.values)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
-        product = contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values)
+        product = contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values**power)
         return product.reshape(*residual.shape[:-1], -1)
+
+
+class Stacked(Transposed):
+    """Held as `(K, p, n)`: each training set has columns of its own."""
+
+    def columns_of_set(self, position: Array) -> Array:
+        return self.values[position]
+
+    def times(self, coef: Array, rows: Array | None = None) -> Array:
+        return contract("...kbp,kpn->...kbn", coef, self.values)
+
+    def transposed_times(self, residual: Array, power: int = 1) -> Array:
+        return times_rows(self.values**power, residual)
 
 
 class RowSharded(Matrix):
@@ -96,15 +126,11 @@ class Scaled(Node):
     """A matrix times a scale for each column. Products run in the matrix's precision and come back in the caller's."""
 
     matrix: Any
-    scale: Array | None
-
-    def take(self, columns: Array) -> "Scaled":
-        return Scaled(self.matrix.take(columns), None if self.scale is None else self.scale[columns])
+    scale: Array  # (p,), or (K, 1, p) for each training set's own
 
     def times(self, coef: Array) -> Array:
-        scaled = coef if self.scale is None else coef * self.scale
-        return self.matrix.times(scaled.astype(self.matrix.dtype)).astype(coef.dtype)
+        return unfused(self.matrix.times(unfused((coef * self.scale).astype(self.matrix.dtype)))).astype(coef.dtype)
 
-    def transposed_times(self, residual: Array) -> Array:
-        product = self.matrix.transposed_times(residual.astype(self.matrix.dtype)).astype(residual.dtype)
-        return product if self.scale is None else product * self.scale
+    def transposed_times(self, residual: Array, power: int = 1) -> Array:
+        product = unfused(self.matrix.transposed_times(unfused(residual.astype(self.matrix.dtype)), power))
+        return product.astype(residual.dtype) * (self.scale**power).astype(residual.dtype)

@@ -1,31 +1,22 @@
-"""A SciPy sparse matrix, as equal pieces of its columns: fixed shapes, however uneven the columns are."""
+"""A SciPy sparse matrix, held by rows and by columns, so that both of its products only gather."""
 
-import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.boundary import aligned_empty
-from jaxreg.core.tree import Array, static
+from jaxreg.core.csr import CSR, sparse_product
+from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
 
-# Entries in one batch. A scatter holds a term for each entry and lane; a gather sums them as it goes.
-_SMALL_BATCH, _LARGE_BATCH = 1 << 14, 1 << 18
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_SIZES_PER_DOUBLING = 32  # entries are padded to one of these sizes, so that like matrices share one program
 
 
 class Sparse(Matrix):
-    """`values` and `positions` are `(pieces, width)`, padded with zeros. A choice of columns shares them."""
-
-    positions: Array
-    first: Array  # (p,), each column's first piece
-    counts: Array  # (p,), of its pieces
-    owner: Array | None  # (pieces,), each piece's column; None for a choice of columns
-    n: int = static()
+    values: CSR  # by rows
+    transposed: CSR
 
     is_dense = False
     is_sparse = True
@@ -37,98 +28,55 @@ class Sparse(Matrix):
         if not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
-        (n, p), entries = matrix.shape, np.diff(matrix.indptr)
-        data, origin = _shifted(matrix, live, typical, entries == n)
-        width = int(np.clip(2 ** np.floor(np.log2(max(matrix.nnz / p / 8, 1))), 2, 16))
-        counts = (-(-entries // width)).astype(np.int32)
-        ends = np.cumsum(counts, dtype=np.int32)
-        used = int(ends[-1])
-        grain = max(_SMALL_BATCH // width, 1 << max(used.bit_length() - 6, 0))  # like matrices share one program
-        total = max(-(-used // grain), 1) * grain
-
-        filled = np.zeros((total, width), bool)
-        filled[:used] = True
-        filled[ends[counts > 0] - 1] = np.arange(width) <= (entries[counts > 0, None] - 1) % width
-        values, positions = aligned_empty((total, width), dtype), aligned_empty((total, width), np.int32)
-        values[...], positions[...] = 0, 0
-        values[filled], positions[filled] = data, matrix.indices
-        owner = aligned_empty((total,), np.int32)
-        owner[:used], owner[used:] = np.repeat(np.arange(p, dtype=np.int32), counts), 0
-        return cls(values, positions, ends - counts, counts, owner, n), origin
+        data, origin = _shifted(matrix, live, typical, np.diff(matrix.indptr) == matrix.shape[0])
+        by_columns = type(matrix)((data.astype(dtype, copy=False), matrix.indices, matrix.indptr), matrix.shape)
+        return cls(_padded(by_columns.tocsr()), _padded(by_columns)), origin
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.n, len(self.counts)
+        return self.values.n_rows, self.transposed.n_rows
 
-    def take(self, columns: Array) -> Self:
-        return self._with(first=self.first[columns], counts=self.counts[columns], owner=None)
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.data.dtype
 
-    def restricted(self, wanted: Array) -> Self:
-        """With zeros in place of all but the `wanted` columns, a mask `(p,)`. Products skip them."""
-        return self._with(counts=self.counts * wanted, owner=None)
-
-    def _over_pieces(self, add: Callable[[Array, Array, Array, Array], Array], total: Array, entries: int) -> Array:
-        """Fold `add(total, values, positions, columns)` over batches of pieces, of at most so many `entries`."""
-        length, width = self.values.shape
-        if self.owner is not None:
-            batch, whole = math.gcd(length, entries // width), (self.values, self.positions, self.owner)
-
-            def add_run(turn: Array, total: Array) -> Array:
-                return add(total, *(lax.dynamic_slice_in_dim(part, turn * batch, batch) for part in whole))
-
-            return lax.fori_loop(0, length // batch, add_run, total)
-
-        batch, ends = _SMALL_BATCH // width, jnp.cumsum(self.counts, dtype=np.int32)
-        skipped = self.first - (ends - self.counts)
-
-        def add_chosen(turn: Array, total: Array) -> Array:
-            place = turn * batch + jnp.arange(batch, dtype=np.int32)
-            columns = jnp.minimum(jnp.searchsorted(ends, place, side="right"), len(ends) - 1)
-            pieces = jnp.where(place < ends[-1], place + skipped[columns], 0)
-            values = jnp.where(place[:, None] < ends[-1], self.values[pieces], 0)
-            return add(total, values, self.positions[pieces], columns)
-
-        return lax.fori_loop(np.int32(0), -(-ends[-1] // batch), add_chosen, total)
+    def take(self, columns: Array, wanted: Array = True, capacity: int | None = None) -> Self:
+        """Some columns, of which only the `wanted` keep their entries. `capacity` bounds the number of those."""
+        by_rows = self.values.take_columns(columns, wanted, self.shape[1], capacity)
+        return type(self)(by_rows, self.transposed.take_rows(columns, wanted, capacity))
 
     def rows(self, rows: Array | None) -> Array:
-        count = self.n if rows is None else len(rows)
-        slot = jnp.arange(count)
-        slot = slot if rows is None else jnp.full(self.n, count).at[rows].set(slot, mode="drop")
+        if rows is None:
+            return self.transposed.dense(self.shape[0]).T
+        return self.values.take_rows(jnp.minimum(rows, self.shape[0] - 1), rows < self.shape[0]).dense(self.shape[1])
 
-        def add(total: Array, values: Array, positions: Array, columns: Array) -> Array:
-            return total.at[slot[positions], columns[:, None]].add(values, mode="drop")
-
-        return self._over_pieces(add, jnp.zeros((count, self.shape[1]), self.dtype), _SMALL_BATCH)
+    def column(self, j: Array) -> Array:
+        return self.times((jnp.arange(self.shape[1]) == j).astype(self.dtype))
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
-        lanes = coef.reshape(-1, self.shape[1]).T
-
-        def add(total: Array, values: Array, positions: Array, columns: Array) -> Array:
-            return total.at[positions].add(values[..., None] * lanes[columns][:, None], **_IN_BOUNDS)
-
-        product = self._over_pieces(add, jnp.zeros((self.n, lanes.shape[1]), self.dtype), _SMALL_BATCH)
-        return at_rows(product.T.reshape(*coef.shape[:-1], -1), rows)
+        return at_rows(sparse_product(self.values, self.transposed, coef), rows)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
-        lanes = residual.reshape(-1, self.n).T
-
-        def add(total: Array, values: Array, positions: Array, columns: Array) -> Array:
-            # Written out, the sum is three times as fast as a reduction.
-            terms = (
-                values[:, k, None] ** power * lanes.at[positions[:, k]].get(**_IN_BOUNDS)
-                for k in range(values.shape[1])
-            )
-            return total.at[columns].add(sum(terms), **_IN_BOUNDS)
-
-        product = self._over_pieces(add, jnp.zeros((self.shape[1], lanes.shape[1]), self.dtype), _LARGE_BATCH)
-        return product.T.reshape(*residual.shape[:-1], -1)
+        forward, backward = (part._with(data=part.data**power) for part in (self.transposed, self.values))
+        return sparse_product(forward, backward, residual)
 
     def bad_cells(self, locate: bool) -> Array:
         """By row alone, since cells would make it dense."""
         return super().bad_cells(False)
 
-    def for_steps(self, scale: Array, single: bool) -> Scaled:
-        return Scaled(self, scale)
+    def single_precision(self, scale: Array) -> Scaled:
+        by_rows = self.values._with(data=(self.values.data * scale[self.values.indices]).astype(np.float32))
+        data = self.transposed.data * scale[self.transposed.row_of_entries()]
+        return Scaled(type(self)(by_rows, self.transposed._with(data=data.astype(np.float32))), jnp.ones_like(scale))
+
+
+def _padded(matrix: Any) -> CSR:
+    grain = max(2 ** int(matrix.nnz).bit_length() // (2 * _SIZES_PER_DOUBLING), 1)
+    length = (matrix.nnz // grain + 1) * grain
+    data, indices = aligned_empty((length,), matrix.dtype), aligned_empty((length,), np.int32)
+    data[: matrix.nnz], indices[: matrix.nnz] = matrix.data, matrix.indices
+    data[matrix.nnz :], indices[matrix.nnz :] = 0, 0
+    return CSR(data, indices, matrix.indptr.astype(np.int32))
 
 
 def _shifted(matrix: Any, live: Array, typical: Array, full: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jaxreg.core.flow import batch_max as any_lane
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.columns import Gram
-from jaxreg.solvers.active_basis import ActiveBasis
+from jaxreg.direct.active_basis import ActiveBasis
 
 
 class Search(Node):

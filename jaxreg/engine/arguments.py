@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxreg.core.boundary import Boundary, is_traced, namespace
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Tree
 from jaxreg.data.convert import as_array, as_labels, as_matrix, is_numeric, per_row, whole_number
 from jaxreg.data.dataset import Survival
 from jaxreg.engine.grid import Grid
@@ -14,6 +14,7 @@ from jaxreg.families import Binomial, Cox
 from jaxreg.models.base import Model
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS, PRECISE_BELOW, Accuracy
+from jaxreg.solvers.base import Solver
 
 _KEEPABLE = ("path", "predictions")
 
@@ -91,12 +92,16 @@ def checked_start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array |
     return start
 
 
-def cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) -> Model:
+def cast_floats(tree: Tree, boundary: Boundary) -> Tree:
     def cast_float(leaf: Any) -> Any:
         if isinstance(leaf, int | float) or (hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)):
             return boundary.cast(leaf)
         return leaf
 
+    return jax.tree.map(cast_float, tree)
+
+
+def cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) -> Model:
     settings = {}
     for name, within in model.ranges().items():
         if not within.fixed and (value := getattr(model, name)) is not None:
@@ -106,7 +111,7 @@ def cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) ->
                     f"{name} must be one number{', or one for each target' * bool(targets)}; got shape "
                     f"{settings[name].shape}. To try several values, pass them as grid= to path or cross_validate"
                 )
-    return jax.tree.map(cast_float, model._with(**settings))
+    return cast_floats(model._with(**settings), boundary)
 
 
 def checked_keep(keep: Any, many_targets: bool) -> tuple[str, ...]:
@@ -118,6 +123,12 @@ def checked_keep(keep: Any, many_targets: bool) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
+def checked_solver(solver: Any) -> Solver | None:
+    if not isinstance(solver, Solver | None):
+        raise TypeError(f"solver must be one of jr.solvers, such as jr.solvers.FISTA(); got {solver!r}")
+    return solver
+
+
 def checked_accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Boundary) -> Accuracy:
     max_steps = DEFAULT_MAX_STEPS if max_steps is None else whole_number(max_steps, "max_steps", 1)
     if tol is not None and as_array(tol, "tol").ndim:
@@ -127,4 +138,4 @@ def checked_accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Bou
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
     steps = np.int32(min(max_steps, 2**30))
-    return Accuracy(None if tol is None else boundary.cast(tol), steps, np.False_, precise, relaxed=not precise)
+    return Accuracy(None if tol is None else boundary.cast(tol), steps, precise)

@@ -11,14 +11,37 @@ import numpy as np
 from jaxreg.core import progress
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
 from jaxreg.core.tree import Array
+from jaxreg.engine.arguments import cast_floats
 from jaxreg.engine.intake import Call
+from jaxreg.engine.targets import put_back_common, set_aside_common
 from jaxreg.results.fit import map_fits
 from jaxreg.results.path import Path
-from jaxreg.solvers.accuracy import FIRST_TRY_STEPS
+
+_SINGLE_PRECISION_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
 
 
 def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
-    """The result of `compiled(job)`, with each fit in it told what it came from."""
+    """The result of `compiled(job)`. A plain call that float32 cannot solve is finished in float64."""
+    result = _run(call, compiled, *more)
+    if call.boundary.traced or call.boundary.dtype == np.float64 or not call.given.iterates(call.job.plan.sizes):
+        return result
+    statuses = [leaf for leaf in jax.tree.leaves(result) if getattr(leaf, "dtype", None) == np.int8]
+    if not any(np.isin(status, _SINGLE_PRECISION_FAILURES).any() for status in statuses):
+        return result
+    with jax.enable_x64(True):
+        double = call.again(call.given, double=True)
+        finished = _run(double, compiled, *cast_floats(more, double.boundary))
+    if call.boundary.on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
+        return finished
+    # JAX arrays follow the caller's setting. The origins are those of the first run, which holds them in two parts.
+    with jax.enable_x64(True):
+        own, common = set_aside_common(result)
+        narrowed = jax.tree.map(lambda new, old: new.astype(old.dtype), set_aside_common(finished)[0], own)
+    return put_back_common(narrowed, common)
+
+
+def _run(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
+    """With each fit in the result told what it came from."""
     job, boundary, plan = call.job, call.boundary, call.job.plan
     run = partial(boundary.run, compiled, job, *more, solver=True)
     result, flagged = progress.run_watched(run, plan.chunking.pieces(plan.sizes)) if plan.watched else run()
@@ -33,25 +56,13 @@ def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
 
 
 def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
-    """A plain sweep that first-order steps cannot finish soon is run again with Newton steps, which compile slowly."""
-    accuracy = call.job.accuracy
-    if call.boundary.traced or accuracy.precise or not call.given.iterates(call.job.plan.sizes):
-        return _trimmed(call, execute(call, compiled))
-
-    def attempt(**changes: Any) -> Any:
-        return execute(call._replace(job=call.job._with(accuracy=accuracy._with(**changes))), compiled)
-
-    result = attempt(max_steps=np.minimum(accuracy.max_steps, np.int32(FIRST_TRY_STEPS)), gives_up=np.True_)
-    parts = [result] if isinstance(result, Path) else [result, result.best, result.best_1se]
-    return attempt(precise=True) if any((part.status == Status.OUT_OF_STEPS.value).any() for part in parts) else result
-
-
-def _trimmed(call: Call, result: Any) -> Any:
-    """Without the repeats that pad a default grid of unknown length, if the values are known."""
-    grid = call.job.grid
+    """As `execute`. Where values are known, a default grid of unknown length comes back whole and without padding."""
+    result, grid = execute(call, compiled), call.job.grid
     if call.boundary.traced or not (call.given.ragged and grid and grid.counted and not grid.named):
         return result
     length = int(np.argmax(np.asarray(result.grid) == result.grid[-1])) + 1
+    if length == grid.size and result.grid[-1] == 0 and (longer := call.given.with_longer_grid()):
+        return execute_sweep(call.again(longer, grid=None), compiled)
     return result[:length] if isinstance(result, Path) else result.up_to(length)
 
 

@@ -1,5 +1,7 @@
 """Turn a verb's arguments into a job."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,15 @@ from jaxreg.data import frames
 from jaxreg.data.centring import Staged, is_compact
 from jaxreg.data.convert import data_type, is_sparse
 from jaxreg.engine import chunks
-from jaxreg.engine.arguments import Rows, cast_settings, check_model, checked_accuracy, checked_keep, checked_start
+from jaxreg.engine.arguments import (
+    Rows,
+    cast_settings,
+    check_model,
+    checked_accuracy,
+    checked_keep,
+    checked_solver,
+    checked_start,
+)
 from jaxreg.engine.grid import Grid
 from jaxreg.engine.job import Job, Plan
 from jaxreg.engine.scores import find_score
@@ -39,6 +49,7 @@ class Call(NamedTuple):
     boundary: Boundary
     given: Model  # the model as results report it
     form: Form
+    again: Callable[..., "Call"]  # the same call for a given model, in float64 if `double=True`
 
 
 def intake(
@@ -50,10 +61,12 @@ def intake(
     tol: Any,
     max_steps: Any,
     max_memory: Any,
+    solver: Any,
     *,
     grid: Any = NOT_SWEPT,
     validation: Validation | None = None,
     init: Fit | None = None,
+    double: bool = False,
 ) -> Call:
     check_model(model)
     rows, classes = Rows.of(model, X, y, weights, offset)
@@ -61,7 +74,9 @@ def intake(
     frames.check_aligned(X, y=y, weights=weights, offset=offset, folds=folds)
     start = checked_start(init, p, target_axis)
     types = data_type(X, rows.X) + (data_type(y, rows.y) if rows.event is None else [])
-    boundary = Boundary.of(types, (model, rows, tol, start, _arrays_in(grid, validation)))
+    boundary = Boundary.of(
+        [np.dtype(np.float64)] if double else types, (model, rows, tol, start, _arrays_in(grid, validation))
+    )
 
     model = cast_settings(model.freed(), boundary, target_axis)
     sweep = None if grid is NOT_SWEPT else Grid.of(grid, model, n, p, boundary)
@@ -81,7 +96,14 @@ def intake(
             raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {folds}")
         if splits.train.dtype != bool or splits.test.dtype != bool:
             splits = splits._with(train=boundary.cast(splits.train), test=boundary.cast(splits.test))
-    plan = _chunked(_plan(rows, cut, splits, sweep, validation, boundary), model, splits, max_memory, boundary)
+    accuracy, plan = (
+        checked_accuracy(tol, max_steps, sweep, boundary),
+        _plan(rows, cut, splits, sweep, validation, boundary),
+    )
+    plan = plan._replace(sizes=plan.sizes._replace(precise=accuracy.precise, solver=checked_solver(solver)))
+    if solver is not None and not model.iterates(plan.sizes):
+        raise ValueError(f"{type(model).__name__} is fitted by a direct method here, so leave solver out")
+    plan = _chunked(plan, model, splits, max_memory, boundary)
 
     def cast(values: Array | None) -> Array | None:
         return None if values is None else boundary.cast(values)
@@ -95,12 +117,14 @@ def intake(
         offset=cast(rows.offset),
         splits=splits,
         grid=sweep,
-        accuracy=checked_accuracy(tol, max_steps, sweep, boundary),
+        accuracy=accuracy,
         start=cast(start),
         plan=plan,
     )
     form = Form(False, bool(target_axis), offset is not None, frames.column_names(X), classes)
-    return Call(job, boundary, given, form)
+    arguments = dict(X=X, y=y, weights=weights, offset=offset, tol=tol, max_steps=max_steps, max_memory=max_memory)
+    again = partial(intake, **arguments, solver=solver, grid=grid, validation=validation, init=init)
+    return Call(job, boundary, given, form, again)
 
 
 def _arrays_in(grid: Any, validation: Validation | None) -> list[Any]:

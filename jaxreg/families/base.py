@@ -1,13 +1,13 @@
 """What a solver needs to know about a loss."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import inner
+from jaxreg.core.linalg import contract, inner
 from jaxreg.core.tree import Array, Node
 
 
@@ -18,6 +18,15 @@ class Curvature(Node):
 
     def __call__(self, direction: Array) -> Array:
         return self.diagonal * direction
+
+    def of_lanes(self, lanes: Any) -> Self:
+        """For an index into the axes of training sets and settings."""
+        return self._with(diagonal=self.diagonal[lanes])
+
+    def gram(self, columns: Array) -> Array:
+        """The Hessian in the coefficients of `columns (m, n)`, for one training set."""
+        weighted = columns * jnp.sqrt(jnp.maximum(self.diagonal, 0))
+        return contract("in,jn->ij", weighted, weighted)
 
 
 class Family(Node):
@@ -68,6 +77,10 @@ class Family(Node):
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         """The first two derivatives of `loss`."""
         return jax.jvp(jax.grad(lambda eta: self.loss(y, eta).sum()), (eta,), (jnp.ones_like(eta),))
+
+    def curvature_bound(self, y: Any, eta: Array) -> Array:
+        """Curvature for each row, of which a damped Newton step adds a share to the true one."""
+        return jnp.ones((), eta.dtype)
 
     def log_likelihood(self, y: Any, deviance: Array, weights: Array, count: Array) -> Array:
         """Where y has units, its scale is unknown and is estimated, as for least squares."""

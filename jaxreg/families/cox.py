@@ -1,14 +1,16 @@
 """Cox's partial likelihood, as cumulative sums over rows in order of falling time."""
 
 from collections.abc import Iterator
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.flow import if_any
-from jaxreg.core.linalg import divide, inner, inverse_order, running_sum, take_in_lanes
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.lanes import take_columns
+from jaxreg.core.linalg import contract, divide, inner, inverse_order, running_sum
+from jaxreg.core.tree import Array, Node, index, static
 from jaxreg.data.dataset import Survival
 from jaxreg.families.base import Curvature, Family
 
@@ -34,23 +36,23 @@ class RiskSets(Node):
         return cls(order, inverse_order(order), time, event, first, last, ((first != last) & (event > 0)).any())
 
     def sort(self, values: Array) -> Array:
-        return take_in_lanes(values, self.order)
+        return take_columns(values, self.order)
 
     def unsort(self, values: Array) -> Array:
-        return take_in_lanes(values, self.rank)
+        return take_columns(values, self.rank)
 
     def tied_sum(self, values: Array) -> Array:
-        return take_in_lanes(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
+        return take_columns(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
 
     def at_risk(self, values: Array, removed: Array | None) -> Array:
         """Sum over each event's risk set, less the share `removed` of its tied events."""
         running = running_sum(values)
 
         def with_ties() -> Array:
-            through = take_in_lanes(running, self.last)
+            through = take_columns(running, self.last)
             if removed is None:
                 return through
-            return through - removed * (through - take_in_lanes(running - values, self.first))
+            return through - removed * (through - take_columns(running - values, self.first))
 
         return if_any(self.tied, with_ties, lambda: running)
 
@@ -59,7 +61,7 @@ class RiskSets(Node):
         ahead = running_sum(values, reverse=True)
 
         def with_ties() -> Array:
-            return take_in_lanes(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
+            return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
 
         return if_any(self.tied, with_ties, lambda: ahead)
 
@@ -77,6 +79,15 @@ class CoxCurvature(Curvature):
         average = self.sets.at_risk(self.risk * self.sets.sort(direction), self.removed) * self.inverse_total
         shared = self.risk * self.sets.exposure(self.deaths * self.inverse_total * average, self.removed)
         return self.diagonal * direction - self.sets.unsort(shared)
+
+    def of_lanes(self, lanes: Any) -> Self:
+        names = ("diagonal", "risk", "inverse_total", "deaths", "removed")
+        return self._with(**{name: index(getattr(self, name), lanes) for name in names})
+
+    def gram(self, columns: Array) -> Array:
+        weight = jnp.sqrt(self.deaths) * self.inverse_total
+        means = self.sets.at_risk(self.risk * self.sets.sort(columns), self.removed) * weight
+        return super().gram(columns) - contract("in,jn->ij", means, means)
 
 
 class Cox(Family):
@@ -144,11 +155,13 @@ class Cox(Family):
             counted = (deaths > 0).astype(eta.dtype)
             before = running_sum(counted) - counted
             share = divide(counted, y.tied_sum(counted))
-            deaths, removed = tied * share, (before - take_in_lanes(before, y.first)) * share
+            deaths, removed = tied * share, (before - take_columns(before, y.first)) * share
         return eta, weights * jnp.exp(eta), deaths, tied, removed
 
 
 def _middle(eta: Array, weights: Array) -> Array:
     """The shift that leaves `exp` the most room on both sides."""
-    counted = lax.stop_gradient(jnp.where(weights > 0, eta, 0))
-    return (counted.max(-1, keepdims=True) + counted.min(-1, keepdims=True)) / 2
+    eta = lax.stop_gradient(eta)
+    highest = jnp.where(weights > 0, eta, -jnp.inf).max(-1, keepdims=True)
+    lowest = jnp.where(weights > 0, eta, jnp.inf).min(-1, keepdims=True)
+    return jnp.where(highest >= lowest, (highest + lowest) / 2, 0)

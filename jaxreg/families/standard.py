@@ -51,6 +51,10 @@ class Huber(Family):
         inside = jnp.abs(eta - y) <= self.delta
         return jnp.where(inside, eta - y, self.delta * jnp.sign(eta - y)), inside.astype(eta.dtype)
 
+    def curvature_bound(self, y: Array, eta: Array) -> Array:
+        """The weights of iteratively reweighted least squares, which follow the units of y."""
+        return self.delta / jnp.maximum(jnp.abs(eta - y), self.delta)
+
     def faults(self, y: Array) -> Iterator[Fault]:
         yield Fault(~(self.delta > 0), "delta of the Huber family must be positive")
 

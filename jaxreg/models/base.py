@@ -168,6 +168,10 @@ class Model(Node):
         """The default grid if the shape of X decides it; else its length, for `Problem.default_grid` to fill."""
         return int(count or 100)
 
+    def with_longer_grid(self) -> Self | None:
+        """For a `ragged` default grid that has no padding left: a copy with room for more points, if it may need it."""
+        return None
+
     def shared_grid(self, values: Array) -> Array:
         """One grid from the default grids `(..., count, targets)`: from the simplest start to the furthest end."""
         top, bottom = jnp.nanmax(values[..., :1, :], -1), jnp.nanmin(values[..., -1:, :], -1)

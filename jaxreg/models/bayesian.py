@@ -80,10 +80,10 @@ class BayesianProblem(LeastSquaresProblem):
     def _posterior(self, fold: Array, variances: Settings) -> Posterior:
         columns, (spread, product, _) = self.columns, index(self.factors, fold)
         if columns.gram is None:
-            seen = safe_sqrt(self.loss.weights[fold, 0]) * (self.response - self.null.intercept[fold, 0])
+            seen = safe_sqrt(self.datafit.weights[fold, 0]) * (self.response - self.null.intercept[fold, 0])
             rows, mean_square = columns.weighted_rows(fold, None) * spread, (seen**2).sum()
         else:
-            seen, rows, mean_square = self.products[fold] * spread, None, self.loss.mean_square[fold, 0, 0]
+            seen, rows, mean_square = self.products[fold] * spread, None, self.datafit.mean_square[fold, 0, 0]
         count = columns.training.counts()[fold].astype(seen.dtype)
         given = (variances.get(name) for name in _VARIANCES)
         return Posterior(product, seen, rows, mean_square, count, count - self.model.intercept, *given)

@@ -20,6 +20,8 @@ class Bridge(PenalisedModel):
 
     q: Array = setting(high=2.0, simpler=-1, tuned_above=1.01)
 
+    penalty_type = Power
+
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
         if self.q is None:

@@ -118,7 +118,7 @@ class PCRProblem(LeastSquaresProblem):
         turned = contract("rs,sp->rp", (change * divide(1, values[:, None] - values))[:most], vectors)
         directions, variances = vectors[:most] + tangent_of(turned), (values + jnp.diagonal(change))
         if self.columns.gram is None:
-            loadings = last.columns.transposed_times(safe_sqrt(last.loss.weights) * directions)[0]
+            loadings = last.columns.transposed_times(safe_sqrt(last.datafit.weights) * directions)[0]
             directions = loadings * spread * divide(1, safe_sqrt(variances[:most, None]))
         signs = jnp.sign(jnp.take_along_axis(directions, jnp.abs(directions).argmax(-1, keepdims=True), -1))
         return PCRFit(

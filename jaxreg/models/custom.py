@@ -3,24 +3,9 @@
 import dataclasses
 from typing import Any
 
-import jax
-
-from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.columns import Scaling
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.penalties.custom import Custom
-
-
-class _Opaque(Node):
-    """A penalty that is not a pytree is compiled in whole."""
-
-    own: Any = static()
-
-    def value(self, coef: Array) -> Array:
-        return self.own.value(coef)
-
-    def prox(self, v: Array, step: Array) -> Array:
-        return self.own.prox(v, step)
+from jaxreg.penalties.custom import Custom, checked_penalty
 
 
 class Penalized(PenalisedModel):
@@ -42,16 +27,15 @@ class Penalized(PenalisedModel):
 
     penalty: Any = dataclasses.field(default=None, kw_only=True)
 
+    penalty_type = Custom
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(callable(getattr(self.penalty, method, None)) for method in ("value", "prox")):
-            raise TypeError(f"penalty must have the methods value(coef) and prox(v, step); got {self.penalty!r}")
-        if jax.tree_util.all_leaves([self.penalty]):
-            vars(self)["penalty"] = _Opaque(self.penalty)
+        vars(self)["penalty"] = checked_penalty(self.penalty)
 
     @property
     def may_leave_columns_free(self) -> bool:
         return True
 
     def make_penalty(self, scaling: Scaling) -> Custom:
-        return Custom(self.lam, self.penalty)
+        return Custom(self.lam, self.penalty, scaling.scale.shape[-1:])

@@ -17,14 +17,14 @@ from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.models.base import Range, option, setting
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised import PenalisedModel, PenalisedProblem
+from jaxreg.models.penalised import PenalisedModel
+from jaxreg.models.penalised_problem import PenalisedProblem
 from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
 from jaxreg.penalties.taut_string import local_guess, total_variation_prox
-from jaxreg.solvers.continuation import meet_bound
 from jaxreg.solvers.implicit import implicit_diff
-from jaxreg.solvers.prox_newton import Solved
+from jaxreg.solvers.path import SolverResult, meet_bound
 
 
 class FusedLasso(PenalisedModel):
@@ -43,6 +43,7 @@ class FusedLasso(PenalisedModel):
     standardize: bool = option(default=False)
 
     rivals = ("bound",)
+    penalty_type = Fused
 
     @property
     def size_limit(self) -> Array | None:
@@ -65,15 +66,15 @@ def _settings(sparsity: Array, fusion: Array) -> dict[str, Array]:
 
 
 class FusedProblem(PenalisedProblem):
-    def solve_bounded(self, settings: Settings, begin: Solved) -> Coefficients:
+    def solve_bounded(self, settings: Settings, begin: SolverResult) -> Coefficients:
         """Find both multipliers: for each trial of the second, the first that meets its own bound."""
         frozen = lax.stop_gradient(self)
         bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.lipschitz)
         top = jnp.where(top > 0, top, 1)
 
-        def with_fusion(fusion: Array, state: tuple[Array, Solved]) -> tuple[Array, Array, Any]:
-            def with_sparsity(sparsity: Array, begin: Solved) -> tuple[Array, Array, Solved]:
-                solved = frozen.prox_newton(frozen.penalty({}, **_settings(sparsity, fusion)), begin)
+        def with_fusion(fusion: Array, state: tuple[Array, SolverResult]) -> tuple[Array, Array, Any]:
+            def with_sparsity(sparsity: Array, begin: SolverResult) -> tuple[Array, Array, SolverResult]:
+                solved = frozen.minimize(frozen.penalty({}, **_settings(sparsity, fusion)), begin.point)
                 return fused_sizes(solved.point.coef)[0], solved.status, solved
 
             sparsity, solved = meet_bound(with_sparsity, bound[0], top, state[1])
@@ -82,12 +83,12 @@ class FusedProblem(PenalisedProblem):
         fusion, (sparsity, solved) = meet_bound(with_fusion, bound[1], top, (top, begin))
         return self.finish(solved, settings, **_settings(*self._following(solved, sparsity, fusion)))
 
-    def _following(self, solved: Solved, *multipliers: Array) -> list[Array]:
+    def _following(self, solved: SolverResult, *multipliers: Array) -> list[Array]:
         """The multipliers, with the derivatives that keep the binding bounds met."""
 
         def excess(*multipliers: Array) -> Array:
             penalty = self.penalty({}, **_settings(*multipliers))
-            coef = implicit_diff(self.loss, penalty, solved.point, solved.lipschitz)[0]
+            coef = implicit_diff(self.datafit, penalty, solved.point, solved.lipschitz)[0]
             return jnp.stack([size - bound for size, bound in zip(fused_sizes(coef), self.model.bound)])
 
         binds = jnp.stack(multipliers) > 0

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.tree import Array
@@ -10,7 +9,7 @@ from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_labels
 from jaxreg.models.base import option, setting
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.penalties.group import Groups
+from jaxreg.penalties.group import Group
 
 
 class GroupLasso(PenalisedModel):
@@ -27,6 +26,8 @@ class GroupLasso(PenalisedModel):
     groups: Any = option(default=None)
     group_weights: Array | None = setting(per="group")
     l1_ratio: Array = setting(default=0.0, high=1.0)
+
+    penalty_type = Group
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +58,5 @@ class GroupLasso(PenalisedModel):
             return np.sqrt(np.bincount(self._member()))
         return super().in_effect(name, p)
 
-    def make_penalty(self, scaling: Scaling) -> Groups:
-        weights = jnp.asarray(self.in_effect("group_weights", len(self.groups)), scaling.scale.dtype)
-        return Groups(self.lam, self.l1_ratio, jnp.asarray(self._member()), weights)
+    def make_penalty(self, scaling: Scaling) -> Group:
+        return Group(self.lam, self._member(), weights=self.group_weights, l1_ratio=self.l1_ratio)

@@ -1,6 +1,6 @@
 """Least angle regression and its relatives."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -8,18 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.linalg import divide
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array
-from jaxreg.data.columns import Scaling
+from jaxreg.core.tree import Array, static
+from jaxreg.data.columns import Gram, Scaling
+from jaxreg.direct.knots import Knots, LarsPath
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import TALL_END
-from jaxreg.solvers.homotopy import Knots, walk
 
 _KNOTS_PER_COLUMN = {"lasso": 3, "lar": 1, "stagewise": 8, "stepwise": 1}
+_ROOM_GROWTH = 3
 
 
 class Lars(LeastSquaresModel):
@@ -37,6 +39,7 @@ class Lars(LeastSquaresModel):
     lam: Array | None = setting(kw_only=False)
     kind: str = option(default="lasso")
     standardize: bool = option(default=True)
+    knot_room: int = static(default=1, init=False)  # times the usual number of knots
 
     first = "lam"
     ragged = True
@@ -46,12 +49,15 @@ class Lars(LeastSquaresModel):
         if self.kind not in _KNOTS_PER_COLUMN:
             raise ValueError(f"kind must be one of {', '.join(map(repr, _KNOTS_PER_COLUMN))}; got {self.kind!r}")
 
-    def most_knots(self, n: int, p: int) -> int:
+    def knot_capacity(self, n: int, p: int) -> int:
         per_column = _KNOTS_PER_COLUMN[self.kind]
-        return per_column * min(n, p) + 1 + 8 * (per_column - 1)
+        return self.knot_room * (per_column * min(n, p) + 1 + 8 * (per_column - 1))
+
+    def with_longer_grid(self) -> Self | None:
+        return self._with(knot_room=_ROOM_GROWTH * self.knot_room) if _KNOTS_PER_COLUMN[self.kind] > 1 else None
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
-        return int(count or self.most_knots(n, p))
+        return int(count or self.knot_capacity(n, p))
 
     def shared_grid(self, values: Array) -> Array:
         top = values[..., :1, :]
@@ -66,22 +72,22 @@ class LarsProblem(LeastSquaresProblem):
     def _price(self) -> Array:
         return divide(self.columns.inverse_scale > 0, Scaling.of(self.columns, self.model.standardize).scale[:, 0])
 
-    def _walk(self, traced_through: bool) -> Knots:
+    def _for_each_set(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        def of_set(gram: Gram, products: Array, price: Array, rank: Array, *arguments: Any) -> Any:
+            return function(LarsPath(gram, products, price, rank, self.model.kind), *arguments)
+
+        return self.columns.grams().each(of_set, self.products, self._price, self.ranks, *arguments)
+
+    def _first_knots(self, differentiable: bool) -> Knots:
         (n, p), brief = self.design.X.shape, self.brief
         stop = lax.stop_gradient(0 if brief.needs_grid else brief.grid.get("lam", self.model.lam).min())
-        stop = jnp.where(brief.accuracy.max_steps > 0, stop, jnp.inf)
-        sizes = min(n, p), self.model.most_knots(n, p)
-        return self.columns.grams().each(
-            partial(walk, kind=self.model.kind, stop=stop, sizes=sizes, traced_through=traced_through),
-            self.products,
-            self._price,
-            self.ranks,
-        )
+        stop, capacity = jnp.where(brief.accuracy.max_steps > 0, stop, jnp.inf), self.model.knot_capacity(n, p)
+        return self._for_each_set(lambda path: path.follow(*path.start(min(n, p)), stop, capacity, differentiable))
 
     def worked_out(self) -> Self:
-        knots = lax.stop_gradient(self)._walk(False)
+        knots = lax.stop_gradient(self)._first_knots(False)
         if self.model.kind == "stagewise":  # resting coefficients remember the whole path
-            through = self._walk(True)
+            through = self._first_knots(True)
             knots = knots._with(lam=knots.lam + tangent_of(through.lam), coef=knots.coef + tangent_of(through.coef))
         return self._with(factors=knots)
 
@@ -91,23 +97,45 @@ class LarsProblem(LeastSquaresProblem):
             return knots.at[-1].set(0)
         return knots[0] * TALL_END ** jnp.linspace(0, 1, count, dtype=knots.dtype)
 
+    def _between_knots(self, knots: Knots, lam: Array) -> tuple[Array, Array]:
+        """The coefficients `(B, p)` at each `lam`, and whether the knots reach that far."""
+        reached, stepwise = knots.lam <= lam[:, None], self.model.kind == "stepwise"
+        after, exact = reached.argmax(-1), knots.lam == lam[:, None]
+        if stepwise:
+            after = jnp.where(exact.any(-1), exact.argmax(-1), after)
+        before = jnp.maximum(after - 1, 0)
+        share = divide(lam - knots.lam[after], knots.lam[before] - knots.lam[after])[:, None] * (not stepwise)
+        return knots.coef[after] + share * (knots.coef[before] - knots.coef[after]), reached.any(-1)
+
+    def _past_first_knots(self, lam: Array, unit: Array, reached: Array) -> tuple[Array, Array]:
+        """Fill in the points that are not yet `reached`, from further stretches of the path."""
+
+        def of_set(path: LarsPath, knots: Knots, unit: Array, reached: Array) -> tuple[Array, Array]:
+            def next_stretch(state: tuple[Any, ...]) -> tuple[Any, ...]:
+                basis, end, unit, reached, _ = state
+                more = path.follow(basis, end, lam.min(), len(knots.lam))
+                found, arrived = self._between_knots(more, lam)
+                unit = jnp.where(reached[:, None], unit, found)
+                return more.basis, more.end, unit, reached | arrived, more.end.tau < end.tau
+
+            state = (knots.basis, knots.end, unit, reached, self.brief.accuracy.max_steps > 0)
+            return lax.while_loop(lambda s: batch_max(s[4] & ~s[3].all()), next_stretch, state)[2:4]
+
+        return self._for_each_set(of_set, self.factors, unit, reached)
+
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         lam, kind = self.values("lam", settings), self.model.kind
-
-        def at(knots: Knots) -> tuple[Array, Array]:
-            reached = knots.lam <= lam[:, None]
-            after, exact = reached.argmax(-1), knots.lam == lam[:, None]
-            if kind == "stepwise":
-                after = jnp.where(exact.any(-1), exact.argmax(-1), after)
-            before = jnp.maximum(after - 1, 0)
-            share = divide(lam - knots.lam[after], knots.lam[before] - knots.lam[after])[:, None] * (kind != "stepwise")
-            return knots.coef[after] + share * (knots.coef[before] - knots.coef[after]), ~reached.any(-1)
-
-        unit, unreached = jax.vmap(at)(self.factors)
+        unit, reached = jax.vmap(self._between_knots, (0, None))(self.factors, lam)
+        if kind in ("lasso", "stagewise"):  # only these drop columns, and so have no bound on their knots
+            frozen, first = lax.stop_gradient((self, (lam, unit, reached)))
+            further, arrived = if_any(~reached, lambda: frozen._past_first_knots(*first), lambda: first[1:])
+            # A stagewise path is differentiated along its first stretch alone.
+            unknown = tangent_of(jnp.where(reached, 0, jnp.nan) * (lam + self.products.sum()))[..., None]
+            unit, reached = jnp.where(reached[..., None], unit, further) + unknown, arrived
         mask = unit != 0
         if kind == "stepwise":
             unit = self.on_chosen(unit, mask)
         elif kind != "stagewise":
-            signs = jnp.sign(lax.stop_gradient(-self.loss.at(unit).gradient if kind == "lar" else unit))
+            signs = jnp.sign(lax.stop_gradient(-self.datafit.at(unit).gradient if kind == "lar" else unit))
             unit = self.on_chosen(unit, mask, lam[:, None], signs * self._price[:, None])
-        return self.coefficients(unit, mask.sum(-1), status_where(unreached, Status.OUT_OF_STEPS))
+        return self.coefficients(unit, mask.sum(-1), status_where(~reached, Status.OUT_OF_STEPS))

@@ -13,13 +13,11 @@ from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
 from jaxreg.models.base import Model, option
-from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
+from jaxreg.models.linear import Coefficients, LinearProblem, make_datafit, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
 from jaxreg.penalties.chosen import Chosen
-from jaxreg.solvers.datafit import DataFit, GramDataFit, Point
+from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.implicit import implicit_diff
-from jaxreg.solvers.low_precision import LowPrecisionDesign
-from jaxreg.solvers.row_datafit import RowDataFit
 
 
 class LeastSquaresModel(Model):
@@ -48,23 +46,16 @@ class LeastSquaresModel(Model):
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
         columns, factors = prepared
-        problem = self.problem_type()(self, brief, design, target, None, None, factors)  # type: ignore[arg-type]
-        unit, steps = jnp.ones_like(columns.centre)[:, None], LowPrecisionDesign.of(columns, single=False)
-        if columns.gram is not None:
-            loss: DataFit = GramDataFit.of(columns, unit, steps, problem.response)
-        else:
-            loss = RowDataFit.of(columns, unit, steps, self.response, target, False)
-        return problem._with(loss=loss, null=loss.at(jnp.zeros_like(unit))).worked_out()
+        datafit = make_datafit(columns, jnp.ones_like(columns.centre)[:, None], self.response, target)
+        null = datafit.at(jnp.zeros_like(datafit.scale))
+        return self.problem_type()(self, brief, design, target, columns, datafit, null, factors).worked_out()
 
 
 class LeastSquaresProblem(LinearProblem):
-    loss: Any  # a GramLoss or a RowLoss, as the model chose
+    columns: Columns
+    datafit: Any  # a GramDataFit or a RowDataFit, as the model chose
     null: Point
     factors: Any
-
-    @property
-    def columns(self) -> Columns:
-        return self.loss.columns
 
     @property
     def products(self) -> Array:
@@ -86,17 +77,22 @@ class LeastSquaresProblem(LinearProblem):
 
     def last(self) -> Self:
         return self._with(
-            loss=self.loss.last(), null=index(self.null, np.s_[-1:]), factors=index(self.factors, np.s_[-1:])
+            columns=self.columns.last(),
+            datafit=self.datafit.last(),
+            null=index(self.null, np.s_[-1:]),
+            factors=index(self.factors, np.s_[-1:]),
         )
 
     def deviance(self, solution: Coefficients) -> Array:
-        return squares_by_gram(self, self.loss, solution)
+        return squares_by_gram(self, self.columns, self.datafit, solution)
 
     def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, tilt: Array = 0.0) -> Array:
         """Coefficients that solve least squares on `mask`, with their derivatives."""
         level = lax.stop_gradient(self.null.intercept) + jnp.zeros_like(unit[..., :1])
         penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(tilt, unit.dtype))
-        return implicit_diff(self.loss, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[0]
+        return implicit_diff(self.datafit, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[
+            0
+        ]
 
     def coefficients(self, unit: Array, df: Array, status: Array = 0, **found: Array) -> Coefficients:
         """The solution, from coefficients `(K, B, p)` of the unit columns."""

@@ -8,13 +8,16 @@ import numpy as np
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array
+from jaxreg.data.columns import Columns
+from jaxreg.data.dataset import Target
 from jaxreg.data.matrix import RowSharded
 from jaxreg.data.training import at_rows, contiguous_chunks
-from jaxreg.families import Cox, Gaussian
+from jaxreg.families import Cox, Family, Gaussian
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import CoxFit, LinearFit
 from jaxreg.solvers.datafit import DataFit, GramDataFit
+from jaxreg.solvers.row_datafit import RowDataFit
 
 ROW_CHUNK_ENTRIES = 1 << 20
 
@@ -24,6 +27,8 @@ class Coefficients(Solution):
     level: Array  # the linear predictor at the origin
     df: Array
     eta: Array | None = None  # the linear predictor at every row, if the solver had it anyway
+    n_steps: Array | None = None
+    kkt: Array | None = None
 
 
 class LinearProblem(Problem):
@@ -80,6 +85,8 @@ class LinearProblem(Problem):
             "bic": misfit + jnp.log(family.sample_size(y, design.weights, design.count)) * parameters,
             "count": jnp.full_like(level, design.count),
             "total_squares": total_squares,
+            "n_steps": solution.n_steps,
+            "kkt": solution.kkt,
         }
 
     def _summarise_cox(self, solution: Coefficients) -> CoxFit:
@@ -93,12 +100,19 @@ class LinearProblem(Problem):
         )
 
 
-def squares_by_gram(problem: LinearProblem, loss: DataFit, solution: Coefficients) -> Array:
+def make_datafit(columns: Columns, scale: Array, family: Family, target: Target, fast: Any = None) -> DataFit:
+    """On the Gram matrices if `columns` has them, and else on the rows. `fast` is the float32 copy of either."""
+    if columns.gram is None:
+        return RowDataFit.of(columns, scale, family, target.y, target.offset, fast)
+    return GramDataFit.of(columns, scale, target.y if target.offset is None else target.y - target.offset, fast)
+
+
+def squares_by_gram(problem: LinearProblem, columns: Columns, datafit: DataFit, solution: Coefficients) -> Array:
     """The deviance on all rows, without a pass over them unless a near-perfect fit would cancel its digits."""
-    if not isinstance(loss, GramDataFit):
+    if not isinstance(datafit, GramDataFit):
         return LinearProblem.deviance(problem, solution)
-    unit = divide(solution.coef, loss.columns.inverse_scale[-1])
-    total = loss.mean_square[-1, 0]
-    left = total + (unit * (contract("bp,pq->bq", unit, loss.columns.gram[-1]) - 2 * loss.products[-1])).sum(-1)
+    unit = divide(solution.coef, columns.inverse_scale[-1])
+    total = datafit.mean_square[-1, 0]
+    left = total + (unit * (contract("bp,pq->bq", unit, datafit.gram[-1]) - 2 * datafit.products[-1])).sum(-1)
     cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(-1))
     return if_any(cancels, lambda: LinearProblem.deviance(problem, solution), lambda: problem.design.count * left)

@@ -13,7 +13,8 @@ from jaxreg.data.columns import Scaling
 from jaxreg.data.dataset import Design
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import FactorModel
-from jaxreg.penalties.net import Net
+from jaxreg.penalties import L1
+from jaxreg.penalties import ElasticNet as ElasticNetPenalty
 
 
 class NetModel(FactorModel):
@@ -21,10 +22,12 @@ class NetModel(FactorModel):
     upper: Array | None = setting(low=-np.inf, per="column", finite=False)
 
     @property
-    def mix(self) -> Array | None:
-        return None
+    def has_limits(self) -> bool:
+        return self.lower is not None or self.upper is not None
 
-    def make_penalty(self, scaling: Scaling) -> Net:
+    def column_options(self, scaling: Scaling) -> dict[str, Array | None]:
+        """The penalty's factors and limits, for the coefficients that it sees."""
+
         def scaled(limit: Array | None) -> Array | None:
             if limit is None:
                 return None
@@ -33,7 +36,11 @@ class NetModel(FactorModel):
                 infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller)
             )
 
-        return Net(self.lam, self.mix, scaling.factors(self.penalty_factor), scaled(self.lower), scaled(self.upper))
+        return {
+            "factor": scaling.factors(self.penalty_factor),
+            "lower": scaled(self.lower),
+            "upper": scaled(self.upper),
+        }
 
     def within_limits(self, coef: Array) -> Array:
         for limit in lax.stop_gradient((self.lower, self.upper)):
@@ -63,6 +70,11 @@ class Lasso(NetModel):
     2.0
     """
 
+    penalty_type = L1
+
+    def make_penalty(self, scaling: Scaling) -> L1:
+        return L1(self.lam, **self.column_options(scaling))
+
 
 class ElasticNet(NetModel):
     """Minimise `mean weighted loss + lam * sum(v * (l1_ratio * abs(b) + (1 - l1_ratio) * b**2 / 2))`.
@@ -76,6 +88,7 @@ class ElasticNet(NetModel):
 
     l1_ratio: Array = setting(default=0.5, high=1.0)
 
-    @property
-    def mix(self) -> Array:
-        return self.l1_ratio
+    penalty_type = ElasticNetPenalty
+
+    def make_penalty(self, scaling: Scaling) -> ElasticNetPenalty:
+        return ElasticNetPenalty(self.lam, self.l1_ratio, **self.column_options(scaling))

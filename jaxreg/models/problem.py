@@ -7,6 +7,7 @@ from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.dataset import Design, Target
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.base import Solver
 
 Settings = dict[str, Array]  # each swept setting's values
 
@@ -20,6 +21,8 @@ class Sizes(NamedTuple):
     itemsize: int
     x_bytes: int
     sparse: bool = False
+    precise: bool = True  # every point is solved as a single fit is
+    solver: Solver | None = None  # the caller's choice
 
     @property
     def is_dense(self) -> bool:

@@ -12,13 +12,13 @@ from jaxreg.direct.spectrum import Spectrum
 from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised import FactorModel, PenalisedProblem, Prepared
+from jaxreg.models.penalised import FactorModel
+from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
 from jaxreg.models.spectral import Factorised, RidgeProblem
-from jaxreg.penalties.net import Net
+from jaxreg.penalties import ElasticNet
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.datafit import Point
-from jaxreg.solvers.low_precision import LowPrecisionDesign
 
 _MANY_TARGETS = 8
 _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix
@@ -38,14 +38,15 @@ class Ridge(FactorModel):
     df: Array | None = setting(simpler=-1, open=True)
 
     rivals = ("df", "bound")
+    penalty_type = ElasticNet
     prepares_with = ("penalty_factor",)
 
     @property
     def size_limit(self) -> Array | None:
         return None if self.bound is None else self.bound / 2
 
-    def make_penalty(self, scaling: Scaling) -> Net:
-        return Net(self.lam, 0.0, scaling.factors(self.penalty_factor))
+    def make_penalty(self, scaling: Scaling) -> ElasticNet:
+        return ElasticNet(self.lam, 0.0, factor=scaling.factors(self.penalty_factor))
 
     def iterates(self, sizes: Sizes) -> bool:
         return type(self.family) is not Gaussian or not _has_spectrum(sizes)
@@ -80,9 +81,7 @@ class Ridge(FactorModel):
         sizes = brief.sizes
         if not self.iterates(sizes):
             columns = Columns.of(design.X, training, centred=self.centres, gram=sizes.p <= sizes.n)
-            factorised = Factorised(
-                Prepared(columns, LowPrecisionDesign.of(columns, single=False)), *self._spectrum(columns, brief)
-            )
+            factorised = Factorised(Prepared(columns), *self._spectrum(columns, brief))
             return factorised.for_many_targets(design, brief) if self._has_many_targets(sizes) else factorised
         prepared = super().prepare(design, training, brief)
         if not _has_spectrum(sizes):
@@ -119,7 +118,7 @@ class IterativeRidgeProblem(PenalisedProblem):
         """`df` is the ridge trace with every row given the fit's mean curvature. Without a spectrum it is unknown."""
         if self.spectrum is None:
             return super().summarise(solution._with(df=jnp.full_like(solution.level, jnp.nan)), settings)
-        loss, lam = self.loss.last(), (solution.found or settings).get("lam", self.model.lam)
-        strength = loss.around(Point(None, None, solution.level[None, :, None] * 0, solution.eta[None]), True).strength
+        datafit, lam = self.datafit.last().full_precision(), (solution.found or settings).get("lam", self.model.lam)
+        strength = datafit.hessian(Point(None, None, 0, fitted=solution.eta[None])).strength
         df = self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
         return super().summarise(solution._with(df=df), settings)

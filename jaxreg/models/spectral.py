@@ -18,12 +18,12 @@ from jaxreg.data.training import at_rows
 from jaxreg.direct.held_out import HeldOutDirections
 from jaxreg.direct.spectrum import Spectrum
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised import PenalisedProblem, Prepared
+from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
 from jaxreg.models.problem import Brief, Settings, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ridge import Hat, RidgeFit
-from jaxreg.solvers.continuation import solved_at
 from jaxreg.solvers.datafit import Point
+from jaxreg.solvers.path import SolverResult
 
 
 class Factorised(Node):
@@ -65,21 +65,23 @@ class _Spectral(Coefficients):
 
 
 class RidgeProblem(PenalisedProblem):
-    loss: Any  # a GramLoss, or a RowLoss when there are more columns than rows
+    datafit: Any  # a GramLoss, or a RowLoss when there are more columns than rows
     factorised: Factorised = None  # type: ignore[assignment]
 
     @property
     def _primal(self) -> bool:
-        return self.loss.columns.gram is not None
+        return self.columns.gram is not None
 
     def last(self) -> Self:
         spectrum, penalty = self.factorised.spectrum.last(), self.factorised.penalty[-1:]
         return self._with(
-            loss=self.loss.last(), factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, held_out=None)
+            columns=self.columns.last(),
+            datafit=self.datafit.last(),
+            factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, held_out=None),
         )
 
     def _sensitive(self) -> Spectrum:
-        return self.factorised.spectrum.sensitive(self.loss.columns, self.factorised.penalty)
+        return self.factorised.spectrum.sensitive(self.columns, self.factorised.penalty)
 
     def _span(self) -> tuple[Array, Array]:
         """For each training set, a lam that leaves a tenth of a degree of freedom, and one that hardly shrinks."""
@@ -95,7 +97,7 @@ class RidgeProblem(PenalisedProblem):
         return None
 
     def advance(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
-        refine, sets = self.brief.accuracy.precise, len(self.loss.scale)
+        refine, sets = self.brief.accuracy.precise, len(self.datafit.scale)
         if self.factorised.held_out is None or self.model.lam is None:
             return self._solve(settings, refine), carry
         lam = self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
@@ -118,7 +120,7 @@ class RidgeProblem(PenalisedProblem):
         return held_out.squared_errors(folds.gains, folds.components, deviation)
 
     def _centre(self) -> Array:
-        return self.loss.mean if self._primal else inner(self.loss.weights, self.response) * self.loss.columns.centred
+        return self.datafit.mean if self._primal else inner(self.datafit.weights, self.response) * self.columns.centred
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         return self._solve(settings, refine=True)
@@ -148,8 +150,8 @@ class RidgeProblem(PenalisedProblem):
 
     def _solve(self, settings: Settings, refine: bool) -> Coefficients:
         model, frozen = self.at(settings), lax.stop_gradient(self)
-        spectrum, loss = frozen.factorised.spectrum, frozen.loss
-        zero = jnp.zeros((len(loss.scale), lanes(settings), 1), loss.scale.dtype)
+        spectrum, datafit = frozen.factorised.spectrum, frozen.datafit
+        zero = jnp.zeros((len(datafit.scale), lanes(settings), 1), datafit.scale.dtype)
         found, status = self._lam_for(model, zero)
         lam = lax.stop_gradient(model.lam if found is None else found) + zero
         # The status does not read the coefficients, so a sweep that keeps no path never computes them.
@@ -159,42 +161,42 @@ class RidgeProblem(PenalisedProblem):
             lambda: (frozen._unit_coefficients(lam), zero > 0),
         )
         trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), frozen._components()))
-        solved = solved_at(Point(unit / loss.scale, None, frozen._centre() + zero))
-        solved = solved._with(status=jnp.maximum(status, status_where(trouble, Status.OVERFLOW)))
+        status = jnp.maximum(status, status_where(trouble, Status.OVERFLOW))
+        solved = SolverResult.given(Point(unit / datafit.scale, None, frozen._centre() + zero), status)
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
         return self.finish(solved, settings, **({} if found is None else {"lam": found}))
 
     def _weighted_response(self) -> Array:
-        weights = self.loss.columns.training.row_weights()[:, None]
-        return safe_sqrt(weights) * (self.response - inner(weights, self.response) * self.loss.columns.centred)
+        weights = self.columns.training.row_weights()[:, None]
+        return safe_sqrt(weights) * (self.response - inner(weights, self.response) * self.columns.centred)
 
     def _seen(self) -> Array:
         """y in the space of the directions: its products with the unit columns, or else its weighted rows."""
-        return self.loss.products if self._primal else self._weighted_response()
+        return self.datafit.products if self._primal else self._weighted_response()
 
     def _components(self) -> Array:
         return self.factorised.spectrum.along(self._seen())
 
     def _unit_coefficients(self, lam: Array) -> Array:
-        return self.factorised.spectrum.solve(self.loss.columns, lam, self._seen())
+        return self.factorised.spectrum.solve(self.columns, lam, self._seen())
 
     def _checked(self, lam: Array, refine: bool) -> tuple[Array, Array]:
         """On ill-conditioned data: correct against the rows themselves, and flag what is still not optimal."""
-        spectrum, columns = self.factorised.spectrum, self.loss.columns
+        spectrum, columns = self.factorised.spectrum, self.columns
         unit, shrink = self._unit_coefficients(lam), lam * self.factorised.penalty[:, None]
         if refine and self._primal:
             roots = safe_sqrt(columns.training.row_weights()[:, None])
             for _ in range(2):
                 slope = columns.transposed_times(roots * (roots * columns.times(unit) - self._weighted_response()))
                 unit -= spectrum.combine(spectrum.gains(lam) * spectrum.along(slope + shrink * unit))
-        slope = self.loss.at(unit / self.loss.scale).gradient / self.loss.scale + shrink * unit
-        return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.loss.noise + largest(unit)))
+        slope = self.datafit.at(unit / self.datafit.scale).gradient / self.datafit.scale + shrink * unit
+        return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.datafit.noise + largest(unit)))
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         last, design = self.last(), self.design
         lam = (solution.found or settings).get("lam", self.model.lam) + jnp.zeros_like(solution.level)
-        spectrum, columns, intercept = last.factorised.spectrum, last.loss.columns, self.model.has_intercept
+        spectrum, columns, intercept = last.factorised.spectrum, last.columns, self.model.has_intercept
         hat, penalty, weights = self.factorised.hat, last.factorised.penalty, design.weights / design.count
 
         def on_rows(rows: Array | None) -> tuple[Array, Array, Array]:

@@ -16,49 +16,68 @@ WIDE_END, TALL_END = 1e-2, 1e-4
 
 
 class Penalty(Node):
-    """`lam` times a function of the last axis. Leading axes are lanes, and settings broadcast over them."""
+    """`lam` times a function of the coefficients.
 
-    lam: Array  # (..., 1)
+    `value` and `prox` take one array. The other methods are for solvers, and take lanes: see `core.lanes`.
+    """
 
-    screens: ClassVar[bool] = False  # has `screening_score`, `take` and an exact `residual`, so working sets apply
+    lam: Array
+
+    # Columns at 0 can be left out of a solve, and the KKT residual can be worked out from the gradient alone.
+    screens: ClassVar[bool] = False
+
+    def value(self, x: Array) -> Array:
+        """The penalty at x, as one number."""
+        x = _as_floats(x)
+        return self.flattened(x.shape).lane_value(x.reshape(1, 1, -1)).sum()
+
+    def prox(self, v: Array, step: Array) -> Array:
+        """The x that minimises `norm(x - v)**2 / 2 + step * value(x)`."""
+        v = _as_floats(v)
+        lane = v.reshape(1, 1, -1)
+        return self.flattened(v.shape).scaled_prox(lane, jnp.full_like(lane, step), lane).reshape(v.shape)
+
+    def flattened(self, shape: tuple[int, ...]) -> "Penalty":
+        """The same penalty on an array of this shape that has been laid out as one vector."""
+        return self
 
     @property
     def is_convex(self) -> Array:
         return True
 
     @property
-    def active_per_row(self) -> int:
-        """About the most columns that ten folds use between them on wide data, for each row of it."""
-        return 10
+    def is_valid(self) -> Array:
+        """Whether its fields are in range."""
+        return jnp.asarray((self.lam >= 0) & (self.lam < jnp.inf)).all()
 
     def size(self, coef: Array) -> Array:
-        """The penalty without `lam`, `(..., 1)`."""
+        """The penalty without `lam`, in each lane."""
         raise NotImplementedError
 
-    def prox(self, point: Array, step: Array, near: Array) -> Array:
+    def lane_value(self, coef: Array) -> Array:
+        return self.lam * self.size(coef)
+
+    def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         """Minimise `sum((x - point)^2 / step) / 2 + lam * size(x)`. The answer is close to `near`."""
         raise NotImplementedError
 
-    def value(self, coef: Array) -> Array:
-        return self.lam * self.size(coef)
-
-    def pool(self, metric: Array) -> Array:
-        """The least bound on each column's curvature whose inverse `prox` accepts as a step."""
-        return metric
+    def prox_metric(self, curvature: Array) -> Array:
+        """The least bound on each column's curvature whose inverse `scaled_prox` accepts as a step."""
+        return curvature
 
     def feasible(self, coef: Array) -> Array:
         return coef
 
-    def residual(self, coef: Array, gradient: Array, subgradient: Array) -> Array:
+    def residual(self, coef: Array, gradient: Array, subgradient: Array | None) -> Array:
         """A subgradient of the whole objective, given one of the penalty: 0 proves `coef` optimal."""
         return gradient + subgradient
 
     def slope(self, coef: Array) -> Array:
         """The penalty's gradient where it has one."""
-        slope = jax.grad(lambda coef: self.value(coef).sum())(coef)
+        slope = jax.grad(lambda coef: self.lane_value(coef).sum())(coef)
         return jnp.where(jnp.isfinite(slope), slope, 0)
 
-    def moving(self, coef: Array) -> Array:
+    def active(self, coef: Array) -> Array:
         """The coefficients that follow a small change in the gradient."""
         return coef != 0
 
@@ -74,7 +93,7 @@ class Penalty(Node):
         return (coef != 0) | (self.screening_score(gradient) > 1)
 
     def take(self, columns: Array) -> Self:
-        """The same penalty on some columns, with the others at 0."""
+        """The same penalty on some columns, in rising order, with the others at 0."""
         raise NotImplementedError
 
     def lambda_range(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
@@ -83,12 +102,12 @@ class Penalty(Node):
         The largest is the first at which a proximal step from the null model goes nowhere. A penalty that
         never gets there starts where it cuts that step to a thousandth, and its grid is as much longer.
         """
-        step = 1 / self.pool(metric)
+        step = 1 / self.prox_metric(metric)
         point = null - step * gradient
 
         def moved(log_lam: Array) -> Array:
             lanes = point + jnp.zeros_like(log_lam)
-            return self._with(lam=jnp.exp(log_lam)).prox(lanes, step, jnp.zeros_like(lanes))
+            return self._with(lam=jnp.exp(log_lam)).scaled_prox(lanes, step, jnp.zeros_like(lanes))
 
         reach = _DECADES * math.log(10)
         middle = jnp.log(largest(gradient)) + jnp.zeros((2, 1), point.dtype)
@@ -105,6 +124,14 @@ class Penalty(Node):
         return jnp.where(zeroes, exact, nearly), ratio * jnp.where(zeroes, exact, 1e-3 * nearly)
 
 
+def _as_floats(values: Array) -> Array:
+    return jnp.asarray(values, jnp.result_type(jnp.asarray(values), float))
+
+
+def is_share(value: Array) -> Array:
+    return jnp.asarray((value >= 0) & (value <= 1)).all()
+
+
 def soft_threshold(point: Array, threshold: Array) -> Array:
     return jnp.where(jnp.abs(point) < threshold, 0, point - jnp.sign(point) * threshold)
 
@@ -115,5 +142,5 @@ def magnitude(coef: Array) -> Array:
 
 
 def common_bound(metric: Array) -> Array:
-    """For a `prox` that takes one step for all columns."""
+    """For a proximal map that takes one step for all columns."""
     return jnp.broadcast_to(metric.max(-1, keepdims=True), metric.shape)

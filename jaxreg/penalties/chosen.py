@@ -12,5 +12,5 @@ class Chosen(Penalty):
     mask: Array
     tilt: Array
 
-    def prox(self, point: Array, step: Array, near: Array) -> Array:
+    def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         return jnp.where(self.mask, point - step * self.lam * self.tilt, 0)

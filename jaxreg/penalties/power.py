@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg.core.lanes import lane_sum
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty, soft_threshold
@@ -18,9 +19,9 @@ class Power(Penalty):
         return self.q >= 1
 
     def size(self, coef: Array) -> Array:
-        return jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q).sum(-1, keepdims=True)
+        return lane_sum(jnp.where(coef == 0, 0, jnp.abs(jnp.where(coef == 0, 1, coef)) ** self.q))
 
-    def prox(self, point: Array, step: Array, near: Array) -> Array:
+    def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         q, weight = self.q, self.lam * step
         size = _shrunk_size(*lax.stop_gradient((jnp.abs(point), weight, q)))
         safe = jnp.where(size > 0, size, 1)

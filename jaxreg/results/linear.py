@@ -14,7 +14,10 @@ from jaxreg.results.fit import Fit
 
 
 class LinearFit(Fit):
-    """`coef (p,)` and `intercept` are in the caller's units. `df` leaves out the intercept."""
+    """`coef (p,)` and `intercept` are in the caller's units. `df` leaves out the intercept.
+
+    An iterative fit has `n_steps`, and `kkt`, its optimality residual on the scale of `tol`.
+    """
 
     df: Array
     coef: Array
@@ -25,6 +28,8 @@ class LinearFit(Fit):
     bic: Array
     count: Array  # rows of positive weight
     total_squares: Array | None  # of y, when the noise is Gaussian
+    n_steps: Array | None  # these two are None unless an iterative solver made the fit
+    kkt: Array | None
 
     def _linear(self, X: Matrix) -> Array:
         return X.times(self.coef) + self.level

@@ -1,53 +1,43 @@
 """The smooth part of the objective, for K training sets, in the coordinates that the penalty sees."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from dataclasses import KW_ONLY
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jaxreg.core.linalg import contract, inner, safe_sqrt
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.lanes import lane_norm
+from jaxreg.core.linalg import contract, epsilon, safe_sqrt
+from jaxreg.core.tree import Array, Node, index
 from jaxreg.data.columns import Columns
-from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.accuracy import Accuracy
-from jaxreg.solvers.fista import Quadratic
-from jaxreg.solvers.low_precision import LowPrecisionDesign
-from jaxreg.solvers.working_set import Layout, WorkingSet
+from jaxreg.solvers.hessian import Hessian, MatrixHessian
+from jaxreg.solvers.preconditioner import LowRankPreconditioner
 
 
 class Point(Node):
-    """Coefficients `(K, B, p)`, and what the loss is like there. The intercept is `intercept` on centred columns."""
+    """Coefficients in lanes, and what a data fit knows there. The intercept is that of centred columns."""
 
     coef: Array
     gradient: Array
     intercept: Array
-    fitted: Array | None = None  # (K, B, n), without the level and the offset
-    value: Array | None = None  # only for a loss that is not quadratic
-    intercept_kkt: Array | None = None
-
-
-class Expansion(NamedTuple):
-    """A quadratic model of the loss on a working set, and the change in `fitted` that a move there causes."""
-
-    hessian: Quadratic
-    fitted_move: Callable[[Array], Array | None]
-
-
-class QuadraticModel(NamedTuple):
-    """The loss around one point: how to model it, and how to evaluate it after a move."""
-
-    expand: Callable[[WorkingSet], Expansion]
-    evaluate: Callable[[Array, Array | None, Array], Point]  # of coefficients, the move, and the tolerance to check
-    strength: Array
+    _: KW_ONLY
+    norm: Array | None = None  # (K, B, 1), of the unit coefficients
+    intercept_gradient: Array | None = None  # None where the intercept is known to be the best
+    fitted: Array | None = None  # (K, B, n), without the intercept and the offset
+    residual: Array | None = None  # the gradient in `fitted`
+    drift: Array | None = None  # a bound on the error that float32 products have left in `gradient`
 
 
 class DataFit(Node):
-    """A coefficient times `scale` is that of the unit column, which the tolerance is measured on."""
+    """A coefficient times `scale` is that of the column of unit sd, on which the KKT residual is measured."""
 
-    columns: Columns
     scale: Array  # (K, 1, p)
-    steps: LowPrecisionDesign
     noise: Array  # (K, 1, 1), the size of the terms that a gradient is a sum of
+    strength: Array  # (K, 1, 1), the typical curvature on unit columns
+    preconditioner: LowRankPreconditioner | None
+
+    is_convex: ClassVar[bool] = True
 
     @property
     def is_quadratic(self) -> bool:
@@ -55,73 +45,101 @@ class DataFit(Node):
 
     @property
     def may_diverge(self) -> bool:
-        """Whether the loss can keep falling along a ray."""
+        """Whether it can keep falling along a ray."""
         return False
-
-    @property
-    def to_caller_units(self) -> Array:
-        return self.scale * self.columns.inverse_scale[:, None]
-
-    def last(self) -> Self:
-        return self._with(
-            columns=self.columns.last(), scale=self.scale[-1:], steps=self.steps.last(), noise=self.noise[-1:]
-        )
-
-    def steps_for(self, precise: bool) -> LowPrecisionDesign:
-        return LowPrecisionDesign.of(self.columns, single=False) if precise else self.steps
 
     def has_solution(self) -> Array:
         return jnp.ones(self.noise.shape, bool)
 
-    def layouts(self, penalty: Penalty, precise: bool) -> tuple[Layout, ...]:
-        return ()
-
     def at(self, coef: Array, intercept: Array | None = None) -> Point:
         """The point with these coefficients and the best intercept, which `intercept` may already be.
 
-        It is differentiable, provided that `intercept` is given where the loss is not quadratic.
+        It is differentiable, provided that `intercept` is given where the data fit is not quadratic.
         """
         raise NotImplementedError
 
-    def shortcut(self, point: Point, accuracy: Accuracy) -> Any:
-        """Whatever `around` can reuse for as long as the solver stays near `point`."""
-        return None
+    def move(self, point: Point, coef: Array, intercept: Array, tolerance: Array) -> Point:
+        """The point with these coefficients and this intercept, with its gradient right to well within `tolerance`."""
+        return self.at(coef, intercept)
 
-    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> QuadraticModel:
+    def value(self, point: Point) -> Array:
+        """In each lane. Only a data fit that is not quadratic needs it."""
         raise NotImplementedError
+
+    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+        """`damping` adds curvature, for where the plain Newton step has overshot."""
+        raise NotImplementedError
+
+    def rounding(self, point: Point) -> Array:
+        """How far rounding the coefficients moves the gradient."""
+        return epsilon(point.coef) * self.strength * point.norm
+
+    def full_precision(self) -> Self:
+        """Without its float32 copies."""
+        return self
+
+    def last(self) -> Self:
+        """For the last training set alone."""
+        preconditioner = self.preconditioner and self.preconditioner.last()
+        return self._with(
+            scale=self.scale[-1:], noise=self.noise[-1:], strength=self.strength[-1:], preconditioner=preconditioner
+        )
+
+
+class LowPrecisionGram(Node):
+    """What first-order steps use in place of the Gram matrices. It is made once, for all targets."""
+
+    gram: Array
+    preconditioner: LowRankPreconditioner | None
+
+    @classmethod
+    def of(cls, columns: Columns) -> Self:
+        gram = columns.gram.astype(np.float32)
+        sets, p = columns.centre.shape
+        preconditioner = LowRankPreconditioner.of(
+            lambda v: contract("krp,kpq->krq", v, gram), sets, columns.X.shape[0], p
+        )
+        return cls(gram, preconditioner)
 
 
 class GramDataFit(DataFit):
-    """Squared error through each training set's Gram matrix: no step touches the rows."""
+    """Half the mean squared error, through each training set's Gram matrix: no step touches the rows."""
 
+    gram: Array  # (K, p, p), of the unit columns
+    single: Array | None  # the same in float32
     products: Array  # (K, 1, p), of the unit columns with y
     mean: Array  # (K, 1, 1), of y
     mean_square: Array  # (K, 1, 1), of y about `mean`
 
     @classmethod
-    def of(cls, columns: Columns, scale: Array, steps: LowPrecisionDesign, y: Array) -> Self:
+    def of(cls, columns: Columns, scale: Array, y: Array, fast: LowPrecisionGram | None = None) -> Self:
         mean, mean_square, products = columns.against(y)
-        mean_square = mean_square[:, None, None]
-        return cls(columns, scale, steps, safe_sqrt(mean_square), products[:, None], mean[:, None, None], mean_square)
-
-    def last(self) -> Self:
-        return super().last()._with(products=self.products[-1:], mean=self.mean[-1:], mean_square=self.mean_square[-1:])
-
-    def at(self, coef: Array, intercept: Array | None = None) -> Point:
-        gradient = self.scale * (contract("kbp,kpq->kbq", coef * self.scale, self.columns.gram) - self.products)
-        return Point(coef, gradient, self.mean + jnp.zeros_like(inner(coef, coef)))
-
-    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> QuadraticModel:
-        steps = self.steps_for(precise)
-        gram = steps.gram
-        unit = in_range(lambda v: contract("kbp,kpq->kbq", v.astype(gram.dtype), gram).astype(v.dtype), self.noise)
-        hessian = Quadratic(unit, self.scale, jnp.ones_like(point.intercept), steps.preconditioner)
-        return QuadraticModel(
-            lambda _: Expansion(hessian, lambda _: None), lambda coef, *_: self.at(coef), hessian.strength
+        mean, mean_square = mean[:, None, None], mean_square[:, None, None]
+        single, preconditioner = (None, None) if fast is None else (fast.gram, fast.preconditioner)
+        noise = safe_sqrt(mean_square)
+        return cls(
+            scale,
+            noise,
+            jnp.ones_like(noise),
+            preconditioner,
+            columns.gram,
+            single,
+            products[:, None],
+            mean,
+            mean_square,
         )
 
+    def at(self, coef: Array, intercept: Array | None = None) -> Point:
+        gradient = self.scale * (contract("...kbp,kpq->...kbq", coef * self.scale, self.gram) - self.products)
+        norm = lane_norm(lax.stop_gradient(coef * self.scale))
+        return Point(coef, gradient, self.mean + jnp.zeros_like(norm), norm=norm)
 
-def in_range(linear: Callable[[Array], Array], size: Array) -> Callable[[Array], Array]:
-    """The same linear map, applied to inputs divided by their usual `size`, so that float32 can hold them."""
-    size = jnp.where(size > 0, size, 1)
-    return lambda v: linear(v * (1 / size)) * size
+    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+        return MatrixHessian.of(self.gram, self.scale, self.noise, self.strength, single=self.single)
+
+    def full_precision(self) -> Self:
+        return self._with(single=None, preconditioner=None)
+
+    def last(self) -> Self:
+        own = {name: getattr(self, name) for name in ("gram", "single", "products", "mean", "mean_square")}
+        return super().last()._with(**index(own, np.s_[-1:]))

@@ -1,110 +1,104 @@
-"""Piecewise-linear paths from knot to knot, for one training set."""
+"""One step along the piecewise-linear path of a quadratic plus an L1 penalty.
+
+As `tau` falls, column j pays `l1[j] + tau * margin[j]` to move. Between two knots the active coefficients move in
+a straight line. At a knot one column enters, because its gradient has reached that price, or leaves, because its
+coefficient has reached 0 or a limit. Osborne, Presnell and Turlach (2000), "A new approach to variable selection
+in least squares problems"; Efron, Hastie, Johnstone and Tibshirani (2004), "Least angle regression".
+"""
+
+from typing import Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jax import lax
 
-from jaxreg.core.flow import batch_max
-from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node
-from jaxreg.data.columns import Gram
-from jaxreg.solvers.active_basis import ActiveBasis
+from jaxreg.core.tree import Array, select
+
+Leaving = Literal["at_zero", "never", "on_reversal"]  # the lasso; least angle regression; forward stagewise
 
 
-class Knots(Node):
-    """Unused places repeat the last knot."""
+class Factorisation(Protocol):
+    """The Hessian H of one training set, factorised on the active columns A."""
 
-    lam: Array  # (capacity,)
-    coef: Array  # (capacity, p)
-    finished: Array
+    @property
+    def active(self) -> Array: ...
+
+    @property
+    def right(self) -> Array: ...
+
+    @property
+    def solution(self) -> Array:
+        """On A, the x that solves `H_AA x = right`; elsewhere `H x`. It is the change for each unit of `tau`."""
 
 
-class _Walk(Node):
-    basis: ActiveBasis
+class Prices(NamedTuple):
+    l1: Array
+    margin: Array
+    lower: Array = -jnp.inf
+    upper: Array = jnp.inf
+    slack: Array = 0.0  # a column stays out if its gradient would end no further than this past its price
+
+
+class Position(NamedTuple):
     coef: Array
-    correlation: Array
-    lam: Array
-    knots: Array
-    coefs: Array
-    position: Array
-    turn: Array
+    gradient: Array  # of the quadratic
+    sign: Array  # of an active coefficient, which may be 0 as it enters
+    tau: Array
 
 
-def walk(
-    gram: Gram,
-    products: Array,
-    price: Array,
-    rank: Array,
-    *,
-    kind: str,
+class Knot(NamedTuple):
+    """The pivot that the factorisation must make before the next step, unless the step `stopped` short of it."""
+
+    column: Array
+    right: Array  # for a column that enters
+    stopped: Array
+
+
+def next_knot(
+    at: Position,
+    factors: Factorisation,
+    prices: Prices,
+    may_enter: Array,
     stop: Array,
-    sizes: tuple[int, int],
-    traced_through: bool,
-) -> Knots:
-    """Follow the path down to `lam = stop`. Column j joins when its correlation reaches `lam * price[j]`.
+    *,
+    parallel: float,
+    tie: Array = 0.0,
+    leaving: Leaving = "at_zero",
+) -> tuple[Position, Knot]:
+    """Move to the next knot, or to `tau = stop` if that comes first.
 
-    `sizes` bounds the active columns and the knots. A loop `traced_through` has a fixed length, for derivatives.
+    A gradient that nears its price by less than the share `parallel` of the margin never reaches it, which keeps
+    out copies of active columns. Knots within `tie` of each other count as one.
     """
-    alive, (most_active, capacity) = price > 0, sizes
-    top = divide(jnp.abs(products), price).max()
-    tie = 64 * epsilon(products) * lax.stop_gradient(top)
+    direction, active, one = factors.solution, factors.active, jnp.ones_like(at.coef)
+    sign_above, sign_below = jnp.where(at.coef >= 0, one, -one), jnp.where(at.coef > 0, one, -one)
 
-    def regress(s: _Walk) -> tuple[ActiveBasis, Array, Array, Array]:
-        j = jnp.where(s.basis.can_join(alive), divide(jnp.abs(s.correlation), price), -1).argmax()
-        basis = s.basis.add(gram, j, products[j], s.lam > 0)
-        correlation = jnp.where(basis.can_join(alive) & (basis.size < rank), products - basis.solution, 0)
-        return basis, basis.coef, correlation, divide(jnp.abs(correlation), price).max()
+    # Each distance is a gap over the speed at which it closes. They are compared first, and divided once.
+    def to_enter(way: int, sign: Array, room: Array) -> tuple[Array, Array]:
+        gap = way * (prices.l1 * sign + at.gradient) + at.tau * prices.margin
+        speed = prices.margin - way * direction
+        reaches = may_enter & room & (speed > parallel * jnp.abs(prices.margin)) & (at.tau * speed - gap > prices.slack)
+        return jnp.where(reaches, jnp.where(gap > tie * prices.margin, gap, 0), 1), jnp.where(reaches, speed, 0)
 
-    def slide(s: _Walk) -> tuple[ActiveBasis, Array, Array, Array]:
-        basis, direction = s.basis, s.basis.solution
-        signs = jnp.array([[1], [-1]], products.dtype)
-        gap, closing = s.lam * price - signs * s.correlation, price - signs * direction
-        joins = basis.can_join(alive) & (basis.size < rank) & (closing > 64 * epsilon(gap) * price)
-        to_join = jnp.where(joins, divide(jnp.where(gap > tie * price, gap, 0), closing), jnp.inf)
-        distance = to_join.min(0)
-        if kind != "lar":
-            backwards = basis.active & (direction * basis.right < 0)
-            distance = jnp.where(backwards, divide(jnp.abs(s.coef), jnp.abs(direction)) * (kind == "lasso"), distance)
-        j = distance.argmin()
-        ends = distance[j] >= s.lam - tie
-        move, leaves = jnp.where(ends, s.lam, distance[j]), basis.active[j] & ~ends
-        coef = s.coef + move * basis.coef
-        coef = coef.at[j].multiply(~leaves) if kind == "lasso" else coef
-        correlation = s.correlation - move * jnp.where(basis.active, basis.right, direction)
-        basis = basis.add(gram, j, signs[to_join[:, j].argmin(), 0] * price[j], ~leaves & ~ends)
-        if traced_through:
-            basis = basis.drop(gram, j, leaves)
-        elif kind != "lar":  # a loop of one turn or none, since a branch would copy the table
-            basis, _ = lax.while_loop(
-                lambda own: own[1], lambda own: (own[0].drop(gram, j, leaves), False), (basis, batch_max(leaves))
-            )
-        return basis, coef, correlation, s.lam - move
+    above, below = to_enter(1, sign_above, at.coef < prices.upper), to_enter(-1, sign_below, at.coef > prices.lower)
+    rises = (above[1] > 0) & (above[0] * below[1] <= below[0] * above[1])
 
-    def advance(s: _Walk) -> _Walk:
-        basis, coef, correlation, lam = regress(s) if kind == "stepwise" else slide(s)
-        lam = jnp.where(lam > tie, lam, 0)
-        position = s.position + ((s.lam > 0) if kind == "stepwise" else (lam < s.lam))
-        return _Walk(
-            basis,
-            coef,
-            correlation,
-            lam,
-            s.knots.at[position].set(lam),
-            s.coefs.at[position].set(coef),
-            position,
-            s.turn + 1,
-        )
-
-    def going(s: _Walk) -> Array:
-        return (s.lam > stop) & (s.position < capacity - 1) & (s.turn < 4 * capacity)
-
-    coefs, zero = jnp.zeros((capacity, len(products)), products.dtype), jnp.zeros_like(products)
-    s = _Walk(
-        ActiveBasis.empty(most_active, products), zero, products, top, jnp.full(capacity, top), coefs, jnp.int32(0), 0
-    )
-    if traced_through:
-        s = lax.fori_loop(0, 2 * capacity, lambda _, s: lax.cond(going(s), advance, lambda s: s, s), s)
+    highest = jnp.where(at.sign < 0, jnp.minimum(prices.upper, 0), prices.upper)
+    lowest = jnp.where(at.sign > 0, jnp.maximum(prices.lower, 0), prices.lower)
+    end = jnp.where(direction > 0, highest, lowest)
+    if leaving == "at_zero":
+        to_leave = jnp.maximum(jnp.where(direction > 0, end - at.coef, at.coef - end), 0), jnp.abs(direction)
     else:
-        # Every set walks on until all may stop: a loop that masked some would copy their tables at each turn.
-        s = lax.while_loop(lambda s: batch_max(going(s)), advance, s)
-    used = jnp.minimum(jnp.arange(capacity), s.position)
-    return Knots(s.knots[used], s.coefs[used], s.lam <= stop)
+        to_leave = 0 * one, one * ((direction * factors.right < 0) & (leaving == "on_reversal"))
+
+    gap, speed = select(active, to_leave, select(rises, above, below))
+    distance = jnp.where(speed > 0, gap / jnp.where(speed > 0, speed, 1), jnp.inf)
+    j = distance.argmin()
+    stopped = ~(distance[j] < at.tau - stop - tie)
+    length = jnp.where(stopped, at.tau - stop, distance[j])
+    pivots = (jnp.arange(len(distance)) == j) & ~stopped
+    coef = at.coef + length * jnp.where(active, direction, 0)
+    coef = jnp.where(pivots & active, end, coef) if leaving == "at_zero" else coef
+    gradient = at.gradient + length * jnp.where(active, factors.right, direction)
+    way = jnp.where(rises, one, -one)[j]
+    sign = jnp.where(pivots, jnp.where(way > 0, sign_above, sign_below), at.sign)
+    knot = Knot(j, way * prices.margin[j], stopped)
+    return Position(coef, gradient, sign, jnp.where(stopped, stop, at.tau - length)), knot

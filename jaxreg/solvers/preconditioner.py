@@ -1,7 +1,7 @@
 """Take the few largest eigenvalues out of the step size.
 
-Columns that share factors give the Hessian spikes `U'U`, which would force tiny proximal steps. A step in
-the metric `diagonal + U'U` is a plain step on a corrected gradient, and the correction has a closed form as
+Columns that share factors give the Hessian a large low-rank part `U'U`, which would force tiny proximal steps. A step
+in the metric `diagonal + U'U` is a plain step on a corrected gradient, and the correction has a closed form as
 long as the same coefficients keep moving. It vanishes at the optimum, so it changes the speed alone.
 """
 
@@ -13,18 +13,19 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import if_any
-from jaxreg.core.linalg import contract, epsilon, whitener
+from jaxreg.core.lanes import take_columns
+from jaxreg.core.linalg import contract, epsilon, scrambled, whitener
 from jaxreg.core.tree import Array, Node
 
 _POWER_STEPS = 2
+_MAX_RANK = 16
+_FEWEST = 48  # rows and columns for which it repays its cost
 _WORTH_IT = 4.0  # largest over smallest of the leading eigenvalues
 
 
-def leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int, int]) -> Array:
+def _leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int, int]) -> Array:
     """`U (K, r, p)` with `U'U` just below the Hessian: a Nystrom sketch after a few power steps."""
-    position = jnp.arange(shape[1] * shape[2], dtype=jnp.uint32).reshape(shape[1:]) * jnp.uint32(2654435761)
-    scrambled = (position ^ (position >> 15)) * jnp.uint32(2246822519)
-    start = jnp.broadcast_to((scrambled >> 8).astype(np.float32) / 2**23 - 1, shape)
+    start = jnp.broadcast_to(scrambled(shape[1:], np.float32), shape)
 
     def power_step(turn: Array, basis: Array) -> Array:
         image = hessian(basis)
@@ -41,12 +42,22 @@ class LowRankPreconditioner(Node):
     present: Array
 
     @classmethod
-    def of(cls, directions: Array) -> Self:
+    def of(cls, hessian: Callable[[Array], Array], sets: int, n: int, p: int) -> Self | None:
+        """For the Hessians of so many training sets, each of n rows and p columns."""
+        if min(n, p) < _FEWEST:
+            return None
+        directions = _leading_directions(hessian, (sets, min(_MAX_RANK, int(0.75 * p**0.5), n // 4), p))
         sizes = (directions**2).sum(-1)
         present = sizes.max(-1) > _WORTH_IT * jnp.maximum(sizes.min(-1), 1)
         return cls(directions * present[:, None, None], present.any())
 
-    def response(self, mobility: Array, strength: Array) -> Array:
+    def last(self) -> Self:
+        return self._with(directions=self.directions[-1:])
+
+    def take(self, columns: Array) -> Self:
+        return self._with(directions=take_columns(self.directions, columns))
+
+    def capacitance_inverse(self, mobility: Array, strength: Array) -> Array:
         """`(I / strength + U diag(mobility) U')^-1`, `(K, B, r, r)`."""
         rank = self.directions.shape[1]
         shape, dtype = (*mobility.shape[:2], rank, rank), self.directions.dtype
@@ -58,9 +69,10 @@ class LowRankPreconditioner(Node):
 
         return if_any(self.present, invert, lambda: jnp.zeros(shape, dtype))
 
-    def push_back(self, response: Array, move: Array) -> Array:
-        """The gradient that the spikes add in answer to a plain step `move`, once the step has allowed for it."""
-        weights = (response * _project(move.astype(response.dtype), self.directions)[:, :, None]).sum(-1)
+    def correction(self, capacitance_inverse: Array, move: Array) -> Array:
+        """The gradient that the low-rank part adds for a plain step `move`, once the step has allowed for it."""
+        along = _project(move.astype(self.directions.dtype), self.directions)
+        weights = (capacitance_inverse * along[:, :, None]).sum(-1)
         if len(self.directions) == 1:
             return contract("kbr,rm->kbm", weights, self.directions[0])
         return contract("kbr,krm->kbm", weights, self.directions)

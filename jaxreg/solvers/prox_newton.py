@@ -1,187 +1,204 @@
-"""Minimise loss plus penalty in every lane.
+"""The proximal Newton method, which every solver of a whole problem is a form of.
 
-Each round models the loss as a quadratic on a working set, minimises that, and then measures the true
-optimality violation on all columns. Only that measure ends a solve.
+Each round models the data fit as a quadratic, minimises that plus the penalty, and steps towards the answer.
+Solvers differ in how they minimise the model. For least squares the model is exact, and further rounds only
+remove rounding. Lee, Sun and Saunders (2014), "Proximal Newton-type methods for minimizing composite functions".
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreg.core import progress
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import batch_max, if_any
-from jaxreg.core.linalg import epsilon, inner, largest
+from jaxreg.core.flow import if_any, zeros_for
+from jaxreg.core.lanes import take_lanes
+from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Node, select
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.accuracy import Accuracy
-from jaxreg.solvers.datafit import DataFit, Point, QuadraticModel
-from jaxreg.solvers.fista import Iterate, fista
-from jaxreg.solvers.newton import newton_step
-from jaxreg.solvers.working_set import Layout, WorkingSet
+from jaxreg.solvers.base import Solver, State, attainable, end_round, kkt_residual
+from jaxreg.solvers.datafit import DataFit, Point
+from jaxreg.solvers.hessian import Hessian
+from jaxreg.solvers.line_search import diverges, line_search
 
-_MAX_ROUNDS = 300
-_POOLED_ROUNDS = 5
-_MARGIN = 0.98  # the pull at which a column joins the working set
-
-
-class Solved(Node):
-    point: Point
-    lipschitz: Array
-    status: Array
+_USUAL_ROUNDS = 2  # a solve that takes more counts against a held Hessian
+_FULL_PRECISION_FROM = 5  # rounds, after which a Hessian is formed in the data's own precision
+_FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
+_MODEL_SHARE = 0.6  # of the tolerance, that the residual of a rough model may take up
+_GOAL_SHARE = 0.98  # leaves room for the rounding between the model's gradient and the true one
+_LEAST_DAMPING, _DAMPING_DECAY, _MAX_DAMPING_GROWTH = 1e-3, 8, 100
+_DAMPED_BELOW = 0.25  # a step this short shows that the Hessian is close to singular
 
 
-class _State(Node):
-    point: Point
-    subgradient: Array | None  # None where the penalty can work out the best one
-    kkt_residual: Array
-    lipschitz: Array
-    damping: Array
-    status: Array
-    done: Array
-    steps: Array
-    round: Array
+class Iterate(Node):
+    coef: Array
+    gradient: Array  # of the quadratic model
+    subgradient: Array  # of the penalty
+
+    def kkt_residuals(self, penalty: Penalty, scale: Array) -> Array:
+        """How far each unit column is from optimal."""
+        return jnp.abs(penalty.residual(self.coef, self.gradient, self.subgradient)) * (1 / scale)
 
 
-def prox_newton(
-    loss: DataFit,
-    penalty: Penalty,
-    start: Solved,
-    tolerance: Array,
-    accuracy: Accuracy,
-    forecast: tuple[Array, Array] | None = None,
-) -> Solved:
-    """Solve to `tolerance (K, B, 1)`, or as far as rounding allows. `forecast` guesses the answer and its gradient."""
-    layouts = loss.layouts(penalty, accuracy.precise)
-    shortcut = loss.shortcut(start.point, accuracy)
-    guess, expected_gradient = forecast or (start.point.coef, start.point.gradient)
+class Subproblem(NamedTuple):
+    """A quadratic model plus the penalty, to be minimised from `start` until the KKT residual is within `goal`."""
 
-    def kkt_residual(point: Point, subgradient: Array | None) -> Array:
-        worst = (
-            Iterate(point.coef, point.gradient, subgradient).kkt_residuals(penalty, loss.scale).max(-1, keepdims=True)
-        )
-        return worst if point.intercept_kkt is None else worst + point.intercept_kkt
+    datafit: DataFit
+    hessian: Hessian
+    penalty: Penalty
+    start: Iterate
+    goal: Array  # infinite in the lanes that are done
+    max_steps: Array
 
-    def advance(s: _State) -> _State:
-        progress.checkpoint()
-        pooled = shortcut and shortcut._with(trusted=s.round < _POOLED_ROUNDS)
-        quadratic_model = loss.around(s.point, accuracy.precise, s.damping, pooled)
-        # A cold start admits columns gradually, since most early claims fade.
-        claims = admitted = jnp.zeros((), int)
-        if layouts:
-            screening_score = penalty.screening_score(jnp.where(s.round == 0, expected_gradient, s.point.gradient))
-            score = jnp.where(s.point.coef != 0, jnp.inf, screening_score / _MARGIN).astype(np.float32).max((0, 1))
-            claims = (score > 1).sum()
-            admitted = jnp.minimum(claims, 2 * jnp.isinf(score).sum() + 100)
 
-        def work_on(working: WorkingSet) -> Any:
-            ahead = None if forecast is None else guess
-            return _improve(loss, penalty, quadratic_model, working, s, ahead, tolerance, claims > admitted, accuracy)
+class Factors(Node):
+    """Matrices that are kept from round to round, until the rounds that they waste would pay for new ones."""
 
-        def in_layout(layout: Layout) -> Any:
-            return work_on(WorkingSet.of_best(score, admitted, layout))
+    hessian: Hessian | None
+    own: Any
+    wasted_rounds: Array
 
-        branches: list[Callable[[], Any]] = [partial(in_layout, layout) for layout in layouts]
-        intercept = batch_max(sum(admitted > layout.capacity for layout in layouts))
-        coef, subgradient, moved, lipschitz, resolution, steps = lax.switch(
-            intercept, branches or [lambda: work_on(WorkingSet(guess.shape[-1]))]
-        )
-        point = quadratic_model.evaluate(coef, moved, tolerance)
-        worst, damping, status = kkt_residual(point, subgradient), s.damping, s.status
-        if not loss.is_quadratic:
-            kept = s.done | _overshot(loss, penalty, s.point, point, subgradient)
-            if loss.may_diverge:
-                running = _diverges(loss, penalty, s.point, point, s.kkt_residual, resolution)
-                status = jnp.maximum(status, status_where(running & ~kept, Status.UNBOUNDED))
-            point, subgradient, worst = select(
-                kept, (s.point, s.subgradient, s.kkt_residual), (point, subgradient, worst)
+
+class ProxNewton(Solver):
+    holds_hessian: bool = False  # as a matrix for each training set, which all its lanes share
+    hessian_cost: float = 0.0  # in rounds
+
+    def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
+        """The answer, the state with new step sizes or factors, and the steps taken."""
+        raise NotImplementedError
+
+    def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> Any:
+        """What `minimize` keeps for as long as the Hessian is held."""
+        return None
+
+    def start_at_forecast(self, hessian: Hessian, penalty: Penalty, forecast: Iterate, last: Array) -> Iterate:
+        """The forecast, with any coefficient stopped that it takes across 0 or a limit since the `last` answer."""
+        coef = penalty.feasible(jnp.where(forecast.coef * last > 0, forecast.coef, 0))
+        return Iterate(coef, forecast.gradient + hessian.for_many_products()(coef - forecast.coef), penalty.slope(coef))
+
+    def shares_hessian(self, state: State) -> Array:
+        """Whether `minimize` needs one Hessian for all the lanes of a training set, even if it is not held."""
+        return False
+
+    def initial_factors(self, datafit: DataFit, penalty: Penalty, start: Point) -> Factors | None:
+        if not self.holds_hessian:
+            return None
+        zero = jnp.zeros_like(datafit.noise)
+        first = _in_lanes(start, zero.astype(np.int32))
+        blank = zeros_for(jax.eval_shape(lambda: self._new_factors(datafit, penalty, first, zero, False)))
+        return blank._with(wasted_rounds=np.float32(np.inf))
+
+    def step(self, datafit: DataFit, penalty: Penalty, state: State) -> State:
+        hessian, exact, state = self._hessian(datafit, penalty, state)
+        expected = state.expected
+        answer, after, steps = self.minimize(self._subproblem(datafit, penalty, state, hessian), state)
+        if datafit.is_quadratic:
+            coef, subgradient = select(
+                state.done, (state.point.coef, state.subgradient), (answer.coef, answer.subgradient)
             )
-            damping = jnp.where(kept & ~s.done, jnp.maximum(8 * damping, quadratic_model.strength / 2), damping / 16)
-        stalled = (worst <= 64 * resolution) & (worst >= s.kkt_residual / 2)
-        status = jnp.maximum(status, status_where(~jnp.isfinite(worst), Status.OVERFLOW))
-        # A float32 fit has no digits to spare, so it goes on for as long as it gains.
-        floor = resolution * (0.1 if accuracy.precise and worst.dtype == np.float32 else 2)
-        done = s.done | (worst <= jnp.maximum(tolerance, floor)) | stalled | (status > 0)
-        return _State(point, subgradient, worst, lipschitz, damping, status, done, s.steps + steps, s.round + 1)
+            point = datafit.move(state.point, coef, state.point.intercept, state.tolerance)
+            kkt = kkt_residual(datafit, penalty, point, subgradient)
+            return end_round(datafit, state, after._with(point=point, subgradient=subgradient, kkt=kkt), steps)
 
-    subgradient = None if penalty.screens else penalty.slope(start.point.coef)
-    # A sweep on a quadratic aims straight at its tolerance, so it need not measure where it starts.
-    tolerance = tolerance + jnp.zeros_like(start.lipschitz)
-    worst = kkt_residual(start.point, subgradient) if accuracy.precise or not loss.is_quadratic else 1e3 * tolerance
-    status = status_where(~loss.has_solution() | (start.status == Status.UNBOUNDED), Status.UNBOUNDED)
-    state = _State(start.point, subgradient, worst, start.lipschitz, jnp.zeros_like(worst), status, status > 0, 0, 0)
-    state = lax.while_loop(
-        lambda s: ~s.done.all() & (s.steps < accuracy.max_steps) & (s.round < _MAX_ROUNDS), advance, state
-    )
-    status = jnp.maximum(state.status, status_where(~state.done, Status.OUT_OF_STEPS))
-    return Solved(state.point, state.lipschitz, status)
+        intercept = expected.intercept
+        if hessian.centre is not None:
+            intercept -= inner(hessian.centre, hessian.scale * (answer.coef - expected.coef))
+            intercept -= expected.intercept_gradient / hessian.strength
+        point, kkt, length = line_search(datafit, penalty, state, answer.coef, intercept, answer.subgradient)
+        after = after._with(
+            point=point,
+            kkt=kkt,
+            subgradient=jnp.where(length > 0, answer.subgradient, state.subgradient),
+            damping=_next_damping(state, length, exact),
+        )
+        if datafit.may_diverge:
+            unbounded = diverges(datafit, penalty, state, point)
+            after = after._with(status=jnp.maximum(after.status, status_where(unbounded, Status.UNBOUNDED)))
+        if self.holds_hessian:
+            misled = (~state.done & ((length < 1) | (state.damping > 0))).any()
+            after = after._with(factors=_charged(after.factors, jnp.where(misled, self.hessian_cost, 0)))
+        return end_round(datafit, state, after, steps)
+
+    def _subproblem(self, datafit: DataFit, penalty: Penalty, state: State, hessian: Hessian) -> Subproblem:
+        """The model is taken about the forecast, so that an old Hessian has only a short way to be wrong over."""
+        point, expected = state.point, state.expected
+        gradient = expected.gradient
+        if hessian.centre is not None:
+            gradient -= hessian.scale * hessian.centre * expected.intercept_gradient
+        start = Iterate(point.coef, gradient, state.subgradient)
+        if state.forecast is not None:
+            forecast = start._with(coef=expected.coef)
+            start = if_any(
+                state.n_rounds == 0,
+                lambda: self.start_at_forecast(hessian, penalty, forecast, point.coef),
+                lambda: start,
+            )
+        goal = attainable(datafit, state)
+        if self.precise or not datafit.is_quadratic:
+            goal = jnp.maximum(_MODEL_SHARE * goal, _FORCING * state.kkt)
+        return Subproblem(
+            datafit, hessian, penalty, start, jnp.where(state.done, jnp.inf, _GOAL_SHARE * goal), state.steps_left
+        )
+
+    def _hessian(self, datafit: DataFit, penalty: Penalty, state: State) -> tuple[Hessian, Array, State]:
+        """Also the lanes for which it is exact, and the state with any new factors."""
+        # A shared Hessian is that of a lane that is not done, so that at least this one makes progress.
+        lanes, pending = jnp.arange(state.done.shape[1], dtype=np.int32)[:, None], ~state.done
+        middle = (2 * jnp.cumsum(pending, 1) > pending.sum(1, keepdims=True)).argmax(1, keepdims=True)
+        # Each round after the first starts at its `expected` point, so only then is a Hessian there exact.
+        exact = (state.n_rounds > 0) | (state.forecast is None)
+        if not self.holds_hessian:
+            shared = self.shares_hessian(state)
+            if datafit.is_quadratic or shared is False:
+                return datafit.hessian(state.expected, state.damping), exact, state
+            source = jnp.where(shared, middle, lanes)
+            return (
+                datafit.hessian(*_in_lanes((state.expected, state.damping), source)),
+                exact & (source == lanes),
+                state,
+            )
+
+        def renewed() -> Factors:
+            at = state.point if datafit.is_quadratic else state.expected._with(coef=state.point.coef)
+            point, damping = _in_lanes((at, state.damping), middle)
+            return self._new_factors(datafit, penalty, point, damping, state.n_rounds >= _FULL_PRECISION_FROM)
+
+        held = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)
+        due = held.wasted_rounds >= self.hessian_cost
+        due &= (state.n_rounds > 0) | (held.wasted_rounds == np.inf) | (not datafit.is_quadratic)
+        factors = if_any(due, renewed, lambda: held)
+        return (
+            factors.hessian or datafit.hessian(state.point),
+            exact & due & (lanes == middle),
+            state._with(factors=factors),
+        )
+
+    def _new_factors(
+        self, datafit: DataFit, penalty: Penalty, point: Point, damping: Array, struggling: Array
+    ) -> Factors:
+        hessian = datafit.hessian(point, damping)
+        if datafit.is_quadratic:
+            return Factors(None, self.factorise(hessian, penalty, point.coef), np.float32(0))
+        usual, dtype = hessian.product_type, point.coef.dtype
+        if usual == dtype:
+            held = hessian.explicit(dtype)
+        else:
+            held = if_any(struggling, lambda: hessian.explicit(dtype), lambda: hessian.explicit(usual))
+        return Factors(held, self.factorise(held, penalty, point.coef), np.float32(0))
 
 
-def _improve(
-    loss: DataFit,
-    penalty: Penalty,
-    quadratic_model: QuadraticModel,
-    working: WorkingSet,
-    s: _State,
-    guess: Array | None,
-    tolerance: Array,
-    incomplete: Array,
-    accuracy: Accuracy,
-) -> tuple[Array, Array | None, Array | None, Array, Array, Array]:
-    """Minimise the quadratic model on one working set, as far as is worth it."""
-    hessian, fitted_move = quadratic_model.expand(working)
-    penalty = penalty if working.columns is None else penalty.take(working.columns)
-    coef = working.take(s.point.coef)
-    at = Iterate(coef, working.take_in_use(s.point.gradient), penalty.slope(coef) if penalty.screens else s.subgradient)
-    if guess is not None:
-        before = at
-
-        def jump() -> Iterate:
-            ahead = working.take(guess)
-            return Iterate(ahead, before.gradient + hessian(ahead - coef), penalty.slope(ahead))
-
-        at = if_any(s.round == 0, jump, lambda: before)
-
-    rough = accuracy.precise or not loss.is_quadratic
-    goal = jnp.maximum(0.95 * tolerance, jnp.where(incomplete, 0.1, 0.01 * rough) * s.kkt_residual)
-    budget, steps = jnp.minimum(accuracy.max_steps - s.steps, 1000), 0
-    if accuracy.precise:
-        budget = jnp.minimum(budget, 40 * (s.round + 1))
-        step = 1 / (s.lipschitz * hessian.strength * penalty.pool(hessian.scale**2))
-        enough = jnp.maximum(tolerance, epsilon(coef) * loss.noise) / s.kkt_residual
-        reduction = jnp.maximum(0.3 * enough, jnp.where(s.round < 2, 1e-3, 1e-7 if loss.is_quadratic else 1e-4))
-        at, steps = newton_step(hessian, penalty, at, step, reduction, ~s.done & ~incomplete & (s.round > 0))
-    goal = jnp.where(s.done, jnp.inf, goal)
-    at, lipschitz, resolution, more_steps = fista(hessian, penalty, at, s.lipschitz, goal, loss.noise, budget)
-    subgradient = None if penalty.screens else at.subgradient
-    moved = fitted_move(at.coef - coef)
-    return working.put(at.coef), subgradient, moved, lipschitz, resolution, steps + more_steps
+def _in_lanes(tree: Any, lanes: Array) -> Any:
+    return jax.tree.map(lambda values: take_lanes(values, lanes), tree)
 
 
-def _overshot(loss: DataFit, penalty: Penalty, before: Point, after: Point, subgradient: Array | None) -> Array:
-    """Whether a step raised the objective. Where rounding hides the change, the slopes at its ends decide."""
-    old = before.value + penalty.value(before.coef)
-    rise = after.value + penalty.value(after.coef) - old
-    rounding = 64 * epsilon(old) * (jnp.abs(old) + loss.noise * loss.may_diverge)
-    move = after.coef - before.coef
-    arrival = inner(penalty.residual(after.coef, after.gradient, subgradient), move)
-    curvature = inner(after.gradient - before.gradient, move)
-    finite = jnp.isfinite(rise + curvature)
-    return ~finite | (rise > rounding) | ((rise > -rounding) & (curvature > 0) & (arrival > curvature / 2))
+def _charged(factors: Factors, rounds: Array) -> Factors:
+    return factors._with(wasted_rounds=factors.wasted_rounds + jnp.asarray(rounds, np.float32))
 
 
-def _diverges(
-    loss: Any, penalty: Penalty, before: Point, after: Point, kkt_residual: Array, resolution: Array
-) -> Array:
-    """Whether predictions still leap, at no cost in penalty, when the gradient has all but vanished."""
-    leap = after.fitted + after.intercept - before.fitted - before.intercept
-    leap = largest(jnp.where(loss.weights > 0, leap, 0))
-    cost = penalty.value(after.coef) - penalty.value(before.coef)
-    gain = kkt_residual * largest((after.coef - before.coef) * loss.scale)
-    return (
-        (kkt_residual < jnp.maximum(500 * resolution, 1e-9 * loss.noise)) & (leap > 0.5) & (jnp.abs(cost) <= 0.1 * gain)
-    )
+def _next_damping(state: State, length: Array, exact: Array) -> Array:
+    """As in Levenberg and Marquardt's method. A short step says nothing unless its model was `exact`."""
+    short = (length < _DAMPED_BELOW) & ~state.done & exact
+    raised = jnp.maximum(state.damping, _LEAST_DAMPING) / jnp.maximum(length, 1 / _MAX_DAMPING_GROWTH)
+    lowered = jnp.where(length == 1, state.damping / _DAMPING_DECAY, state.damping)
+    return jnp.where(short, raised, jnp.where(lowered > _LEAST_DAMPING**3, lowered, 0))

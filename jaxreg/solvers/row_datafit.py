@@ -1,84 +1,94 @@
-"""Any family's loss, from the rows themselves. A fold is a set of row weights, so all share one X.
-
-The intercept is not a coordinate of the solver. It follows the coefficients along the line that minimises
-the quadratic model, which amounts to centring the columns with the curvature as weights.
-"""
+"""Any family's loss, from the rows themselves. A fold is a set of row weights, so all share one X."""
 
 from functools import partial
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.failure import is_float
-from jaxreg.core.flow import if_any, zeros_for
+from jaxreg.core.flow import if_any
+from jaxreg.core.lanes import lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array, Node, index, static
+from jaxreg.core.tree import Array, Node, cast_to, static
 from jaxreg.data.columns import Columns
-from jaxreg.data.dataset import Target
+from jaxreg.data.matrix import Scaled
+from jaxreg.data.tiered import Tiered
 from jaxreg.families import Family, Gaussian
-from jaxreg.families.base import Curvature
-from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.accuracy import Accuracy
-from jaxreg.solvers.datafit import DataFit, Expansion, Point, QuadraticModel, in_range
-from jaxreg.solvers.fista import Quadratic
-from jaxreg.solvers.low_precision import LowPrecisionDesign
-from jaxreg.solvers.working_set import Layout, WorkingSet, layouts
+from jaxreg.solvers.accuracy import ROUNDING_SHARE
+from jaxreg.solvers.datafit import DataFit, Point
+from jaxreg.solvers.hessian import Hessian, in_range
+from jaxreg.solvers.preconditioner import LowRankPreconditioner
+from jaxreg.solvers.row_hessian import RowHessian
 
-_SINGLE_CHECK_FROM = 1e-5
-
-
-def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda a: a.astype(dtype) if is_float(a) else a, tree)
+_SINGLE_ROUNDING = float(np.finfo(np.float32).eps) / 2
+_FOLD_MARGIN = 1.1  # a fold's largest eigenvalues may exceed those of all rows
 
 
-class _Rows(Node):
-    """Derivatives in the linear predictor."""
+class LowPrecisionDesign(Node):
+    """What a sweep's products use in place of X: its unit columns in float32. It is made once, for all targets."""
 
-    residual: Array
-    curvature: Curvature
-    strength: Array  # the curvature's total
-    irls_weights: Array  # the weights to centre with
+    design: Scaled
+    preconditioner: LowRankPreconditioner | None
 
-    def centre(self, values: Array) -> Array:
-        return values - inner(self.irls_weights, values)
+    @classmethod
+    def of(cls, columns: Columns) -> Self:
+        inverse = columns.inverse_scale
+        common = inverse.min(0, where=inverse > 0, initial=jnp.inf)
+        common = jnp.where(jnp.isfinite(common), common, 0)
+        single = columns.X.single_precision(common)
+        design = Scaled(single.matrix, single.scale * divide(inverse, common)[:, None])
+        all_rows, weights = design._with(scale=design.scale[-1]), columns.training.last().row_weights()
 
-    def uncentre(self, residual: Array) -> Array:
-        """The transpose of `centre`."""
-        return residual - self.irls_weights * residual.sum(-1, keepdims=True)
+        def hessian(v: Array) -> Array:
+            fitted = all_rows.times(v.astype(weights.dtype))
+            fitted -= contract("krn,n->kr", fitted, weights[0])[..., None] * columns.centred
+            return (_FOLD_MARGIN**2 * all_rows.transposed_times(weights * fitted)).astype(np.float32)
 
-
-class PooledHessian(Node):
-    """One lane's Hessian `(p, p)`, standing in for every lane's while `trusted`."""
-
-    matrix: Array
-    strength: Array
-    trusted: Array
+        return cls(design, None if columns.X.is_sparse else LowRankPreconditioner.of(hessian, 1, *columns.X.shape))
 
 
 class RowDataFit(DataFit):
+    """At least one of `exact` and `fast` is there. Products with `fast` only ever add a change to what is known."""
+
+    exact: Scaled | None  # the unit columns, before centring
+    fast: Scaled | None  # the same in float32
+    centre: Array  # (K, 1, p), the mean of each of those columns, or 0 if they are not centred
     family: Family
-    y: Any
+    y: Any  # (n,), or (outputs, 1, 1, n)
     offset: Array
     weights: Array  # (K, 1, n)
-    pools: bool = static()  # tall data: a step on a p x p matrix is far cheaper than one on the rows
+    centred: bool = static()
 
     @classmethod
     def of(
-        cls, columns: Columns, scale: Array, steps: LowPrecisionDesign, family: Family, target: Target, pools: bool
+        cls,
+        columns: Columns,
+        scale: Array,
+        family: Family,
+        y: Any,
+        offset: Array | None = None,
+        fast: LowPrecisionDesign | None = None,
     ) -> Self:
-        weights = columns.training.row_weights()[:, None]
-        offset = jnp.zeros((), weights.dtype) if target.offset is None else target.offset
-        loss = cls(columns, scale, steps, None, family, family.arrange(target.y), offset, weights, pools)
-        frozen = lax.stop_gradient(loss)
-        nothing = jnp.zeros_like(frozen.weights)
-        intercept = frozen._best_intercept(nothing)
-        rows = frozen._rows(nothing, intercept)
-        noise = safe_sqrt(inner(divide(rows.residual, frozen.weights), rows.residual))
-        return loss._with(noise=noise if family.shifts_with_y else noise + rows.strength * (1 + jnp.abs(intercept)))
+        weights, exact = columns.training.row_weights()[:, None], Scaled(columns.X, columns.inverse_scale[:, None])
+        offset = jnp.zeros((), weights.dtype) if offset is None else offset
+        single, preconditioner = (None, None) if fast is None else (fast.design, fast.preconditioner)
+        one, centre = jnp.ones_like(weights[..., :1]), columns.centre[:, None] * exact.scale
+        y = family.arrange(y)
+        fit = cls(scale, one, one, preconditioner, exact, single, centre, family, y, offset, weights, columns.centred)
+        return fit._with(**lax.stop_gradient(fit)._sizes_at_null())
+
+    def _sizes_at_null(self) -> dict[str, Array]:
+        nothing = jnp.zeros_like(self.weights)
+        intercept = self._best_intercept(nothing)
+        residual, curvature = self._derivatives(nothing, intercept)
+        noise, strength = safe_sqrt(lane_sum(divide(residual, self.weights) * residual)), lane_sum(curvature.diagonal)
+        if not self.family.shifts_with_y:
+            noise += strength * (1 + lane_max(jnp.abs(intercept)))
+        else:  # a robust loss may be flat at the null model, but a fit brings some rows into its curved part
+            strength = jnp.maximum(strength, lane_norm(self.weights))
+        return {"noise": noise, "strength": strength}
 
     @property
     def is_quadratic(self) -> bool:
@@ -89,139 +99,153 @@ class RowDataFit(DataFit):
         return not self.family.shifts_with_y
 
     @property
-    def _has_intercept(self) -> bool:
-        return self.columns.centred and self.family.has_intercept
+    def is_sparse(self) -> bool:
+        return (self.fast or self.exact).matrix.is_sparse
 
-    def last(self) -> Self:
-        return super().last()._with(weights=self.weights[-1:])
+    @property
+    def _has_intercept(self) -> bool:
+        return self.centred and self.family.has_intercept
+
+    @property
+    def _coef_size(self) -> Array:
+        return self.noise if self.family.shifts_with_y else jnp.ones_like(self.noise)
 
     def has_solution(self) -> Array:
-        return self.family.has_solution(self.y, self.weights) | (not self.columns.centred)
+        return self.family.has_solution(self.y, self.weights) | (not self.centred)
 
-    def layouts(self, penalty: Penalty, precise: bool) -> tuple[Layout, ...]:
-        if not penalty.screens or (self.pools and not precise):
-            return ()
-        return layouts(self.columns.X, penalty.active_per_row, precise)
-
-    def _rows(self, fitted: Array, intercept: Array) -> _Rows:
-        residual, curvature = self.family.derivatives(self.y, fitted + intercept + self.offset, self.weights)
-        strength = curvature.diagonal.sum(-1, keepdims=True)
-        irls_weights = self.weights if self.columns.centred else jnp.zeros_like(self.weights)
-        if self._has_intercept and not self.is_quadratic:
-            irls_weights = jnp.where(strength > 0, divide(curvature.diagonal, strength), irls_weights)
-        return _Rows(residual, curvature, strength, irls_weights)
+    def _derivatives(self, fitted: Array, intercept: Array) -> tuple[Array, Any]:
+        return self.family.derivatives(self.y, fitted + intercept + self.offset, self.weights)
 
     def _best_intercept(self, fitted: Array) -> Array:
-        zero = jnp.zeros_like(fitted[..., :1])
         if not self._has_intercept:
-            return zero
+            return jnp.zeros_like(fitted[..., :1])
         guess = -inner(self.weights, fitted + self.offset)
         if self.is_quadratic:
             return guess + inner(self.weights, self.y)
 
         def slope(intercept: Array, _: None) -> tuple[Array, None]:
-            total = self._rows(fitted, intercept).residual.sum(-1, keepdims=True)
+            total = self._derivatives(fitted, intercept)[0].sum(-1, keepdims=True)
             return jnp.where(self.has_solution(), jnp.nan_to_num(total, nan=1), 0), None
 
         stride = inner(self.weights, jnp.abs(self.y - self.offset - guess)) if self.family.shifts_with_y else 1
         return find_root(slope, guess, stride=stride)[0]
 
+    def _fitted(self, times: Any, coef: Array) -> Array:
+        unit = coef * self.scale
+        return times(unit) - inner(self.centre, unit)
+
+    def _gradient(self, design: Scaled, residual: Array, total: Array | None = None) -> Array:
+        """`total` is the sum of `residual`, if that is known."""
+        total = residual.sum(-1, keepdims=True) if total is None else total
+        size = jnp.where(self.noise > 0, self.noise, 1)  # so that float32 can hold it
+        return (design.transposed_times(residual * (1 / size)) * size - self.centre * total) * self.scale
+
+    def _point(self, coef: Array, intercept: Array, fitted: Array, drift: Array = 0) -> Point:
+        """Without its gradient."""
+        residual = self._derivatives(fitted, intercept)[0]
+        total = residual.sum(-1, keepdims=True) if self._has_intercept and not self.is_quadratic else None
+        norm = lane_norm(lax.stop_gradient(coef * self.scale))
+        point = Point(coef, None, intercept, norm=norm, intercept_gradient=total, fitted=fitted, residual=residual)
+        return point._with(drift=drift + jnp.zeros_like(norm))
+
+    def _with_exact_gradient(self, point: Point) -> Point:
+        return point._with(gradient=self._gradient(self.exact, point.residual, point.intercept_gradient))
+
+    def _with_updated_gradient(self, before: Point, after: Point) -> Point:
+        total = None if after.intercept_gradient is None else after.intercept_gradient - before.intercept_gradient
+        return after._with(
+            gradient=before.gradient + self._gradient(self.fast, after.residual - before.residual, total)
+        )
+
+    def _exact_point(self, coef: Array, intercept: Array, fitted: Array | None = None) -> Point:
+        fitted = self._fitted(self.exact.times, coef) if fitted is None else fitted
+        return self._with_exact_gradient(self._point(coef, intercept, fitted))
+
     def at(self, coef: Array, intercept: Array | None = None) -> Point:
-        fitted = self.columns.times(coef * self.scale)
+        fitted = self._fitted(self.exact.times, coef)
         if intercept is None or self.is_quadratic:
-            return self._evaluate(coef, fitted, self._best_intercept(fitted))
+            return self._exact_point(coef, self._best_intercept(fitted), fitted)
         for _ in range(2 * self._has_intercept):  # at the root, two Newton steps give its derivatives
-            rows = self._rows(fitted, intercept)
-            intercept = intercept - divide(rows.residual.sum(-1, keepdims=True), rows.strength)
-        return self._evaluate(coef, fitted, intercept)
+            residual, curvature = self._derivatives(fitted, intercept)
+            intercept = intercept - divide(residual.sum(-1, keepdims=True), curvature.diagonal.sum(-1, keepdims=True))
+        return self._exact_point(coef, intercept, fitted)
 
-    def _evaluate(self, coef: Array, fitted: Array, intercept: Array, tolerance: Array | None = None) -> Point:
-        """With a `tolerance` a hundred times float32's error, the one large product may run in float32."""
-        rows = self._rows(fitted, intercept)
-        residual = rows.uncentre(rows.residual)
+    def _unless_drifted(self, updated: Any, drift: Array, tolerance: Array, coef: Array, intercept: Array) -> Point:
+        if self.exact is None:
+            return updated()
+        return if_any(drift > ROUNDING_SHARE * tolerance, lambda: self._exact_point(coef, intercept), updated)
 
-        def exact() -> Array:
-            return self.columns.X.transposed_times(residual) * self.to_caller_units
+    def move(self, point: Point, coef: Array, intercept: Array, tolerance: Array) -> Point:
+        if self.fast is None:
+            return self._exact_point(coef, intercept)
+        change = coef - point.coef
+        drift = point.drift + _SINGLE_ROUNDING * self.strength * lane_norm(change * self.scale)
 
-        def single() -> Array:
-            return in_range(self.steps.X.transposed_times, self.noise)(residual) * self.steps.own_scale * self.scale
+        def updated() -> Point:
+            fitted = self.fitted_at(point, coef)
+            return self._with_updated_gradient(point, self._point(coef, intercept, fitted, drift))
 
-        same = tolerance is None or self.steps.X.matrix.dtype == coef.dtype
-        gradient = exact() if same else if_any(tolerance < _SINGLE_CHECK_FROM * self.noise, exact, single)
-        if self.is_quadratic:
-            return Point(coef, gradient, intercept, fitted)
-        value = self.family.total(self.y, fitted + intercept + self.offset, self.weights)
-        # By Cauchy-Schwarz, this also bounds what the intercept's error adds to any column's gradient.
-        reach = safe_sqrt(inner(divide(rows.irls_weights, self.weights), rows.irls_weights)) * self._has_intercept
-        return Point(coef, gradient, intercept, fitted, value, jnp.abs(rows.residual.sum(-1, keepdims=True)) * reach)
+        return self._unless_drifted(updated, drift, tolerance, coef, intercept)
 
-    def shortcut(self, point: Point, accuracy: Accuracy) -> PooledHessian | None:
-        if accuracy.precise or not self.pools:
-            return None
-        rows = _cast(self.last()._rows(*index((point.fitted, point.intercept), np.s_[-1:, -1:])), np.float32)
-        unit, own = self.steps.X.matrix.values, self.steps.own_scale[-1, 0].astype(np.float32)
-        centred = unit - contract("pn,n->p", unit, rows.irls_weights[0, 0])[:, None]
-        products = contract("in,jn->ij", rows.curvature(centred[None])[0], unit)
-        return PooledHessian(divide(products * own * own[:, None], rows.strength[0]), rows.strength, jnp.array(True))
+    def fitted_at(self, point: Point, coef: Array) -> Array:
+        """From those at `point`, with a rounding error in proportion to the change."""
+        times = self.exact.times if self.fast is None else in_range(self.fast.times, self._coef_size)
+        return point.fitted + self._fitted(times, coef - point.coef)
 
-    def _rows_if_needed(self, point: Point, pooled: PooledHessian | None) -> _Rows:
-        """Without an intercept to follow, a round on the pooled Hessian reads nothing but their strength."""
-        exact = partial(self._rows, point.fitted, point.intercept)
-        if pooled is None or self._has_intercept:
-            return exact()
+    def restrict(self, columns: Array | None, wanted: Array = True, widths: tuple[int, ...] = ()) -> Self:
+        """The data fit of some columns, with the others at 0. `columns` is as for `take_columns`, or None for all.
 
-        def unread() -> _Rows:
-            blank = zeros_for(jax.eval_shape(exact))
-            return blank._with(strength=blank.strength + pooled.strength)
+        Those that are not `wanted` come last, and are left out. A dense X then has products of these `widths`.
+        """
+        design, scale, centre, preconditioner = self.fast or self.exact, self.scale, self.centre, self.preconditioner
+        if columns is not None:
+            matrix, own = design.matrix, take_columns(design.scale, columns)
+            if matrix.is_sparse:
+                matrix = matrix.take(columns, wanted)
+            elif widths:
+                matrix = Tiered.of(matrix, columns, wanted.sum(), widths)
+            else:
+                matrix = matrix.take(columns) if columns.ndim == 1 else matrix.take_for_each_set(columns[:, 0])
+            design = Scaled(matrix, own * wanted)
+            scale, centre = take_columns(scale, columns), take_columns(centre, columns) * (design.scale != 0)
+            preconditioner = preconditioner and preconditioner.take(columns)
+        exact, fast = (design, None) if self.fast is None else (None, design)
+        return self._with(scale=scale, preconditioner=preconditioner, centre=centre, exact=exact, fast=fast)
 
-        return if_any(~pooled.trusted, exact, unread)
+    def extend(self, before: Point, after: Point, tolerance: Array) -> Point:
+        """`after`, which a restricted data fit has moved to from `before`, with its gradient on all columns."""
+        if self.fast is None:
+            return self._with_exact_gradient(after)
+        updated = partial(self._with_updated_gradient, before, after)
+        return self._unless_drifted(updated, after.drift, tolerance, after.coef, after.intercept)
 
-    def around(self, point: Point, precise: bool, damping: Array = 0, shortcut: Any = None) -> QuadraticModel:
-        """`damping` adds that much squared error to the model, where the plain model has overshot."""
-        rows = self._rows_if_needed(point, shortcut)
-        strength = rows.strength + damping + jnp.zeros_like(point.intercept)
+    def value(self, point: Point) -> Array:
+        return lane_sum(self.family.total(self.y, point.fitted + point.intercept + self.offset, self.weights))
+
+    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+        design, centre, centring = self.fast or self.exact, None, self.weights if self.centred else None
+        eta = point.fitted + point.intercept + self.offset
+        curvature = self.family.derivatives(self.y, eta, self.weights)[1]
+        if not self.is_quadratic:
+            # A loss that is flat in every row has no Newton step at all without damping.
+            damping = jnp.where(curvature.diagonal.sum(-1, keepdims=True) > 0, damping, jnp.maximum(damping, 1))
+            added = damping * jnp.where(self.weights > 0, self.weights * self.family.curvature_bound(self.y, eta), 0)
+            curvature = curvature._with(diagonal=curvature.diagonal + added)
+        strength = curvature.diagonal.sum(-1, keepdims=True)
+        if self._has_intercept and not self.is_quadratic:
+            centring = jnp.where(strength > 0, curvature.diagonal * divide(1, strength), self.weights)
+            centre = design.transposed_times(centring) - self.centre
         strength = jnp.where(strength > 0, strength, 1)
-        steps = self.steps_for(precise)
-        near, damped = _cast((rows, damping * self.weights), steps.X.matrix.dtype)
-        size = self.noise if self.family.shifts_with_y else 1.0
+        diagonal = strength * (design.scale != 0)
+        if design.matrix.is_sparse and not self.is_quadratic:  # the few rows of a column may be far from typical
+            diagonal = design.transposed_times(curvature.diagonal, power=2)
+            diagonal -= 0 if centre is None else strength * (self.centre + centre) ** 2
+        curvature, centring = cast_to((curvature, centring), design.matrix.dtype)
+        return RowHessian(self.scale, self._coef_size, strength, diagonal, centre, design, curvature, centring)
 
-        def expand(working: WorkingSet) -> Expansion:
-            times, transposed = working.products(steps.X)
-            own = working.take(steps.own_scale)
-            scale = working.take(self.scale)
+    def full_precision(self) -> Self:
+        return self._with(fast=None, preconditioner=None)
 
-            def on_rows(v: Array) -> Array:
-                moved = near.centre(times((v * own).astype(near.irls_weights.dtype)))
-                pulled = near.curvature(moved)
-                if not self.is_quadratic:
-                    pulled = near.uncentre(pulled + damped * moved)
-                return transposed(pulled) * own
-
-            def unit(v: Array) -> Array:
-                if shortcut is None:
-                    return on_rows(v)
-                alive = own > 0
-
-                def pooled() -> Array:
-                    return contract("kbp,pq->kbq", (v * alive).astype(np.float32), shortcut.matrix) * strength * alive
-
-                return if_any(~shortcut.trusted, lambda: on_rows(v), pooled)
-
-            preconditioner = steps.preconditioner and steps.preconditioner._with(
-                directions=working.take_in_use(steps.preconditioner.directions)
-            )
-            hessian = Quadratic(in_range(unit, size), scale, strength, preconditioner)
-            fitted_move = in_range(lambda v: times(v.astype(near.irls_weights.dtype)), size)
-            return Expansion(hessian, lambda move: fitted_move(move * scale * own).astype(move.dtype))
-
-        def evaluate(coef: Array, moved: Array, tolerance: Array) -> Point:
-            intercept = point.intercept
-            if self.columns.centred:
-                moved = moved - inner(self.weights, moved)
-            if self._has_intercept and not self.is_quadratic:
-                intercept = (
-                    intercept - inner(rows.irls_weights, moved) - rows.residual.sum(-1, keepdims=True) / strength
-                )
-            return self._evaluate(coef, point.fitted + moved, intercept, None if precise else tolerance)
-
-        return QuadraticModel(expand, evaluate, strength)
+    def last(self) -> Self:
+        exact, fast = (design and design._with(scale=design.scale[-1:]) for design in (self.exact, self.fast))
+        return super().last()._with(exact=exact, fast=fast, centre=self.centre[-1:], weights=self.weights[-1:])

@@ -1,0 +1,69 @@
+"""Arrays that hold many problems at once.
+
+A lane is one problem: one of K training sets at one of B settings. Coefficients have shape `(K, B, p)`, or
+`(outputs, K, B, p)` for a fit with several outputs. A number for each lane has shape `(K, B, 1)`.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.tree import Array
+
+
+def _within_lane(values: Array) -> tuple[int, ...]:
+    return (*range(values.ndim - 3), values.ndim - 1)
+
+
+def lane_sum(values: Array) -> Array:
+    return values.sum(_within_lane(values))[..., None]
+
+
+def lane_max(values: Array) -> Array:
+    return values.max(_within_lane(values))[..., None]
+
+
+def lane_norm(values: Array) -> Array:
+    return jnp.sqrt(lane_sum(values**2))
+
+
+def lane_totals(sums: Sequence[Array], maxima: Sequence[Array] = ()) -> list[Array]:
+    """Several sums, then maxima of non-negative terms: one kernel to compile, and one pass to run."""
+    terms = list(jnp.broadcast_arrays(*sums, *maxima))
+
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        return [x + y if i < len(sums) else lax.max(x, y) for i, (x, y) in enumerate(zip(a, b))]
+
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return [total[..., None] for total in lax.reduce(terms, zeros, combine, _within_lane(terms[0]))]
+
+
+def _along(values: Array, positions: Array, axis: int) -> Array:
+    ndim = max(values.ndim, positions.ndim)
+    values, positions = (lax.expand_dims(jnp.asarray(a), range(ndim - a.ndim)) for a in (values, positions))
+    return jnp.take_along_axis(values, positions, axis, mode="promise_in_bounds")
+
+
+def take_columns(values: Array, columns: Array) -> Array:
+    """Entries of the last axis. `columns` is `(m,)`, or `(K, 1, m)` for each training set's own."""
+    # A plain gather would put the lanes innermost, which later steps would pay to undo.
+    lanes = jnp.broadcast_shapes(values.shape[:-1], columns.shape[:-1])
+    return _along(values, jnp.broadcast_to(columns, (*lanes, columns.shape[-1])), -1)
+
+
+def in_every_lane(shape: tuple[int, ...], columns: Array) -> tuple[Array, ...]:
+    """The index that picks `columns` in each lane of an array of this shape."""
+    return (*jnp.indices(shape, np.int32, sparse=True)[:-1], columns)
+
+
+def put_columns(values: Array, columns: Array, p: int) -> Array:
+    """The inverse of `take_columns`, with 0 in the other columns."""
+    zeros = jnp.zeros((*values.shape[:-1], p), values.dtype)
+    return zeros.at[in_every_lane(values.shape, columns)].set(values, mode="promise_in_bounds", unique_indices=True)
+
+
+def take_lanes(values: Array, lanes: Array) -> Array:
+    """Each training set's own choice of settings; `lanes` is `(K, count, 1)`."""
+    return _along(values, lanes, -2)

@@ -1,0 +1,147 @@
+"""The elastic net, with a factor and limits for each column, and its special cases."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, field
+from typing import Self
+
+import jax.numpy as jnp
+
+from jaxreg.core.boundary import namespace
+from jaxreg.core.lanes import lane_sum, take_columns
+from jaxreg.core.linalg import divide
+from jaxreg.core.tree import Array, static
+from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
+
+
+class ElasticNet(Penalty):
+    """`lam * sum(factor * (l1_ratio * abs(x) + (1 - l1_ratio) * x**2 / 2))`, infinite outside `lower` and `upper`.
+
+    The last three are optional, and broadcast against x. Zou and Hastie (2005), "Regularization and variable
+    selection via the elastic net".
+
+    >>> jr.penalties.ElasticNet(2.0, 0.5).prox([3.0, -0.5], 1.0).tolist()
+    [1.0, 0.0]
+    """
+
+    l1_ratio: Array = 0.5
+    _: KW_ONLY
+    factor: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
+
+    screens = True
+
+    def value(self, x: Array) -> Array:
+        x = jnp.asarray(x)
+        flat = x.reshape(-1)
+        return jnp.where((self.flattened(x.shape).feasible(flat) == flat).all(), super().value(x), jnp.inf)
+
+    def _map_columns(self, function: Callable[[Array], Array]) -> Self:
+        given = {name: getattr(self, name) for name in ("factor", "lower", "upper")}
+        return self._with(**{name: function(values) for name, values in given.items() if values is not None})
+
+    def flattened(self, shape: tuple[int, ...]) -> Self:
+        def flat(values: Array) -> Array:
+            xp = namespace(values)
+            return xp.broadcast_to(xp.asarray(values), shape).reshape(-1)
+
+        return self._map_columns(flat)
+
+    def take(self, columns: Array) -> Self:
+        return self._map_columns(lambda values: take_columns(values, columns))
+
+    @property
+    def is_valid(self) -> Array:
+        valid = super().is_valid & is_share(self.l1_ratio) & (self.factor is None or jnp.all(self.factor >= 0))
+        lower, upper = self.limits
+        return valid & jnp.all(lower <= upper)
+
+    @property
+    def limits(self) -> tuple[Array, Array]:
+        return -jnp.inf if self.lower is None else self.lower, jnp.inf if self.upper is None else self.upper
+
+    def weights(self) -> tuple[Array, Array]:
+        """Of `abs(x)` and of `x**2 / 2`."""
+        strength = self.lam if self.factor is None else self.lam * self.factor
+        return strength * self.l1_ratio, strength * (1 - self.l1_ratio)
+
+    def size(self, coef: Array) -> Array:
+        terms = self.l1_ratio * magnitude(coef) + (1 - self.l1_ratio) * coef**2 / 2
+        return lane_sum(terms if self.factor is None else self.factor * terms)
+
+    def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
+        l1, l2 = self.weights()
+        return self.feasible(soft_threshold(point, step * l1) / (1 + step * l2))
+
+    def feasible(self, coef: Array) -> Array:
+        if self.lower is not None:
+            coef = jnp.where(coef < self.lower, self.lower, coef)
+        if self.upper is not None:
+            coef = jnp.where(coef > self.upper, self.upper, coef)
+        return coef
+
+    def _unblocked(self, coef: Array, slope: Array) -> Array:
+        """The part of a slope that no limit holds back."""
+        if self.lower is not None:
+            slope = jnp.where(coef <= self.lower, jnp.minimum(slope, 0), slope)
+        if self.upper is not None:
+            slope = jnp.where(coef >= self.upper, jnp.maximum(slope, 0), slope)
+        return slope
+
+    def slope(self, coef: Array) -> Array:
+        l1, l2 = self.weights()
+        return l1 * jnp.sign(coef) + l2 * coef
+
+    def residual(self, coef: Array, gradient: Array, subgradient: Array | None) -> Array:
+        at_zero = soft_threshold(gradient, self.weights()[0])
+        return self._unblocked(coef, jnp.where(coef == 0, at_zero, gradient + self.slope(coef)))
+
+    def active(self, coef: Array) -> Array:
+        free = coef != 0
+        for limit in (self.lower, self.upper):
+            free = free if limit is None else free & (coef != limit)
+        return free
+
+    def screening_score(self, gradient: Array) -> Array:
+        l1 = self.weights()[0]
+        return jnp.where(l1 > 0, jnp.abs(self._unblocked(0, gradient)) * jnp.reciprocal(l1), jnp.inf)
+
+    def responsive(self, coef: Array, gradient: Array) -> Array:
+        """A column held at a limit of 0 moves with that limit."""
+        return Penalty.responsive(self._with(lower=None, upper=None), coef, gradient)
+
+    def lambda_range(self, null: Array, gradient: Array, metric: Array, ratio: Array) -> tuple[Array, Array]:
+        factor = 1 if self.factor is None else self.factor
+        top = divide(divide(jnp.abs(self._unblocked(null, gradient)), factor).max(), self.l1_ratio)
+        # No lam zeroes a ridge fit: its grid runs from df near 0 to hardly any shrinkage.
+        curvature = divide(metric, factor)
+        least = jnp.where(curvature > 0, curvature, jnp.inf).min()
+        sparse = self.l1_ratio > 0
+        return jnp.where(sparse, top, 100 * curvature.sum()), ratio * jnp.where(sparse, top, least)
+
+
+class L1(ElasticNet):
+    """The lasso's penalty, `lam * sum(factor * abs(x))`, with the options of `ElasticNet`.
+
+    Tibshirani (1996), "Regression shrinkage and selection via the lasso".
+
+    >>> jr.penalties.L1(1.0).prox([3.0, -0.5], 1.0).tolist(), float(jr.penalties.L1(2.0).value([3.0, -0.5]))
+    ([2.0, 0.0], 7.0)
+    """
+
+    l1_ratio: float = static(default=1.0, init=False)
+
+    def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
+        return self.feasible(soft_threshold(point, step * self.weights()[0]))
+
+
+class Box(L1):
+    """0 where `lower <= x <= upper`, and infinite elsewhere. The limits broadcast against x, and may be infinite.
+
+    >>> jr.penalties.Box(0.0, 1.0).prox([3.0, -0.5, 0.25], 1.0).tolist()
+    [1.0, 0.0, 0.25]
+    """
+
+    lam: float = static(default=0.0, init=False)
+    lower: Array | None = field(default=None, kw_only=False)
+    upper: Array | None = field(default=None, kw_only=False)

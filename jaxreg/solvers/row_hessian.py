@@ -1,0 +1,93 @@
+"""The Hessian of a loss on the rows, applied through the rows themselves."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.flow import each
+from jaxreg.core.lanes import take_lanes
+from jaxreg.core.linalg import contract, inner
+from jaxreg.core.tree import Array, index
+from jaxreg.data.matrix import Scaled, Stacked
+from jaxreg.families.base import Curvature
+from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symmetric_times, with_rounding_ridge
+
+_WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
+
+
+class RowHessian(Hessian):
+    """Minimising out the intercept amounts to centring the columns with the IRLS weights."""
+
+    design: Scaled
+    curvature: Curvature  # in the precision of `design`
+    centring: Array | None  # (K, B, n), the weights to centre with
+
+    @property
+    def product_type(self) -> Any:
+        return self.design.matrix.dtype
+
+    def _centred(self, fitted: Array) -> Array:
+        return fitted if self.centring is None else fitted - inner(self.centring, fitted)
+
+    def _centred_times(self, v: Array) -> Array:
+        return self._centred(self.design.matrix.times((v * self.design.scale).astype(self.product_type)))
+
+    def _transposed_times(self, residual: Array) -> Array:
+        return self.design.matrix.transposed_times(residual) * self.design.scale
+
+    def unit(self, v: Array) -> Array:
+        # The curvature turns a centred vector into one that sums to 0, so the second product needs no centring.
+        return self._transposed_times(self.curvature(self._centred_times(v)))
+
+    def _times_identity(self, identity: Array, positions: Array) -> Array:
+        if not isinstance(self.design.matrix, Stacked):
+            return self.unit(identity)
+        positions = positions[..., None]
+        fitted = take_lanes(self.design.matrix.values, positions)
+        fitted *= take_lanes(self.design.scale.swapaxes(1, 2), positions).astype(fitted.dtype)
+        return self._transposed_times(self.curvature(self._centred(fitted)))
+
+    def first_lane(self) -> Self:
+        own = {name: getattr(self, name) for name in ("strength", "unit_diagonal", "centre", "centring")}
+        return self._with(**index(own, np.s_[:, :1]), curvature=self.curvature.of_lanes(np.s_[:, :1]))
+
+    def _columns_of_set(self, position: Array, dtype: Any) -> Array:
+        """Centred unit columns, `(m, n)`."""
+        columns = self.design.matrix.columns_of_set(position).astype(dtype)
+        if self.centring is not None:
+            columns -= contract("mn,n->m", columns, self.centring[position, 0].astype(dtype))[:, None]
+        return columns * self.design.scale[position, 0, :, None].astype(dtype)
+
+    def unit_matrix(self, dtype: Any) -> Array:
+        if not self.design.matrix.is_dense:
+            return super().unit_matrix(dtype)
+
+        def of_set(position: Array) -> Array:
+            return self.curvature.of_lanes((position, 0)).gram(self._columns_of_set(position, dtype))
+
+        return with_rounding_ridge(each(of_set, jnp.arange(len(self.scale))), jnp.eye(self.scale.shape[-1]), dtype)
+
+    def for_inverting(self) -> Hessian:
+        n, m = self.design.matrix.shape
+        return self.first_lane() if self.design.matrix.is_dense and m > _WOODBURY_FROM * n else super().for_inverting()
+
+    def shifted_inverse(self, shift: Array) -> LinearMap:
+        """By Woodbury's identity. Of Cox's curvature it takes the diagonal, which bounds the whole."""
+        mobility, dtype = self.scale**2 / shift, self.product_type
+        roots = jnp.sqrt(jnp.maximum(self.curvature.diagonal, 0))
+
+        def of_set(position: Array) -> Array:
+            columns = self._columns_of_set(position, dtype) * roots[position]
+            rows = (columns * jnp.sqrt(mobility[position, 0, :, None]).astype(dtype)).T
+            return contract("im,jm->ij", rows, rows)
+
+        inverse = inverted(each(of_set, jnp.arange(len(self.scale))), jnp.ones_like(roots[:, 0]))
+
+        def solve(v: Array) -> Array:
+            residual = roots * symmetric_times(inverse, roots * self._centred_times(mobility * v))
+            if self.centring is not None:
+                residual -= self.centring * residual.sum(-1, keepdims=True)
+            return mobility * (v - self._transposed_times(residual))
+
+        return lambda v: in_range(solve, self.coef_size)(v / self.scale) / self.scale
