@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import datasets
+import hard_data
 import numpy as np
 from datasets import regression
 
@@ -42,6 +43,25 @@ def versus(data, ours, peers=None, comparable=np.asarray, **options):
     return Job(data, ("ours", ours, options), entries, None, comparable)
 
 
+def default_sweep(data, family="gaussian", penalty="lasso"):
+    """Each side picks its own grid, and answers with its lowest held-out loss. Only the lasso has a peer."""
+    peers = {"glmnet": ("R", "glmnet_default", {"family": family})} if penalty == "lasso" else {}
+    return Job(data, ("ours", "default_sweep", {"family": family, "penalty": penalty}), peers)
+
+
+def real_jobs(folder):
+    """For each set in a folder: the lasso under `real/`, and the other penalties under `real-net/` and the like."""
+    families = {file: hard_data.family_of(file) for file in sorted(folder.glob("*.npz"))}
+    return {
+        f"real{'' if penalty == 'lasso' else '-' + penalty}/{file.stem}": default_sweep(
+            partial(hard_data.real, file), family, penalty
+        )
+        for penalty in ("lasso", "net", "group", "fused")
+        for file, family in families.items()
+        if family in ("gaussian", "binomial", "poisson", "cox")
+    }
+
+
 def gradient(n, p, per_column):
     options = {"per_column": per_column}
     return Job(
@@ -65,6 +85,12 @@ LASSO_SHAPES = {
 tall, points = partial(regression, 20_000, 500), partial(datasets.curve, 20_000)
 
 JOBS = {
+    "hard/spectra-300x100": default_sweep(partial(hard_data.spectra, 300, 100)),
+    "hard/spectra-80x700": default_sweep(partial(hard_data.spectra, 80, 700)),
+    "hard/fingerprints-200x1024": default_sweep(partial(hard_data.fingerprints, 200, 1024)),
+    "hard/genotypes-500x3000": default_sweep(partial(hard_data.linked_genotypes, 500, 3000)),
+    "hard/rare-events-10000x80": default_sweep(partial(hard_data.rare_events, 10_000), "binomial"),
+    "hard/cox-interactions-2000x45": default_sweep(partial(hard_data.survival_with_interactions, 2000), "cox"),
     **{f"lasso/{name}": sweep(*shape) for name, shape in LASSO_SHAPES.items()},
     **{f"lasso32/{name}": sweep(*shape, dtype="float32") for name, shape in LASSO_SHAPES.items()},
     "ridge/20000x500": versus(tall, "ridge", {"RidgeCV(cv=10)": "sklearn_ridge"}),

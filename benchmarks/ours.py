@@ -1,5 +1,7 @@
 """jaxreg's side of each job. Each function returns the call to time: host data in, host results out."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -24,6 +26,22 @@ def sweep(data, **kind):
         return np.column_stack([path.grid, path.intercept, path.coef])
 
     return call
+
+
+def default_sweep(data, family, penalty):
+    X = data["X"] if "X" in data else _csc(data)
+    y = jr.Survival(data["y"], data["event"]) if "event" in data else data["y"]
+    groups_of_five = partial(jr.GroupLasso, groups=np.arange(X.shape[1]) // 5)
+    model = {"lasso": jr.Lasso, "net": jr.ElasticNet, "group": groups_of_five, "fused": jr.FusedLasso}[penalty]
+    return lambda: jr.cross_validate(
+        model(family=family), X, y, folds=data["fold"], offset=data.get("offset")
+    ).mean.min()
+
+
+def _csc(data):
+    from scipy.sparse import csc_array
+
+    return csc_array((data["values"], data["row"], data["start"]), (len(data["y"]), len(data["start"]) - 1))
 
 
 def curve_only(data):
@@ -117,9 +135,7 @@ def bandwidth(data):
 
 
 def sparse(data, family="gaussian"):
-    from scipy.sparse import csc_array
-
-    X = csc_array((data["values"], data["row"], data["start"]), (len(data["y"]), len(data["start"]) - 1))
+    X = _csc(data)
     return lambda: _swept(jr.Lasso(family=family), X, data["y"], data).mean
 
 

@@ -6,13 +6,21 @@ read <- function(name) {
   readBin(file, "double", file.size(file) / 8)
 }
 y <- read("y")
+has <- function(name) file.exists(file.path(folder, paste0(name, ".f64")))
 dense <- function() matrix(read("X"), length(y))
+sparse <- function() {
+  Matrix::sparseMatrix(read("row") + 1, p = read("start"), x = read("values"), dims = c(length(y), length(read("start")) - 1))
+}
 
 glmnet_calls <- function(X, family) {
   suppressMessages(library(glmnet))
   response <- if (family == "cox") survival::Surv(y, read("event")) else y
   run <- function(parallel, ...) function() {
-    cv <- cv.glmnet(X, response, family = family, lambda = read("grid"), foldid = read("fold") + 1, parallel = parallel, ...)
+    cv <- cv.glmnet(
+      X, response, family = family, lambda = if (has("grid")) read("grid"), offset = if (has("offset")) read("offset"),
+      foldid = read("fold") + 1, cox.ties = "efron", parallel = parallel, ...
+    )
+    if (!has("grid")) return(min(cv$cvm))
     fit <- cv$glmnet.fit
     if (is.matrix(X)) function() cbind(fit$lambda, if (family == "cox") 0 else fit$a0, t(as.matrix(fit$beta))) else cv$cvm
   }
@@ -27,10 +35,8 @@ glmnet_calls <- function(X, family) {
 
 calls <- switch(arguments[2],
   glmnet = glmnet_calls(dense(), arguments[3]),
-  glmnet_sparse = glmnet_calls(
-    Matrix::sparseMatrix(read("row") + 1, p = read("start"), x = read("values"), dims = c(length(y), length(read("start")) - 1)),
-    arguments[3]
-  ),
+  glmnet_sparse = glmnet_calls(sparse(), arguments[3]),
+  glmnet_default = glmnet_calls(if (has("X")) dense() else sparse(), arguments[3]),
   leaps = {
     X <- dense()
     loadNamespace("leaps")

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from jobs import JOBS
+from jobs import JOBS, real_jobs
 
 HERE = Path(__file__).parent
 PATIENCE, START_UP_SECONDS = 2.3, 6  # a peer is stopped when it has taken this many times the fastest one's run
@@ -116,15 +116,17 @@ def run(name, job, programs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["lasso/", "ridge/"], help='starts of job names, or "all"')
+    parser.add_argument("jobs", nargs="*", default=["real/", "hard/", "lasso/"], help='starts of job names, or "all"')
     parser.add_argument("--list", action="store_true", help="name the jobs and stop")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--adelie", default=sys.executable, metavar="PYTHON", help="an interpreter that has adelie")
     parser.add_argument("--rscript", default="Rscript")
+    parser.add_argument("--real", type=Path, metavar="FOLDER", help="adds jobs for each .npz data set in it")
     args = parser.parse_args()
-    chosen = [name for name in JOBS if "all" in args.jobs or name.startswith(tuple(args.jobs))]
+    jobs = (real_jobs(args.real) if args.real else {}) | JOBS
+    chosen = [name for name in jobs if "all" in args.jobs or name.startswith(tuple(args.jobs))]
     if args.list or not chosen:
-        sys.exit("\n".join(JOBS))
+        sys.exit("\n".join(jobs))
     describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
     subprocess.run([sys.executable, "-c", describe], check=True)
     print(
@@ -133,7 +135,7 @@ def main():
     )
     print("|---" * 10 + "|", flush=True)
     programs = {} if args.alone else {"adelie": args.adelie, "R": args.rscript}
-    sys.exit(sum(not run(name, JOBS[name], programs) for name in chosen))
+    sys.exit(sum(not run(name, jobs[name], programs) for name in chosen))
 
 
 if __name__ == "__main__":
