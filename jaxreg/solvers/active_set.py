@@ -15,6 +15,7 @@ from jaxreg.core.tree import Array, Node
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.elastic_net import L1
 from jaxreg.solvers.base import State, attainable
+from jaxreg.solvers.datafit import GramDataFit
 from jaxreg.solvers.hessian import Hessian
 from jaxreg.solvers.homotopy import Position, Prices, next_knot
 from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
@@ -155,6 +156,10 @@ class ActiveSet(ProxNewton):
             first, repeats, vertex, answers = carry
             along_path = on_one_path & (first > 0)
             last = jnp.where(along_path, lanes - 1, first)
+            if isinstance(subproblem.datafit, GramDataFit):
+                # With no update held over, a set's rounding does not depend on how long the others walked.
+                tableau, _ = _updated_if(batch_max(vertex.tableau.weights != 0), vertex.tableau, vertex.n_held)
+                vertex = vertex._with(tableau=tableau, n_held=np.int32(0))
             gradient = gradient_at(vertex, last)
             stops = jnp.where(along_path, divide(lam - lam[:, -1:], lam[:, :1] - lam[:, -1:]), 0)
             margin = jnp.where(along_path, l1[:, 0] - l1[:, -1], _margin(vertex, gradient, l1[:, last], *limits))

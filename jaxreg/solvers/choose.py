@@ -114,7 +114,7 @@ def _is_square_lasso(work: Workload) -> bool:
 def _block_on_matrix(work: Workload, pivots: bool) -> int:
     if not work.quadratic:
         return 2 if pivots and work.entries >= _LARGE_PRODUCT else 3
-    return 128 if pivots else 8 if work.p > _MOST_PIVOTED else 4  # one walk passes through any number of points
+    return 128 if pivots else 8 if work.p > 2 * _FEW_COLUMNS else 4  # one walk passes through any number of points
 
 
 def _block_on_rows(work: Workload) -> int:
