@@ -170,12 +170,17 @@ def rounding_level(datafit: DataFit, point: Point, step_sizes: StepSizes) -> Arr
     return epsilon(point.coef) * datafit.noise + jnp.maximum(step_sizes.lipschitz, 1) * datafit.rounding(point)
 
 
+def kkt_error(datafit: DataFit, point: Point) -> Array:
+    """How far the measured KKT residual may be from the true one: the coefficients are rounded, and so is the data."""
+    return 2 * datafit.rounding(point)
+
+
 def attainable(datafit: DataFit, state: State) -> Array:
     """The tolerance, less room for rounding; or a level at which to give up, if that is higher."""
     level = rounding_level(datafit, state.point, state.step_sizes)
     # float32 has no digits to spare, so it goes on for as long as it gains.
     floor = level * (0.1 if level.dtype == np.float32 else 2)
-    return jnp.maximum(state.tolerance - datafit.rounding(state.point), floor)
+    return jnp.maximum(state.tolerance - kkt_error(datafit, state.point), floor)
 
 
 def end_round(datafit: DataFit, before: State, after: State, steps: Array) -> State:

@@ -14,7 +14,7 @@ from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, index, select
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import ROUNDING_SHARE, Accuracy
-from jaxreg.solvers.base import Forecast, Solver, State, StepSizes
+from jaxreg.solvers.base import Forecast, Solver, State, StepSizes, kkt_error
 from jaxreg.solvers.datafit import DataFit, Point
 
 _LAST_LANE = np.s_[..., -1:, :]
@@ -62,7 +62,8 @@ def solve_to_accuracy(
     size = lane_max(jnp.abs(null.point.gradient / datafit.scale))
     # Where columns are not standardised, lam is converted to the scale of the unit columns' gradient.
     unit_lam = penalty.lam / jnp.maximum(divide(lane_max(jnp.abs(null.point.gradient)), size), 1)
-    tolerance = (1 - ROUNDING_SHARE) * accuracy.goal(size, unit_lam)
+    size_error = epsilon(size) * size
+    tolerance = jnp.maximum((1 - ROUNDING_SHARE) * accuracy.goal(size, unit_lam) - size_error, 0)
     # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
     tolerance = jnp.where((penalty.lam == 0) & datafit.may_diverge, 0, tolerance)
     state = solver.init(datafit, penalty, start, tolerance=tolerance, max_steps=accuracy.max_steps, **learned)
@@ -74,7 +75,7 @@ def solve_to_accuracy(
         required = jnp.maximum(
             accuracy.required(size, unit_lam), (size <= 16 * epsilon(size) * datafit.noise) * state.kkt
         )
-        imprecise = (state.kkt + datafit.rounding(state.point) > required) & (status == 0)
+        imprecise = (state.kkt + kkt_error(datafit, state.point) + size_error > required) & (status == 0)
         status = jnp.maximum(status, status_where(imprecise, Status.IMPRECISE))
     return SolverResult(state.point, status, state.step_sizes.lipschitz, divide(state.kkt, size), state.n_steps), state
 
