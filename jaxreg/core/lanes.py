@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.linalg import unfused
 from jaxreg.core.tree import Array
 
 
@@ -18,11 +19,16 @@ def _within_lane(values: Array) -> tuple[int, ...]:
 
 
 def lane_sum(values: Array) -> Array:
-    return values.sum(_within_lane(values))[..., None]
+    return unfused(values).sum(_within_lane(values))[..., None]
 
 
 def lane_max(values: Array) -> Array:
-    return values.max(_within_lane(values))[..., None]
+    return unfused(values).max(_within_lane(values))[..., None]
+
+
+def lane_inner(a: Array, b: Array) -> Array:
+    """Along the last axis alone, so each output has its own."""
+    return unfused(unfused(a * b).sum(-1, keepdims=True))
 
 
 def lane_norm(values: Array) -> Array:

@@ -40,10 +40,10 @@ class Sparse(Matrix):
     def dtype(self) -> jnp.dtype:
         return self.values.data.dtype
 
-    def take(self, columns: Array, wanted: Array = True, capacity: int | None = None) -> Self:
-        """Some columns, of which only the `wanted` keep their entries. `capacity` bounds the number of those."""
-        by_rows = self.values.take_columns(columns, wanted, self.shape[1], capacity)
-        return type(self)(by_rows, self.transposed.take_rows(columns, wanted, capacity))
+    def take(self, columns: Array, wanted: Array = True) -> Self:
+        """Some columns, of which only the `wanted` keep their entries."""
+        by_rows = self.values.take_columns(columns, wanted, self.shape[1])
+        return type(self)(by_rows, self.transposed.take_rows(columns, wanted))
 
     def rows(self, rows: Array | None) -> Array:
         if rows is None:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import chunk_indices, if_any, scan
+from jaxreg.core.lanes import lane_inner
 from jaxreg.core.linalg import contract, divide, epsilon, log_spaced
 from jaxreg.core.roots import follow_root
 from jaxreg.core.tree import Array, Node, index
@@ -186,7 +187,7 @@ class PenalisedProblem(LinearProblem):
             self.datafit, penalty, self.with_copies(solved.point), solved.lipschitz
         )
         coef = self.model.within_limits(own * to_caller_units)
-        level = centred_level - contract("kbp,kp->kb", coef, self.columns.centre)[..., None]
+        level = centred_level - lane_inner(coef, self.columns.centre[:, None])
         if not self.model.response.has_intercept:
             centred_level += contract("kbp,op->kb", coef, self.design.origin)[..., None] - level
             level = contract("kbp,op->kb", coef, self.design.origin)[..., None]

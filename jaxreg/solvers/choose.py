@@ -31,7 +31,8 @@ _MOST_KEPT_ENTRIES = 1 << 26  # of X, in the copies that a working set takes
 _PATIENCE_SQUARES, _PATIENCE_OTHERS = 100, 400  # FISTA's steps in one round, after which pivoting would be quicker
 _UNION_PER_ROW_LASSO, _UNION_PER_ROW_OTHERS = 4, 8  # about the most columns that ten folds use between them
 _SWEEP_WIDTHS, _PRECISE_WIDTHS = (3 / 16, 3 / 8, 9 / 16, 3 / 4), (1 / 8, 1 / 2)  # as shares of those
-_SPARSE_SHARE = 4  # a sparse X first tries a working set of one column in so many
+_SPARSE_SHARE = 4  # a sparse X first tries a working set of one column in so many,
+_FEWEST_SPARSE = 8192  # but of no fewer than this, or than it has rows
 
 _MOST_INVERTED = 4000
 _ADMM_STEPS = 24  # that a round of ADMM typically takes
@@ -119,7 +120,7 @@ def _block_on_matrix(work: Workload, pivots: bool) -> int:
 
 def _block_on_rows(work: Workload) -> int:
     if work.form == "sparse":
-        return min(max(3 * VECTORS_PER_BATCH // work.sets, 1), 8)
+        return min(max(VECTORS_PER_BATCH // work.sets, 1), 8)
     if not (work.is_lasso and work.form == "dense"):
         return 3
     if work.n <= _FEW_ROWS:
@@ -169,7 +170,7 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
     if work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.limited:
         patience = DEFAULT_MAX_STEPS if at_once else _PATIENCE_SQUARES if work.quadratic else _PATIENCE_OTHERS
         stages += _shared_stages(work, block, FISTA(), patience, to_the_end=False)
-    if stages[-1].capacity == work.p:
+    if stages[-1].capacity == work.p and not stages[-1].single:
         return stages
     # The lasso seldom outgrows those, so the stage for all columns is the one that is cheapest to compile.
     return [*stages, Stage(work.p, FISTA(precise=False, preconditioned=False), shared=True, patience=_PATIENCE_SQUARES)]
@@ -192,23 +193,26 @@ def _pivoting_stages(work: Workload, block: int, reserve: bool) -> list[Stage]:
 def _shared_stages(
     work: Workload, block: int, wanted: Solver | None, patience: int, to_the_end: bool = True
 ) -> list[Stage]:
-    """One with room for the columns that the folds usually need between them; then, if asked, one for all."""
+    """Those with room for the columns that the folds usually need between them; then, if asked, one for all."""
     n, p = work.n, work.p
     union = _rounded(max(n * (_UNION_PER_ROW_LASSO if work.is_lasso else _UNION_PER_ROW_OTHERS), 512))
     if work.form == "sparse":
-        capacity, widths = p // _SPARSE_SHARE, []
+        capacity, widths = min(max(p // _SPARSE_SHARE, min(n, _FEWEST_SPARSE)), p), []
     else:
         capacity = p if work.precise or work.limited or p <= 1.25 * union else union
         widths = [_rounded(min(union, p) * share) for share in (_PRECISE_WIDTHS if work.precise else _SWEEP_WIDTHS)]
         widths = [width for width in widths if width * n <= _MOST_KEPT_ENTRIES and p > 2 * _FEW_COLUMNS]
     solver = _splitting(work, capacity, block, wanted)
     # A wide path ends at a tolerance that float32 can reach. Where it does not, the next stage takes over.
-    if isinstance(solver, Splitting) and capacity < p and n < p and work.entries >= _LOW_PRECISION_FROM:
+    if isinstance(solver, Splitting) and n <= p and work.entries >= _LOW_PRECISION_FROM:
         solver = dataclasses.replace(solver, single=not (work.precise or work.limited))
     stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=100, patience=patience)
-    if capacity == p or not to_the_end:
-        return [stage]
-    return [stage, Stage(p, _splitting(work, p, block, wanted), shared=True)]
+    stages = [stage]
+    if stage.single and widths:  # most of a path needs few columns, and a stage's arithmetic runs on all its places
+        stages = [stage._replace(capacity=widths[0], widths=()), stage._replace(widths=tuple(widths[1:]))]
+    if (capacity == p and not stage.single) or not to_the_end:
+        return stages
+    return [*stages, Stage(p, _splitting(work, p, block, wanted), shared=True)]
 
 
 def held_entries(work: Workload, solver: Solver) -> float:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
-from jaxreg.core.linalg import contract, epsilon, scrambled, whitener
+from jaxreg.core.linalg import contract, epsilon, scrambled, unfused, whitener
 from jaxreg.core.tree import Array, Node
 
 _POWER_STEPS = 2
@@ -74,7 +74,7 @@ class LowRankPreconditioner(Node):
         along = _project(move.astype(self.directions.dtype), self.directions)
         weights = (capacitance_inverse * along[:, :, None]).sum(-1)
         if len(self.directions) == 1:
-            return contract("kbr,rm->kbm", weights, self.directions[0])
+            return unfused(contract("kbr,rm->kbm", weights, self.directions[0]))
         return contract("kbr,krm->kbm", weights, self.directions)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import if_any
-from jaxreg.core.lanes import lane_max, lane_norm, lane_sum, take_columns
+from jaxreg.core.lanes import lane_inner, lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, cast_to, static
@@ -132,7 +132,7 @@ class RowDataFit(DataFit):
 
     def _fitted(self, times: Any, coef: Array) -> Array:
         unit = coef * self.scale
-        return times(unit) - inner(self.centre, unit)
+        return times(unit) - lane_inner(self.centre, unit)
 
     def _gradient(self, design: Scaled, residual: Array, total: Array | None = None) -> Array:
         """`total` is the sum of `residual`, if that is known."""

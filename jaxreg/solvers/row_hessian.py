@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import each
-from jaxreg.core.lanes import take_lanes
-from jaxreg.core.linalg import contract, inner
+from jaxreg.core.lanes import lane_inner, take_lanes
+from jaxreg.core.linalg import contract
 from jaxreg.core.tree import Array, index
 from jaxreg.data.matrix import Scaled, Stacked
 from jaxreg.families.base import Curvature
@@ -28,7 +28,7 @@ class RowHessian(Hessian):
         return self.design.matrix.dtype
 
     def _centred(self, fitted: Array) -> Array:
-        return fitted if self.centring is None else fitted - inner(self.centring, fitted)
+        return fitted if self.centring is None else fitted - lane_inner(self.centring, fitted)
 
     def _centred_times(self, v: Array) -> Array:
         return self._centred(self.design.matrix.times((v * self.design.scale).astype(self.product_type)))
