@@ -31,6 +31,18 @@ def test_an_elastic_net_path_on_spectra_solves_every_point(shape):
     assert within_sweep_tolerance(jr.path(jr.ElasticNet(l1_ratio=0.9), X, y), X, y, 0.9).all()
 
 
+def test_a_fused_path_on_wide_spectra_reaches_the_objective_of_a_precise_fit():
+    X, y = spectra(40, 150)
+    path = jr.path(jr.FusedLasso(), X, y, grid=30)
+    lam = path.grid[24]
+
+    def objective(fit):
+        return np.mean((y - fit.predict(X)) ** 2) / 2 + jr.penalties.Fused(lam).value(fit.coef)
+
+    assert path.converged.all() and path.n_steps[-10:].mean() < 40
+    close(objective(path[24]), objective(jr.fit(jr.FusedLasso(lam), X, y)), 1e-4)
+
+
 def test_a_traced_logistic_path_on_raw_powers_solves_every_point(x64):
     rng = np.random.default_rng(0)
     X = np.hstack([rng.uniform(1, 3, (200, 1)) ** np.arange(1, 9) for _ in range(3)])

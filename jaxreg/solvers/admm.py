@@ -36,18 +36,12 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     _, hessian, penalty, start, goal, max_steps = subproblem
     hessian = hessian.for_inverting()
     metric = penalty.prox_metric(hessian.diagonal)
-    rho, dual = state.step_sizes.rho, start.subgradient
     least_rho = jnp.finfo(hessian.product_type).eps ** 0.6
 
     gradient = state.expected.gradient
     nearest = penalty.residual(start.coef, gradient, -gradient) - gradient
-    dual = jnp.where((state.n_rounds == 0) | ~state.step_sizes.tuned, nearest, dual)
-    if state.forecast is not None:
-        change = state.forecast.change
-        along_path = _RHO_ALONG_PATH * _balance(change.coef, change.gradient, metric, True)
-        fresh = (state.n_rounds == 0) | ~state.step_sizes.tuned
-        rho = jnp.where(fresh & (along_path > 0) & (along_path < jnp.inf), along_path, rho)
-    rho = jnp.clip(rho, least_rho, _MAX_RHO)
+    dual = jnp.where((state.n_rounds == 0) | ~state.step_sizes.tuned, nearest, start.subgradient)
+    rho = jnp.clip(rho_along_path(state, metric), least_rho, _MAX_RHO)
     shift = rho * metric
     inverse, step = hessian.shifted_inverse(shift), 1 / shift
 
@@ -75,6 +69,16 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     seen = _balance(run.at.coef - first.coef, run.at.subgradient - first.subgradient, metric, ~run.done)
     factor = jnp.clip(jnp.where(jnp.isnan(seen), 1, jnp.sqrt(seen / rho)), 1 / _MAX_RHO_CHANGE, _MAX_RHO_CHANGE)
     return run.at, state.step_sizes._with(rho=rho * factor, tuned=np.True_), run.steps
+
+
+def rho_along_path(state: State, metric: Array) -> Array:
+    """The rho that suits the last change along the path, unless this solve has already tuned its own."""
+    if state.forecast is None:
+        return state.step_sizes.rho
+    change = state.forecast.change
+    rho = _RHO_ALONG_PATH * _balance(change.coef, change.gradient, metric, True)
+    fresh = (state.n_rounds == 0) | ~state.step_sizes.tuned
+    return jnp.where(fresh & (rho > 0) & (rho < jnp.inf), rho, state.step_sizes.rho)
 
 
 def _balance(primal: Array, dual: Array, metric: Array, counted: Array) -> Array:

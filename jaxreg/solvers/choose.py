@@ -71,7 +71,8 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     - The lasso on tall or nearly square data pivots on all columns: `ActiveSet`.
     - On wide data, the lasso and the penalties that set columns to 0 use a `WorkingSet`. With few rows the lasso
       pivots there. With more it starts with `FISTA`, and turns to pivoting if that proves slow.
-    - Everything else gets `Hybrid`: `FISTA`, then `ADMM` if that proves slow.
+    - Everything else gets `Hybrid`: `FISTA`, then `ADMM` if that proves slow. On few rows, a sweep that can have no
+      working set turns to a semismooth Newton method in place of `ADMM`.
     - A sparse X that is not tall gets `FISTA`, on as many lanes as fill the sparse product's batches.
 
     A `wanted` solver replaces the method, and keeps the working sets.
@@ -152,7 +153,9 @@ def _splitting(work: Workload, m: int, block: int, wanted: Solver | None, held: 
     on_rows = work.form != "gram" and not options["holds_hessian"]
     entries = work.entries * m / work.p
     step, inverse = (4 * entries, 2 * side**3 + 2 * entries * side) if on_rows else (2 * m * m, 2 * m**3)
-    return Hybrid(**options, patience=_ADMM_STEPS + int(inverse / (step * block)))
+    wide = work.form == "dense" and work.n <= min(_FEW_ROWS, m / _WIDE_FROM) and not held
+    second_order = wide and not (work.precise or work.penalty.screens)
+    return Hybrid(**options, patience=_ADMM_STEPS + int(inverse / (step * block)), second_order=second_order)
 
 
 def _rounded(size: float) -> int:

@@ -91,6 +91,10 @@ class Hessian(Node):
         """Multiplication by the inverse of `H + diag(shift)`, for the result of `for_inverting`."""
         raise NotImplementedError
 
+    def root(self) -> Array:
+        """`A (K, n, m)` with `H = A'A`, for the result of `first_lane`. Only a Hessian on dense rows has one."""
+        raise NotImplementedError
+
 
 class MatrixHessian(Hessian):
     matrix: Array  # (K, m, m)

@@ -72,6 +72,11 @@ class RowHessian(Hessian):
         n, m = self.design.matrix.shape
         return self.first_lane() if self.design.matrix.is_dense and m > _WOODBURY_FROM * n else super().for_inverting()
 
+    def root(self) -> Array:
+        """Of Cox's curvature it takes the diagonal, which bounds the whole."""
+        columns = each(lambda position: self._columns_of_set(position, self.scale.dtype), jnp.arange(len(self.scale)))
+        return (columns * jnp.sqrt(jnp.maximum(self.curvature.diagonal, 0))).swapaxes(1, 2) * self.scale
+
     def shifted_inverse(self, shift: Array) -> LinearMap:
         """By Woodbury's identity. Of Cox's curvature it takes the diagonal, which bounds the whole."""
         mobility, dtype = self.scale**2 / shift, self.product_type

@@ -7,6 +7,7 @@ from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, cast_to
 from jaxreg.solvers.admm import admm
+from jaxreg.solvers.augmented_lagrangian import augmented_lagrangian
 from jaxreg.solvers.base import State, StepSizes
 from jaxreg.solvers.fista import fista
 from jaxreg.solvers.newton import newton_step
@@ -95,6 +96,7 @@ class Hybrid(Splitting):
     """
 
     patience: int = 40
+    second_order: bool = False  # for wide dense data: semismooth Newton steps take the place of ADMM
 
     def shares_hessian(self, state: State) -> Array:
         return batch_max(state.step_sizes.ill_conditioned)
@@ -109,4 +111,5 @@ class Hybrid(Splitting):
             return answer, step_sizes._with(ill_conditioned=steps.max() >= self.patience), steps
 
         slow = batch_max(state.step_sizes.ill_conditioned) & ~batch_max(jnp.logical_not(convex))
-        return if_any(slow, lambda: admm(subproblem, state), by_fista)
+        method = augmented_lagrangian if self.second_order else admm
+        return if_any(slow, lambda: method(subproblem, state), by_fista)
