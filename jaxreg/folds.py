@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.core.boundary import is_traced
 from jaxreg.core.tree import Array, Node
-from jaxreg.data.convert import as_array, as_labels
+from jaxreg.data import frames
+from jaxreg.data.convert import as_array, as_labels, one_column
 from jaxreg.data.dataset import Survival
+from jaxreg.data.variables import DAY, TIME_TYPE, read_variable
 
 __all__ = ["Folds", "grouped", "stratified", "walk_forward"]
 
@@ -21,6 +24,8 @@ class Folds(Node):
 
     train: Array
     test: Array
+
+    row_index = None  # of the pandas object that it was made from; not a field, so it never causes a compile
 
     def __post_init__(self) -> None:
         vars(self).update(train=as_array(self.train, "folds.train"), test=as_array(self.test, "folds.test"))
@@ -39,9 +44,9 @@ def _check_count(k: Any, least: int, most: int, what: str) -> None:
         raise ValueError(f"k, the number of folds, must be a whole number from {least} to {most} ({what}); got {k!r}")
 
 
-def _from_labels(labels: Array, k: int) -> Folds:
+def _from_labels(labels: Array, k: int, source: Any) -> Folds:
     test = labels == np.arange(k)[:, None]
-    return Folds(~test, test)
+    return Folds(~test, test)._with(row_index=frames.row_index(source))
 
 
 def stratified(y: Any, k: int = 10) -> Folds:
@@ -55,7 +60,7 @@ def stratified(y: Any, k: int = 10) -> Folds:
     order = shuffled(len(codes))
     labels = np.empty(len(codes), int)
     labels[order[np.argsort(codes[order], kind="stable")]] = np.arange(len(codes)) % k
-    return _from_labels(labels, k)
+    return _from_labels(labels, k, y)
 
 
 def grouped(groups: Any, k: int = 10) -> Folds:
@@ -71,20 +76,22 @@ def grouped(groups: Any, k: int = 10) -> Folds:
     for group in order[np.argsort(-sizes[order], kind="stable")]:
         fold[group] = filled.argmin()
         filled[fold[group]] += sizes[group]
-    return _from_labels(fold[codes], k)
+    return _from_labels(fold[codes], k, groups)
 
 
 def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
     """k splits that train on the past. The distinct times are cut into k + 1 runs, and all but the first are tested.
 
     A row trains a split if it is more than `gap` before the first tested time; with `window`, only if it also
-    lies in the last `window` of that stretch. Both are in the units of `time`. Equal times stay together.
+    lies in the last `window` of that stretch. Both are in the units of `time`; for dates they are durations,
+    or numbers of days. Equal times stay together.
 
     >>> folds = jr.folds.walk_forward(np.arange(9), 2, gap=1)
     >>> folds.train.astype(int).tolist()[1], folds.test.astype(int).tolist()[1]
     ([1, 1, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 1, 1])
     """
-    times, codes = as_labels(time, "time")
+    times, codes = as_labels(_on_time_line(time), "time")
+    gap, window = (_in_units_of(times, span, name) for span, name in ((gap, "gap"), (window, "window")))
     _check_count(k, 1, len(times) - 1, "one fewer than the distinct times")
     if times.dtype.kind == "u":
         times = times.astype(np.int64)
@@ -97,4 +104,40 @@ def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
     if np.any(start >= end):
         raise ValueError(f"fold {np.argmax(start >= end)} has no training rows; lower gap or k, or raise window")
     train = (codes >= start[:, None]) & (codes < end[:, None])
-    return Folds(train, (codes >= edges[:-1, None]) & (codes < edges[1:, None]))
+    test = (codes >= edges[:-1, None]) & (codes < edges[1:, None])
+    return Folds(train, test)._with(row_index=frames.row_index(time))
+
+
+def _counts_calendar_units(times: Any) -> bool:
+    """NumPy's years, months and weeks keep their own unit."""
+    return isinstance(times, np.ndarray) and times.dtype.kind == "M" and np.datetime_data(times.dtype)[0] in "YMW"
+
+
+def _on_time_line(time: Any) -> Any:
+    """Values whose sorted order is their order in time."""
+    column = one_column(time)
+    if is_traced(column) or np.ndim(column) != 1 or _counts_calendar_units(column):
+        return column
+    variable = read_variable(column)
+    if variable.kind != "factor":
+        return variable.values
+    if variable.declared:
+        return np.where(variable.missing, np.nan, variable.values)
+    try:
+        dates = np.array([*map(str, variable.levels), "NaT"], "datetime64[us]")
+    except ValueError:
+        raise TypeError(
+            f"time holds {variable.describe()}, which may not sort as time runs; convert it to dates or numbers"
+        ) from None
+    return read_variable(dates[variable.values]).values
+
+
+def _in_units_of(times: Array, span: Any, name: str) -> Any:
+    if span is None or _counts_calendar_units(times):
+        return span
+    variable = read_variable([span])
+    if times.dtype != TIME_TYPE:
+        return frames.numbers_of(variable, name)[0]
+    if variable.kind == "duration":
+        return variable.values[0]
+    return frames.numbers_of(variable, name)[0] * DAY.astype(TIME_TYPE)

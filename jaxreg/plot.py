@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.convert import as_array, as_matrix
+from jaxreg.data import frames
+from jaxreg.data.convert import as_array, as_matrix, one_column
 from jaxreg.extras import require
 from jaxreg.results import text
 from jaxreg.results.cross_validation import CrossValidation
@@ -119,6 +120,7 @@ def smooth(fit: Fit, x: Any = None, y: Any = None, *, level: float | None = 0.95
         raise ValueError("plot.smooth draws a fit of one target to one predictor")
     if x is None and not hasattr(fit, "training_x"):
         raise ValueError("pass x, whose range the fit is drawn over")
+    frames.check_aligned(x=x, y=y)
     ax, values = _axes(ax), np.asarray(as_matrix(fit.training_x if x is None else x))[:, 0]  # type: ignore[attr-defined]
     grid, no_offset = np.linspace(np.nanmin(values), np.nanmax(values), 200), np.zeros(200)
     if y is not None:
@@ -159,8 +161,9 @@ def residuals(
         raise ValueError(f'kind must be "fitted", "qq" or, for a fit that has it, "leverage"; got {kind!r}')
     if not fit.given.response.has_intercept:
         raise ValueError("a censored response has no plain residuals to draw")
+    frames.check_aligned(X=X, y=y)
     own, fitted = _one_target(fit, target), np.asarray(fit.predict(X, offset=offset))
-    observed = as_array(y, "y") if fit.form.classes is None else np.asarray(y) == fit.form.classes[1]
+    observed = as_array(y, "y") if fit.classes is None else np.asarray(one_column(y)) == fit.classes[1]
     fitted, residual, ax = fitted[own], (observed - fitted)[own], _axes(ax)
     if kind == "qq":
         residual = np.sort(residual[np.isfinite(residual)])

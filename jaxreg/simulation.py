@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.core.tree import Array, Node
+from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_matrix, whole_number
 from jaxreg.models.base import Model
 from jaxreg.results import text
@@ -45,6 +46,7 @@ def bias_variance(
     """
     values = as_matrix(X)
     n, p = values.shape
+    frames.check_aligned(X=X, truth=truth, noise_sd=noise_sd)
     mean, sd = as_array(truth(X) if callable(truth) else truth, "truth"), as_array(noise_sd, "noise_sd")
     if mean.shape not in ((n,), (p,)):
         raise ValueError(

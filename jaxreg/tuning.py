@@ -11,7 +11,8 @@ from jaxreg.engine import tuner
 from jaxreg.engine.arguments import check_model
 from jaxreg.engine.call import execute, require
 from jaxreg.engine.intake import Validation, intake
-from jaxreg.engine.scores import find_score
+from jaxreg.engine.scores import STEP_LOSS, moves_in_steps
+from jaxreg.engine.splits import reusable
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation

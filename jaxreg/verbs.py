@@ -14,6 +14,7 @@ from jaxreg.core.tree import Array
 from jaxreg.engine import run
 from jaxreg.engine.call import execute, execute_sweep, require, warn
 from jaxreg.engine.intake import Validation, intake
+from jaxreg.engine.splits import reusable
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
@@ -89,7 +90,8 @@ def cross_validate(
 ) -> CrossValidation:
     """Score every point of `grid` on held-out rows, and refit the two chosen ones on all rows.
 
-    `folds` is a count (shuffled by `key`), a label for each row, "loo", a scikit-learn splitter or `Folds`.
+    `folds` is a count (shuffled by `key`), a label for each row, "loo", a scikit-learn splitter, its splits,
+    or `Folds`.
     `loss` is the family's deviance, "mse", "mae", "misclassification", "auc", "concordance", or a function
     `(y, prediction, weights) -> number`. `keep` names the large results to hold: "path" and "predictions".
 
@@ -97,7 +99,7 @@ def cross_validate(
     >>> cv.predictions.shape, cv.best.coef[:2].round().tolist()
     ((100, 200), [2.0, -1.0])
     """
-    validation = Validation(folds, key, loss, keep)
+    validation = Validation(reusable(folds), key, loss, keep)
     call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, grid=grid, validation=validation)
     cv = execute_sweep(call, run.cross_validate)
     if not call.boundary.traced:
@@ -129,9 +131,8 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    call = intake(
-        model, X, y, weights, offset, tol, max_steps, max_memory, solver, validation=Validation(folds, key, loss)
-    )
+    validation = Validation(reusable(folds), key, loss)
+    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, validation=validation)
     value, status = execute(call, run.cv_loss)
     require(call, status, "a fold's fit")
     return value

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg.core.boundary import is_traced
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
+from jaxreg.data.variables import read_variable
 
 
 def is_numeric(array: Array) -> bool:
@@ -21,20 +22,32 @@ def as_array(value: Any, name: str) -> Array:
         return np.asarray(value) if isinstance(value, np.ndarray) else value
     if frames.is_frame(value):
         return frames.frame_values(value, name)
-    if hasattr(value, "to_frame"):
-        return frames.series_values(value, name)
+    if frames.is_series(value):
+        return frames.numbers_of(read_variable(value), name)
     if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
         return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
-        array = array.astype(float) if array.dtype == object and value is not None else array
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers ({error})") from None
+    if array.dtype.kind in "OUTmM" and value is not None:
+        return frames.numbers_of(read_variable(array.ravel()), name).reshape(array.shape)
     if not is_numeric(array):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}; encode it as numbers first")
     return array
+
+
+def as_durations(value: Any, name: str) -> tuple[Array, bool]:
+    """Numbers as they are, or durations in days; and whether they were durations."""
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)) and not frames.is_frame(value):
+        variable = read_variable(value if frames.is_series(value) else np.ravel(value))
+        if variable.kind == "date":
+            raise TypeError(f"{name} holds dates; subtract each row's start, to give the time that has passed")
+        if variable.kind == "duration":
+            return variable.numbers().reshape(np.shape(value)), True
+    return as_array(value, name), False
 
 
 def is_sparse(value: Any) -> bool:
@@ -74,13 +87,20 @@ def as_labels(value: Any, name: str) -> tuple[Array, Array]:
     """The sorted distinct labels, and each entry's position among them. Labels are static."""
     if is_traced(value):
         raise TypeError(f"{name} must be known when tracing; pass a NumPy array that is not an argument of jit")
-    labels = np.asarray(value)
+    labels = np.asarray(one_column(value))
     if labels.ndim != 1:
         raise ValueError(f"{name} must be a sequence of labels; got shape {labels.shape}")
-    try:
-        distinct, codes = np.unique(labels, return_inverse=True)
-    except TypeError:
-        raise ValueError(f"{name} has missing labels, or labels of mixed types; fill them in") from None
-    if np.any(missing := np.not_equal(labels, labels) if labels.dtype.kind in "fmMO" else np.False_):
+    if labels.dtype.kind in "fmMO" and (missing := read_variable(labels).missing).any():
         raise ValueError(f"{name} has a missing label: first at position {missing.argmax()}")
-    return distinct, codes
+    try:
+        return np.unique(labels, return_inverse=True)
+    except TypeError:
+        raise ValueError(f"{name} has labels of mixed types; make them all numbers or all text") from None
+
+
+def one_column(value: Any) -> Any:
+    """The column of a frame or matrix that has just one. Anything else stays as it is."""
+    if frames.is_frame(value):
+        return frames.column_at(value, 0) if len(frames.column_names(value)) == 1 else value
+    value = np.asarray(value) if isinstance(value, list | tuple) else value
+    return value[:, 0] if getattr(value, "shape", ())[1:] == (1,) else value

@@ -1,41 +1,81 @@
-"""pandas and polars objects, recognised by what they can do, so that neither is imported."""
+"""pandas, polars and Arrow tables, recognised by what they can do, so that none is imported."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxreg.core.tree import Array
+from jaxreg.data.variables import Variable, read_variable
 
 
-def column_names(X: Any) -> tuple[str, ...] | None:
-    columns = getattr(X, "columns", None)
-    return None if columns is None else tuple(map(str, np.asarray(columns, object)))
+class Labelled(np.ndarray):
+    """An array with the column names and the pandas index of a frame. Anything computed from it has neither."""
+
+    columns: tuple[str, ...] | None = None
+    row_index: Any = None
+
+    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return labelled, (np.asarray(self), self.columns, self.row_index)
+
+    def __deepcopy__(self, memo: Any) -> "Labelled":
+        return labelled(np.array(self), self.columns, self.row_index)
+
+
+def labelled(values: Array, columns: tuple[str, ...] | None, row_index: Any) -> Labelled:
+    array = values.view(Labelled)
+    array.columns, array.row_index = columns, row_index
+    return array
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
+
+
+def _is_arrow(table: Any) -> bool:
+    return hasattr(table, "column_names")
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "dtypes")
+    return value.ndim == 2 if _is_pandas(value) else hasattr(value, "get_columns") or _is_arrow(value)
 
 
-def frame_values(frame: Any, name: str) -> Array:
-    """The frame as one numeric array, with NaN for what is missing."""
-    values = frame.to_numpy()
-    coded = any(str(kind).startswith(("categ", "Date", "Dur", "Time")) for kind in set(frame.dtypes))
-    if values.dtype.kind in "biuf" and not coded:
-        return values
-    return np.column_stack([series_values(frame[label], f"{name} column {label!r}") for label in frame.columns])
+def is_series(value: Any) -> bool:
+    return hasattr(value, "to_numpy") and not is_frame(value)
 
 
-def series_values(series: Any, name: str) -> Array:
-    values, kind = np.asarray(series), str(series.dtype)
-    if values.dtype == object and not kind.lower().startswith(("categ", "enum", "str")):
-        missing = np.array([value is None or type(value).__name__ == "NAType" for value in values], bool)
-        if all(isinstance(value, int | float | np.number | np.bool_) for value in values[~missing]):
-            return np.where(missing, np.nan, values).astype(float)
-    if values.dtype.kind not in "biuf" or kind.startswith("categ"):
-        raise TypeError(
-            f"{name} holds {kind} values, not numbers; drop it, convert it, or let jr.design make dummy columns of it"
+def column_names(X: Any) -> tuple[str, ...] | None:
+    if isinstance(X, Labelled):
+        return X.columns
+    if not is_frame(X):
+        return None
+    return tuple(map(str, X.column_names if _is_arrow(X) else np.asarray(X.columns, object)))
+
+
+def column_at(frame: Any, position: int) -> Any:
+    if _is_pandas(frame):
+        return frame.iloc[:, position]
+    return frame.column(position) if _is_arrow(frame) else frame.to_series(position)
+
+
+def check_distinct(names: Iterable[str], name: str) -> None:
+    if repeated := [column for column, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{name} has more than one column named {repeated[0]!r}; rename or drop one")
+
+
+def positions_of(wanted: tuple[str, ...], names: tuple[str, ...], name: str) -> list[int]:
+    """Where each `wanted` column is among the `names` of new data."""
+    places, needed = {column: place for place, column in enumerate(names)}, set(wanted)
+    if missing := [column for column in wanted if column not in places]:
+        raise ValueError(
+            f"{name} lacks the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}; add or rename"
         )
-    return values
+    check_distinct((column for column in names if column in needed), name)
+    return [places[column] for column in wanted]
 
 
 def select(X: Any, names: tuple[str, ...] | None) -> Any:
@@ -43,20 +83,63 @@ def select(X: Any, names: tuple[str, ...] | None) -> Any:
     own = column_names(X)
     if names is None or own is None or own == names:
         return X
-    places = {name: place for place, name in reversed(list(enumerate(own)))}
-    if missing := [name for name in names if name not in places]:
-        raise ValueError(
-            f"X lacks the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))} of the fit; add or rename"
-        )
-    positions = [places[name] for name in names]
-    return X.iloc[:, positions] if hasattr(X, "iloc") else X[:, positions]
+    positions = positions_of(names, own, "X")
+    if _is_pandas(X):
+        return X.iloc[:, positions]
+    return X.select(positions) if _is_arrow(X) else X[:, positions]
 
 
-def check_aligned(X: Any, **others: Any) -> None:
+def frame_values(frame: Any, name: str) -> Array:
+    """The frame as one numeric array, with NaN for what is missing."""
+    if (values := _converted_at_once(frame)) is not None:
+        return values
+    columns = [
+        numbers_of(read_variable(column_at(frame, position)), f"{name} column {label!r}")
+        for position, label in enumerate(column_names(frame))
+    ]
+    return np.stack(columns).T
+
+
+def _converted_at_once(frame: Any) -> Array | None:
+    """By the frame's own library, if every column has a numeric dtype: on a wide frame that is far quicker."""
+    if not column_names(frame):
+        return np.zeros((len(frame), 0))
+    if _is_arrow(frame):
+        return None
+    dtypes = set(frame.dtypes)
+    if not _is_pandas(frame):
+        numeric = all(own.is_integer() or own.is_float() or str(own) == "Boolean" for own in dtypes)
+        values = frame.to_numpy() if numeric else None
+        return None if values is None or values.dtype == object else values
+    if not all(own.kind in "biuf" for own in dtypes):
+        return None
+    if all(isinstance(own, np.dtype) for own in dtypes):
+        return frame.to_numpy(np.result_type(*dtypes))
+    common = np.result_type(*(getattr(own, "numpy_dtype", getattr(own, "subtype", own)) for own in dtypes))
+    return frame.to_numpy(common if common.kind == "f" else np.float64, na_value=np.nan)
+
+
+def numbers_of(variable: Variable, name: str) -> Array:
+    if variable.kind == "number":
+        return variable.values
+    remedy = "count it in days" if variable.is_time else "make dummy columns of it"
+    raise TypeError(
+        f"{name} holds {variable.describe()}, not real numbers; drop it, convert it, or let jr.design {remedy}"
+    )
+
+
+def row_index(value: Any) -> Any:
+    """The pandas index of a frame or series, or of the one that `value` was made from; else None."""
+    return value.index if _is_pandas(value) else getattr(value, "row_index", None)
+
+
+def check_aligned(**arguments: Any) -> None:
     """Rows are matched by position, so pandas indexes that differ are almost always a mistake."""
-    for name, other in others.items():
-        if hasattr(X, "iloc") and hasattr(other, "iloc") and len(X) == len(other) and not X.index.equals(other.index):
+    indexes = [(name, index) for name, value in arguments.items() if (index := row_index(value)) is not None]
+    for name, index in indexes[1:]:
+        first, reference = indexes[0]
+        if len(index) == len(reference) and not index.equals(reference):
             raise ValueError(
-                f"{name} has a different index from X, so their rows may not match; pass {name}.loc[X.index], or "
-                f"{name}.to_numpy() to match them by position"
+                f"{name} has a different index from {first}, so their rows may not match; put them in one order, "
+                f"as {name}.loc[{first}.index] does, or pass NumPy arrays to match them by position"
             )

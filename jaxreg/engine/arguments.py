@@ -7,8 +7,10 @@ import numpy as np
 
 from jaxreg.core.boundary import Boundary, is_traced, namespace
 from jaxreg.core.tree import Array, Tree
-from jaxreg.data.convert import as_array, as_labels, as_matrix, is_numeric, per_row, whole_number
+from jaxreg.data import frames
+from jaxreg.data.convert import as_array, as_matrix, one_column, per_row, whole_number
 from jaxreg.data.dataset import Survival
+from jaxreg.data.variables import read_variable
 from jaxreg.engine.grid import Grid
 from jaxreg.families import Binomial, Cox
 from jaxreg.models.base import Model
@@ -53,7 +55,7 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
     if isinstance(y, Survival):
         return per_row(y.time, "y.time", n), per_row(y.event, "y.event", n), None
     classes = None
-    if isinstance(model.response, Binomial) and not any(map(is_traced, jax.tree.leaves(y))) and np.ndim(y) == 1:
+    if isinstance(model.response, Binomial) and not any(map(is_traced, jax.tree.leaves(y))):
         y, classes = _two_labels(y)
     values = as_array(y, "y")
     if values.ndim not in (1, 2) or len(values) != n or not values.size:
@@ -62,21 +64,23 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
 
 
 def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
-    """Any two labels become 0 and 1, in sorted order."""
-    xp = namespace(y)
-    labels = xp.asarray(y)
-    if is_numeric(labels):
-        known = xp.isfinite(labels)
-        low, high = xp.where(known, labels, np.inf).min(), xp.where(known, labels, -np.inf).max()
-        if (low >= 0 and high <= 1) or low >= high or (known & (labels != low) & (labels != high)).any():
-            return labels, None
-        return xp.where(known, labels == high, labels), (low.item(), high.item())
-    distinct, codes = as_labels(labels, "y")
-    if len(distinct) != 2:
-        raise ValueError(
-            f"y must hold two labels for the binomial family; got {len(distinct)}: {distinct[:5].tolist()}"
-        )
-    return codes, tuple(distinct.tolist())
+    """Any two labels become 0 and 1, in their declared order or else sorted. Shares stay as they are."""
+    column = one_column(y)
+    if frames.is_frame(column) or np.ndim(column) != 1:
+        return y, None
+    variable = read_variable(column)
+    if variable.kind == "number":
+        distinct = np.unique(variable.values[np.isfinite(variable.values)])
+        if len(distinct) != 2 or (distinct[0] >= 0 and distinct[1] <= 1):
+            return y, None
+        xp = namespace(column)
+        values = xp.asarray(variable.values)
+        return xp.where(xp.isfinite(values), values == distinct[1], values), tuple(distinct.tolist())
+    if len(variable.levels) != 2:
+        found = f"{len(variable.levels)}: {list(variable.levels[:5])}" if variable.levels else variable.describe()
+        raise ValueError(f"y must hold two labels for the binomial family; got {found}")
+    codes = np.where(variable.missing, np.nan, variable.values) if variable.missing.any() else variable.values
+    return codes, variable.levels
 
 
 def checked_start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array | None:

@@ -71,7 +71,9 @@ def intake(
     check_model(model)
     rows, classes = Rows.of(model, X, y, weights, offset)
     (n, p), target_axis, folds = rows.X.shape, rows.y.shape[1:], validation and validation.folds
-    frames.check_aligned(X, y=y, weights=weights, offset=offset, folds=folds)
+    names = frames.column_names(X)
+    frames.check_distinct(names or (), "X")
+    frames.check_aligned(X=X, y=y, weights=weights, offset=offset, folds=folds)
     start = checked_start(init, p, target_axis)
     types = data_type(X, rows.X) + (data_type(y, rows.y) if rows.event is None else [])
     boundary = Boundary.of(
@@ -121,7 +123,7 @@ def intake(
         start=cast(start),
         plan=plan,
     )
-    form = Form(False, bool(target_axis), offset is not None, frames.column_names(X), classes)
+    form = Form(False, bool(target_axis), offset is not None, names, classes, rows.event is not None and y.in_days)
     arguments = dict(X=X, y=y, weights=weights, offset=offset, tol=tol, max_steps=max_steps, max_memory=max_memory)
     again = partial(intake, **arguments, solver=solver, grid=grid, validation=validation, init=init)
     return Call(job, boundary, given, form, again)

@@ -1,6 +1,7 @@
 """Every form of `folds`, reduced on the host to cells of rows and a weight for each cell in each fold."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -69,6 +70,12 @@ class Splits(Node):
         return jnp.take_along_axis(self.test, cells, 1) * at_rows(weights, self.test_rows)
 
 
+def reusable(folds: Any) -> Any:
+    """Labels or splits that come as a generator or the like, as a list, since a verb may read them twice."""
+    is_sequence = isinstance(folds, Iterable) and not isinstance(folds, str) and not hasattr(folds, "__array__")
+    return list(folds) if is_sequence else folds
+
+
 def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_loo: bool) -> Splits:
     counted = isinstance(folds, int | np.integer) and not isinstance(folds, bool)
     if key is not None and not counted:
@@ -91,11 +98,8 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
         folds = np.arange(n)
     if hasattr(folds, "split"):
         folds = _split(folds, n, X, y)
-    if isinstance(folds, list) and folds and isinstance(folds[0], tuple | list):
-        sides = (
-            [np.bincount(np.arange(n)[rows], minlength=n).astype(np.int16) for rows in side] for side in zip(*folds)
-        )
-        folds = Folds(*map(np.stack, sides))
+    if _holds_pairs(folds):
+        folds = Folds(*(np.stack([_times_listed(rows, n) for rows in side]) for side in zip(*folds)))
     if isinstance(folds, Folds):
         return _of_weights(folds, n, cut)
     distinct, labels = as_labels(folds, "folds")
@@ -105,6 +109,20 @@ def make_splits(folds: Any, key: Any, n: int, cut: Cut, X: Any, y: Any, cheap_lo
             f"got {len(labels)} entries and {len(distinct)} labels"
         )
     return _of_labels(labels, cut)
+
+
+def _holds_pairs(folds: Any) -> bool:
+    """Whether it lists `(train, test)` pairs, and not a label for each row."""
+    first = folds[0] if isinstance(folds, list | np.ndarray) and len(folds) else None
+    return isinstance(first, tuple | list | np.ndarray) and len(first) == 2
+
+
+def _times_listed(rows: Any, n: int) -> Array:
+    try:
+        positions = np.arange(n)[np.asarray(rows)] if len(rows) else []
+    except (IndexError, TypeError) as error:
+        raise ValueError(f"folds must list rows by their positions from 0 to {n - 1}, or by a mask ({error})") from None
+    return np.bincount(np.asarray(positions, int), minlength=n).astype(np.int16)
 
 
 @functools.lru_cache(maxsize=4)

@@ -60,5 +60,5 @@ class CrossValidation(Node):
         chosen, fits = np.array([self.index_min, self.index_1se]), cast(Any, (self.best, self.best_1se))
         columns = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
         columns |= {"loss": self.mean[chosen], "se": self.se[chosen], "df": [fit.df for fit in fits]}
-        lines += text.table(["best", "best_1se"], columns)
+        lines += text.modelled_class(self.best.classes) + text.table(["best", "best_1se"], columns)
         return "\n".join(lines + ["The best point is at an end of the grid."] * bool(self.at_edge))

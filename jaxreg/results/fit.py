@@ -27,6 +27,7 @@ class Form(NamedTuple):
     offset: bool = False
     names: tuple[str, ...] | None = None
     classes: tuple[Any, Any] | None = None
+    in_days: bool = False  # survival times came as durations
 
 
 class Fit(Node):
@@ -55,6 +56,11 @@ class Fit(Node):
     def converged(self) -> Array:
         return self.status == np.int8(Status.OK)
 
+    @property
+    def classes(self) -> tuple[Any, Any] | None:
+        """The two labels of a binomial y, unless it held 0 and 1. `predict` gives the chance of the last."""
+        return self.form.classes
+
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         """Predictions `(m,)` on the response scale, or the linear predictor if `link`."""
         return self._at_rows(_link if link else _response, X, self._offset(offset))
@@ -74,7 +80,7 @@ class Fit(Node):
     def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
         """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
         values = as_matrix(frames.select(X, self.form.names))
-        frames.check_aligned(X, offset=offset)
+        frames.check_aligned(X=X, offset=offset)
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         if offset is not None:
@@ -82,7 +88,7 @@ class Fit(Node):
             offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        fit = self._with(form=self.form._replace(names=None))
+        fit = self._with(form=self.form._replace(names=None, classes=None))
         if narrows(self.origin, boundary.dtype):
             fit = fit._with(origin=np.stack(split(self.origin.sum(0), boundary.dtype)))
 
@@ -137,7 +143,8 @@ class Fit(Node):
             return f"{type(self).__name__}(...)"
         if np.ndim(self.status):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
-        return "\n".join([f"Fit of {self.model!r}", *(self._summary() if self.converged else ["not converged"])])
+        summary = self._summary() if self.converged else ["not converged"]
+        return "\n".join([f"Fit of {self.model!r}", *text.modelled_class(self.classes), *summary])
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import namespace
 from jaxreg.core.tree import Array
-from jaxreg.data.convert import as_array
+from jaxreg.data.convert import as_durations
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
 from jaxreg.results.fit import Fit
@@ -68,7 +68,10 @@ class CoxFit(LinearFit):
 
     def survival(self, X: Any, times: Any, *, offset: Any = None) -> Array:
         """The chance that each row outlives each of `times`, `(m, len(times))`. A row of zeros gives the baseline."""
-        times = as_array(times, "times").reshape(-1)
+        times, in_days = as_durations(times, "times")
+        if in_days and not self.form.in_days:
+            raise TypeError("times holds durations, and the fit's times were plain numbers; pass numbers in their unit")
+        times = times.reshape(-1)
         return self._at_rows(_survival, X, self._offset(offset), times - self.time_origin[0] - self.time_origin[1])
 
 

@@ -100,6 +100,7 @@ class Path(Node):
         if not text.printable(self):
             return "Path(...)"
         lines = [f"Path of {self.model!r}: {text.tally(self.fits.converged, 'fits')}"]
+        lines += text.modelled_class(self.fits.classes)
         if self.fits.status.ndim == 1:
             shown = np.unique(np.linspace(0, len(self) - 1, min(len(self), 8)).round().astype(int))
             columns = self.fits.settings | {
