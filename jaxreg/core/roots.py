@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node
@@ -72,15 +74,18 @@ def follow_root(function: Callable[[Array], Array], at: Array) -> Array:
     )
 
 
-@jax.custom_jvp
 def tangent_of(value: Array) -> Array:
     """Zero, with the derivative of `value`. Where nothing is differentiated, `value` is never computed."""
-    return jnp.zeros_like(value)
+    return _tangent_of.bind(jnp.asarray(value))
 
 
-@tangent_of.defjvp
-def _pass_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return tangent_of(primals[0]), tangents[0]
+# Under `vmap`, a `custom_jvp` fails if its tangent is batched and its value is not.
+_tangent_of = Primitive("jaxreg_tangent_of")
+_tangent_of.def_impl(jnp.zeros_like)
+_tangent_of.def_abstract_eval(lambda value: value)
+mlir.register_lowering(_tangent_of, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+ad.defjvp(_tangent_of, lambda tangent, _: tangent)
+batching.defvectorized(_tangent_of)
 
 
 def solve_increasing(function: Callable[[Array], Array], guess: Array, **options: Any) -> Array:
