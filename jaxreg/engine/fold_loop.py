@@ -11,6 +11,7 @@ from jaxreg.core import progress
 from jaxreg.core.failure import Status, nan_where, status_where
 from jaxreg.core.flow import chunk_indices, if_any, scan, unpadded, zeros_for
 from jaxreg.core.linalg import inverse_order
+from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Node, index, join
 from jaxreg.data.training import at_rows
 from jaxreg.engine.grid import simplicity
@@ -83,7 +84,12 @@ def score_folds(
     squared = opened.job.plan.loss in (None, "deviance", "mse")
     if squared and not keep and (shortcut := problem.squared_errors(solution, settings)):
         errors, trusted = shortcut
-        loss = if_any(counted & ~trusted, lambda: scan(of_fold, None, folds)[1], lambda: errors)
+
+        def by_rows() -> Array:
+            return scan(of_fold, None, folds)[1]
+
+        loss = jax.lax.stop_gradient(if_any(counted & ~trusted, by_rows, lambda: errors))
+        loss += tangent_of(by_rows()) if opened.job.plan.sizes.traced else 0
     else:
         sums, loss = scan(of_fold, sums, folds)
     loss = loss[0] if splits.row_by_row else loss

@@ -153,6 +153,7 @@ def _plan(
     sets, targets = len(splits or ()) + (splits is None or sweep is not None), rows.y.shape[1] if several else 1
     points = sweep.size if sweep else 1
     sizes = Sizes(n, p, sets, points, targets, itemsize, _bytes(rows.X, itemsize), is_sparse(rows.X))
+    sizes = sizes._replace(traced=boundary.traced)
     keep = checked_keep(validation.keep, targets > 1) if validation else ("path",) * bool(sweep)
     loss = validation and validation.loss
     return Plan(sizes, None, cut.rows, several, loss, keep, cut.shards, sharding.shards(rows.y, 1))

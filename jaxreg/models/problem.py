@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     sparse: bool = False
     precise: bool = True  # every point is solved as a single fit is
     solver: Solver | None = None  # the caller's choice
+    traced: bool = False  # the call may be differentiated
 
     @property
     def is_dense(self) -> bool:

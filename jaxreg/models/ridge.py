@@ -72,10 +72,10 @@ class Ridge(FactorModel):
         cost = Cost(4 * short**2, 2 * short + p, operations, p + 2 * n, shared, per_task=2 * n)
         if not self._has_many_targets(sizes):
             return cost
-        # Leverages are not held, and along lam no fold needs coefficients.
+        # A plain call holds no leverages, and along lam no fold needs coefficients.
         spared = self.lam is not None and p <= n and sizes.points > 1
         per_lane = cost.per_lane / (sizes.sets if spared else 1)
-        return cost._replace(per_lane=per_lane, per_fit=p, shared=shared + 3 * n * short)
+        return cost._replace(per_lane=per_lane, per_fit=p + n * sizes.traced, shared=shared + 3 * n * short)
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
         sizes = brief.sizes

@@ -37,10 +37,8 @@ class Factorised(Node):
 
     def for_many_targets(self, design: Design, brief: Brief) -> Self:
         columns, spectrum = self.prepared.columns, self.spectrum
-        hat = _hat(design, columns.last(), spectrum.last(), None)
-        # Its directions are frozen, so its derivatives in the rows and the factors would be wrong: say so with NaN.
-        unknown = tangent_of(jnp.nan * (columns.inverse_scale.sum() + self.penalty.sum()))
-        ahead = self._with(hat=hat._with(base=hat.base + unknown))
+        # The directions are frozen, so a call that may be differentiated works out each fit's own leverages.
+        ahead = self if brief.sizes.traced else self._with(hat=_hat(design, columns.last(), spectrum.last(), None))
         if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
         return ahead._with(held_out=HeldOutDirections.of(columns, spectrum, brief.test_rows, brief.test_weights))
@@ -62,6 +60,7 @@ class _Spectral(Coefficients):
     gains: Array = None
     components: Array = None
     centre: Array = None
+    exact: Coefficients | None = None  # of every fold; they supply derivatives alone, and are otherwise never computed
 
 
 class RidgeProblem(PenalisedProblem):
@@ -102,14 +101,18 @@ class RidgeProblem(PenalisedProblem):
             return self._solve(settings, refine), carry
         lam = self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
         last = jax.tree.map(lambda a: jnp.broadcast_to(a, (sets, *a.shape[1:])), self.last()._solve(settings, refine))
+        exact = self._solve(settings, refine) if self.brief.sizes.traced else None
         gains, components = self.factorised.spectrum.gains(lam), self._components()[:, 0]
-        return _Spectral(**vars(last), gains=gains, components=components, centre=self._centre()[:, 0]), carry
+        return _Spectral(
+            **vars(last), gains=gains, components=components, centre=self._centre()[:, 0], exact=exact
+        ), carry
 
     def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
         if (held_out := self.factorised.held_out) is None or not isinstance(solution, _Spectral):
             return super().predict(solution, fold, rows)
         loadings = solution.gains * solution.components
-        return contract("br,rm->bm", loadings, held_out.predictions[fold]) + solution.centre
+        eta = lax.stop_gradient(contract("br,rm->bm", loadings, held_out.predictions[fold]) + solution.centre)
+        return eta if solution.exact is None else eta + tangent_of(super().predict(solution.exact, fold, rows))
 
     def squared_errors(self, solution: Coefficients, settings: Settings) -> tuple[Array, Array] | None:
         held_out = self.factorised.held_out
