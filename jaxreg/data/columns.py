@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
-from jaxreg.core.linalg import contract, divide, safe_sqrt
+from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, Node, static
+from jaxreg.data.dataset import Design
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
 from jaxreg.data.training import Training, at_rows
 
 _TILE_ENTRIES = 1 << 21
+_FINEST_RESOLUTION, _COARSEST_RESOLUTION = 1e-12, 1e-2
 
 
 class Gram(Node):
@@ -64,6 +66,7 @@ class Columns(Node):
     inverse_scale: Array  # (K, p)
     gram: Array | None  # (K, p, p)
     centred: bool = static()
+    rank: Array | None = None  # (K,), where a factorisation has found it
 
     @classmethod
     def of(cls, X: Matrix, training: Training, *, centred: bool, gram: bool) -> Self:
@@ -81,8 +84,23 @@ class Columns(Node):
     def sd(self) -> Array:
         return safe_sqrt(self.moments.variance)
 
+    def ranks(self) -> Array:
+        """The most columns that each training set can support, `(K,)`."""
+        return self.training.counts() - self.centred if self.rank is None else self.rank
+
+    def resolution(self, design: Design) -> Array:
+        """The rounding in each unit column, `(K, p)`. A combination of columns that is smaller than this is 0.
+
+        A column far from 0 was rounded more coarsely than its spread suggests.
+        """
+        n, p = self.X.shape
+        of_sums = max(epsilon(self.centre) * max(8 * p**0.5, n**0.5), _FINEST_RESOLUTION)
+        of_values = design.x_epsilon * jnp.abs(self.centre + design.origin.sum(0)) * self.inverse_scale
+        return jax.lax.stop_gradient(jnp.clip(of_values, of_sums, _COARSEST_RESOLUTION))
+
     def last(self) -> Self:
         return self._with(
+            rank=None if self.rank is None else self.rank[-1:],
             training=self.training.last(),
             moments=self.moments.last(),
             centre=self.centre[-1:],

@@ -64,3 +64,4 @@ class Design(Node):
     weights: Array  # (n,), of mean 1 over the rows that count
     weight_scale: Array  # what the caller's weights were divided by
     count: Array  # the rows that count, as a float
+    x_epsilon: float = static()  # the relative rounding of X as the caller held it; 0 for integers

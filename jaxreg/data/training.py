@@ -62,6 +62,8 @@ class Training(Node):
 
     def counts(self) -> Array:
         """The number of rows in each set, `(K,)`."""
+        if self.share.shape[1] == 1:  # the compiler would take seconds to fold a scatter of constants
+            return (self.share[:, 0] > 0) * (self.weights > 0).sum()
         in_cell = jnp.zeros(self.share.shape[1], np.int32).at[self.cell].add((self.weights > 0).astype(np.int32))
         return ((self.share > 0) * in_cell).sum(-1)
 

@@ -35,15 +35,16 @@ class Spectrum(Node):
     ill_conditioned: Array  # (K,), the conditioning called for an SVD
 
     @classmethod
-    def of(cls, columns: Columns, penalty: Array, may_be_free: bool, least_lam: Array) -> Self:
+    def of(cls, columns: Columns, resolution: Array, penalty: Array, may_be_free: bool, least_lam: Array) -> Self:
         """`penalty (K, p)` multiplies each unit column's squared coefficient."""
         columns, penalty, least_lam = lax.stop_gradient((columns, penalty, least_lam))
         alive = columns.inverse_scale > 0
         reach, free = alive * divide(1, safe_sqrt(penalty)), alive & (penalty == 0)
-        rank = columns.training.counts() - columns.centred
+        rank = columns.ranks()
 
         def of_fold(fold: Array) -> tuple[Array, ...]:
-            return _decompose(columns, fold, reach[fold], free[fold] if may_be_free else None, rank[fold], least_lam)
+            own_free = free[fold] if may_be_free else None
+            return _decompose(columns, fold, resolution[fold], reach[fold], own_free, rank[fold], least_lam)
 
         directions, data, prior, ill_conditioned = each(of_fold, jnp.arange(len(reach)))
         return cls(directions, data, prior, reach, free if may_be_free else None, ill_conditioned)
@@ -112,7 +113,7 @@ class Spectrum(Node):
 
 
 def _decompose(
-    columns: Columns, fold: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array
+    columns: Columns, fold: Array, resolution: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array
 ) -> tuple[Array, ...]:
     primal = columns.gram is not None
     size = columns.X.shape[primal]
@@ -132,15 +133,18 @@ def _decompose(
                 )
 
             product = summed(lambda total, tile: total + gram(tile))
-            return _eigen(product, lambda: summed(add_rows).T, rank, least_lam, None)
+            rounding = 2 * jnp.sqrt(((scale * resolution) ** 2).sum() / size)  # the norm of a matrix of such errors
+            return _eigen(product, lambda: _left_svd(summed(add_rows).T, rounding), rank, least_lam)
 
         def transformed(matrix: Array) -> Array:
             return scale[:, None] * mixed(matrix)
 
         product = transformed(transformed(columns.gram[fold]).T)
-        vectors, values, ill_conditioned = _eigen(
-            product, lambda: transformed(triangular_root(columns, fold).T), rank, least_lam, scale
-        )
+
+        def by_svd() -> tuple[Array, Array]:
+            return _graded_svd(transformed(triangular_root(columns, fold).T), scale, resolution)
+
+        vectors, values, ill_conditioned = _eigen(product, by_svd, rank, least_lam)
         return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, ill_conditioned
 
     if free is None:
@@ -163,26 +167,29 @@ def _decompose(
     return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, ill_conditioned | fragile
 
 
+def _left_svd(root: Array, rounding: Array) -> tuple[Array, Array]:
+    left, singular, _ = jnp.linalg.svd(root, full_matrices=False)
+    noise = jnp.maximum(rounding, 8 * np.sqrt(len(root)) * epsilon(root) * singular[0])
+    return left.T, jnp.where(singular > noise, singular**2, 0)
+
+
+def _graded_svd(root: Array, scale: Array, resolution: Array) -> tuple[Array, Array]:
+    """Row j of `root` has size `scale[j]`. LAPACK keeps the small singular values if the large rows come first."""
+    order = jnp.argsort(-scale)
+    _, singular, right = jnp.linalg.svd(root[order].T, full_matrices=False)
+    directions = right[:, jnp.argsort(order)]
+    noise_squared = ((directions * scale * resolution) ** 2).sum(-1)
+    return directions, jnp.where(singular**2 > noise_squared, singular**2, 0)
+
+
 def _eigen(
-    product: Array, make_root: Callable[[], Array], rank: Array, least_lam: Array, scale: Array | None
+    product: Array, by_svd: Callable[[], tuple[Array, Array]], rank: Array, least_lam: Array
 ) -> tuple[Array, Array, Array]:
-    """Eigenvectors, as rows, and falling eigenvalues of `product = root @ root.T`, 0 from `rank` on."""
+    """Eigenvectors, as rows, and falling eigenvalues of `product`, 0 from `rank` on; or else `by_svd` of its root."""
     values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)
     values, vectors = values[::-1], vectors.T[::-1]
     weakest = jnp.maximum(values[jnp.maximum(rank - 1, 0)], 0)
     ill_conditioned = (rank > 0) & (values[0] > digits_to_spare(values.dtype) * (weakest + least_lam))
-    noise = 8 * np.sqrt(len(values)) * epsilon(values)
-
-    def by_svd() -> tuple[Array, Array]:
-        factor = make_root()
-        if scale is None:
-            left, singular, _ = jnp.linalg.svd(factor, full_matrices=False)
-            return left.T, jnp.where(singular > noise * singular[0], singular**2, 0)
-        order = jnp.argsort(-scale)  # LAPACK keeps the small values of a graded matrix if its large columns come first
-        _, singular, right = jnp.linalg.svd(factor[order].T, full_matrices=False)
-        directions = right[:, jnp.argsort(order)]
-        return directions, jnp.where(singular**2 > noise**2 * ((directions * scale) ** 2).sum(-1), singular**2, 0)
-
     vectors, values = if_any(
         ill_conditioned, by_svd, lambda: (vectors, jnp.where(values > epsilon(values) * values[0], values, 0))
     )

@@ -4,11 +4,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg.core.flow import if_any, scan
-from jaxreg.core.linalg import contract, divide
+from jaxreg.core.flow import each, if_any, scan
+from jaxreg.core.linalg import contract, divide, gram, safe_sqrt
+from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns
-from jaxreg.data.training import contiguous_chunks
+from jaxreg.data.matrix import RowSharded
+from jaxreg.data.training import at_rows, contiguous_chunks
+
+_ROWS_IN_QR = 4096  # at once; longer sums would round more
+_DEPENDENT_DOUBLE, _DEPENDENT_SINGLE = 1e-9, 1e-4  # what a unit column keeps outside the span of earlier ones
+_ROUNDING_MARGIN = 4
 
 
 def digits_to_spare(dtype: jnp.dtype) -> float:
@@ -30,13 +36,19 @@ def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
 
 
 def _by_qr(columns: Columns, fold: Array) -> Array:
+    """The intercept's column comes first, so that rounding in the means cannot pass for one more dimension."""
     n, p = columns.X.shape
+    constant = safe_sqrt(columns.training.of_set(fold).row_weights()[0])
 
     def add_chunk(upper: Array, rows: Array | None) -> tuple[Array, None]:
-        return add_rows(upper, columns.weighted_rows(fold, rows)), None
+        chunk = columns.weighted_rows(fold, rows)
+        return add_rows(upper, jnp.column_stack([at_rows(constant, rows), chunk]) if columns.centred else chunk), None
 
-    chunks = contiguous_chunks(n, max(8 * p, 2048, columns.training.chunk_limit))
-    return scan(add_chunk, jnp.zeros((p, p), columns.X.dtype), chunks)[0]
+    chunks, size = (
+        contiguous_chunks(n, max(8 * p, _ROWS_IN_QR, n * isinstance(columns.X, RowSharded))),
+        p + columns.centred,
+    )
+    return scan(add_chunk, jnp.zeros((size, size), columns.X.dtype), chunks)[0][-p:, -p:]
 
 
 def triangular_root(columns: Columns, fold: Array) -> Array:
@@ -45,10 +57,10 @@ def triangular_root(columns: Columns, fold: Array) -> Array:
     return if_any(ill_conditioned, lambda: _by_qr(columns, fold), lambda: upper)
 
 
-def inverse_root(columns: Columns, fold: Array, tolerance: Array) -> Array:
-    """The inverse of R, with zeros for each column that lies within `tolerance (p,)` of the span of earlier ones."""
-    _, inverse, ill_conditioned = _cholesky(columns, fold)
-    most = columns.training.counts()[fold] - columns.centred
+def _independent_root(columns: Columns, fold: Array, resolution: Array) -> Array:
+    """R, with a row of zeros for each column that lies within rounding of the span of earlier ones."""
+    least = _DEPENDENT_DOUBLE if resolution.dtype == jnp.float64 else _DEPENDENT_SINGLE
+    tolerance, most = jnp.maximum(least, _ROUNDING_MARGIN * lax.cummax(resolution)), columns.ranks()[fold]
 
     def set_aside(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """Householder QR that skips dependent columns. Row j ends as column j's own row of R, or as zeros."""
@@ -61,10 +73,33 @@ def inverse_root(columns: Columns, fold: Array, tolerance: Array) -> Array:
         waiting -= divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, waiting)
         return waiting.at[pivot].multiply(~keep), upper.at[j].set(keep * waiting[pivot]), rank + keep
 
+    start = _by_qr(columns, fold)
+    return jnp.triu(lax.fori_loop(0, len(start), set_aside, (start, jnp.zeros_like(start), 0))[1])
+
+
+def inverse_root(columns: Columns, fold: Array, resolution: Array) -> Array:
+    """The inverse of R, with zeros for each column that depends on earlier ones. `resolution` is `(p,)`."""
+    _, inverse, ill_conditioned = _cholesky(columns, fold)
+
     def by_qr() -> Array:
-        start = _by_qr(columns, fold)
-        upper = jnp.triu(lax.fori_loop(0, len(start), set_aside, (start, jnp.zeros_like(start), 0))[1])
+        upper = _independent_root(columns, fold, resolution)
         kept = jnp.diagonal(upper) != 0
         return solve_triangular(upper * kept + jnp.diag(~kept), jnp.diag(kept).astype(upper.dtype))
 
     return if_any(ill_conditioned, by_qr, lambda: inverse)
+
+
+def with_rank(columns: Columns, resolution: Array) -> Columns:
+    """With each set's rank, and a Gram matrix of that rank. Long sums round too much for a singular one to stay so."""
+    frozen = lax.stop_gradient(columns)
+
+    def of_set(fold: Array) -> tuple[Array, Array]:
+        def by_qr() -> tuple[Array, Array]:
+            upper = _independent_root(frozen, fold, resolution[fold])
+            return gram(upper), (jnp.diagonal(upper) != 0).sum()
+
+        as_it_is = frozen.gram[fold], (frozen.inverse_scale[fold] > 0).sum()
+        return if_any(_cholesky(frozen, fold)[2], by_qr, lambda: as_it_is)
+
+    matrices, rank = each(of_set, jnp.arange(len(resolution)))
+    return columns._with(gram=matrices + tangent_of(columns.gram), rank=rank)

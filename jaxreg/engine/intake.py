@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core import sharding
@@ -156,7 +157,8 @@ def _plan(
     sizes = sizes._replace(traced=boundary.traced)
     keep = checked_keep(validation.keep, targets > 1) if validation else ("path",) * bool(sweep)
     loss = validation and validation.loss
-    return Plan(sizes, None, cut.rows, several, loss, keep, cut.shards, sharding.shards(rows.y, 1))
+    x_epsilon = 0.0 if rows.X.dtype.kind in "biu" else float(jnp.finfo(rows.X.dtype).eps)
+    return Plan(sizes, None, cut.rows, several, loss, keep, cut.shards, sharding.shards(rows.y, 1), x_epsilon)
 
 
 def _chunked(plan: Plan, model: Model, splits: Splits | None, max_memory: float | None, boundary: Boundary) -> Plan:

@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     keep: tuple[str, ...] = ()
     row_shards: int = 1
     target_shards: int = 1
+    x_epsilon: float = 0.0
     watched: bool = False  # long enough to report its progress, and to be stopped
 
     @property
@@ -63,7 +64,10 @@ class Job(Node):
         weights = jnp.where(live, weights, 0)
         scale = jax.lax.stop_gradient(weights.max())
         scale *= (weights / scale).sum() / count
-        design = Design(self._matrix(values), origin, weights / scale, scale, count)
+        design = Design(self._matrix(values), origin, weights / scale, scale, count, self.plan.x_epsilon)
+        if self.weights is not None or self.splits is not None:
+            # A deleted row takes a real response, since a loss may be undefined at 0.
+            y = jnp.where(live, y.T, jax.lax.stop_gradient(y[live.argmax()])[..., None]).T
         offset = None if self.offset is None else jnp.where(live, self.offset.T, 0).T
         target = Target(y if self.event is None else Survival(y, jnp.where(live, self.event, 0)), offset, y_origin)
         opened = OpenJob(self, design, target, self.model.response)

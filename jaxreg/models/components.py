@@ -73,13 +73,15 @@ class PCR(ComponentModel):
     ((3, 10), (3,))
     """
 
+    needs_rank = False
+
     def uses_gram(self, sizes: Sizes) -> bool:
         return sizes.p <= sizes.n
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
         spread = Scaling.of(columns, self.standardize).scale[:, 0]
-        spectrum = Spectrum.of(columns, 1 / spread**2, False, 0)
+        spectrum = Spectrum.of(columns, columns.resolution(design), 1 / spread**2, False, 0)
         vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
 
         def on_basis(fold: Array) -> Array:
@@ -144,9 +146,9 @@ class PLSProblem(LeastSquaresProblem):
     def worked_out(self) -> Self:
         most = self.model.n_components
 
-        def all_counts(gram: Gram, products: Array, spread: Array, rank: Array) -> Array:
+        def all_counts(gram: Gram, products: Array, spread: Array, rank: Array, rounding: Array) -> Array:
             """Conjugate gradients, with each direction made orthogonal to all earlier ones twice over."""
-            floor = (16 * epsilon(products)) ** 2 * (products**2).sum()
+            floor = rounding**2 * (products**2).sum()
 
             def add(state: tuple[Array, Array, Array], count: Array) -> tuple[tuple[Array, Array, Array], Array]:
                 left, directions, images = state
@@ -168,8 +170,11 @@ class PLSProblem(LeastSquaresProblem):
             return jnp.cumsum(jnp.pad(moves, ((1, 0), (0, 0))), 0)
 
         spread = Scaling.of(self.columns, self.model.standardize).scale[:, 0]
-        return self._with(factors=self.columns.grams().each(all_counts, self.products, spread, self.ranks))
+        # With dependent columns, part of the rounding in the products is outside their span, and is never used up.
+        ranks, resolution = self.columns.ranks(), self.columns.resolution(self.design).min(-1)
+        rounding = jnp.where(ranks < (self.columns.inverse_scale > 0).sum(-1), resolution, 16 * epsilon(spread))
+        return self._with(factors=self.columns.grams().each(all_counts, self.products, spread, ranks, rounding))
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         count = self.values("n_components", settings)
-        return self.coefficients(self.factors[:, count], jnp.minimum(count, self.ranks[:, None]))
+        return self.coefficients(self.factors[:, count], jnp.minimum(count, self.columns.ranks()[:, None]))

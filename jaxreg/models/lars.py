@@ -76,7 +76,7 @@ class LarsProblem(LeastSquaresProblem):
         def of_set(gram: Gram, products: Array, price: Array, rank: Array, *arguments: Any) -> Any:
             return function(LarsPath(gram, products, price, rank, self.model.kind), *arguments)
 
-        return self.columns.grams().each(of_set, self.products, self._price, self.ranks, *arguments)
+        return self.columns.grams().each(of_set, self.products, self._price, self.columns.ranks(), *arguments)
 
     def _first_knots(self, differentiable: bool) -> Knots:
         (n, p), brief = self.design.X.shape, self.brief

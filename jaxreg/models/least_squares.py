@@ -12,6 +12,7 @@ from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Design, Target
 from jaxreg.data.training import Training
+from jaxreg.direct.triangular import with_rank
 from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, make_datafit, squares_by_gram
 from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
@@ -24,6 +25,7 @@ class LeastSquaresModel(Model):
     intercept: bool = option(default=True)
 
     always_gram: ClassVar[bool] = False
+    needs_rank: ClassVar[bool] = True  # it reads dependence between columns off the Gram matrix
 
     def problem_type(self) -> type["LeastSquaresProblem"]:
         raise NotImplementedError
@@ -42,6 +44,8 @@ class LeastSquaresModel(Model):
 
     def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
         columns = Columns.of(design.X, training, centred=self.intercept, gram=self.uses_gram(brief.sizes))
+        if self.needs_rank and columns.gram is not None:
+            columns = with_rank(columns, columns.resolution(design))
         return columns, self.factorise(columns, design)
 
     def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
@@ -61,11 +65,6 @@ class LeastSquaresProblem(LinearProblem):
     def products(self) -> Array:
         """Of each unit column with y, `(K, p)`."""
         return -self.null.gradient[:, 0]
-
-    @property
-    def ranks(self) -> Array:
-        """The most columns that each training set can support."""
-        return self.columns.training.counts() - self.columns.centred
 
     def worked_out(self) -> Self:
         """With the work that all points of the grid share added to `factors`."""

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.distributions import f_tail
 from jaxreg.core.flow import each
-from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
+from jaxreg.core.linalg import contract, divide, safe_sqrt
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
@@ -33,6 +33,7 @@ class OLS(LeastSquaresModel):
     """
 
     always_gram = True
+    needs_rank = False
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return OLSProblem
@@ -43,13 +44,8 @@ class OLS(LeastSquaresModel):
 
     def factorise(self, columns: Columns, design: Design) -> Any:
         """W `(K, p, p)` with `W W'` the inverse Gram matrix of the independent columns."""
-        frozen = lax.stop_gradient(columns)
-        # A column far from 0 was rounded more coarsely than its spread suggests.
-        coarseness = jnp.abs(frozen.centre + design.origin.sum(0)) * frozen.inverse_scale
-        tolerance = lax.stop_gradient(
-            jnp.maximum(1e-9 if coarseness.dtype == np.float64 else 1e-4, 4 * epsilon(coarseness) * coarseness)
-        )
-        inverse = each(lambda fold: inverse_root(frozen, fold, tolerance[fold]), jnp.arange(len(tolerance)))
+        frozen, resolution = lax.stop_gradient(columns), columns.resolution(design)
+        inverse = each(lambda fold: inverse_root(frozen, fold, resolution[fold]), jnp.arange(len(resolution)))
         whitened = contract("kpr,kps->krs", inverse, contract("kpq,kqs->kps", columns.gram, inverse))
         return inverse - tangent_of(contract("kpr,krs->kps", inverse, whitened)) / 2
 

@@ -81,21 +81,24 @@ class Ridge(FactorModel):
         sizes = brief.sizes
         if not self.iterates(sizes):
             columns = Columns.of(design.X, training, centred=self.centres, gram=sizes.p <= sizes.n)
-            factorised = Factorised(Prepared(columns), *self._spectrum(columns, brief))
+            factorised = Factorised(Prepared(columns), *self._spectrum(columns, design, brief))
             return factorised.for_many_targets(design, brief) if self._has_many_targets(sizes) else factorised
         prepared = super().prepare(design, training, brief)
         if not _has_spectrum(sizes):
             return Factorised(prepared, None, None)
         all_rows = Columns.of(design.X, training.last(), centred=self.centres, gram=sizes.p <= sizes.n)
-        return Factorised(prepared, *self._spectrum(all_rows, brief))
+        return Factorised(prepared, *self._spectrum(all_rows, design, brief))
 
-    def _spectrum(self, columns: Columns, brief: Brief) -> tuple[Spectrum, Array]:
+    def _spectrum(self, columns: Columns, design: Design, brief: Brief) -> tuple[Spectrum, Array]:
         """And the penalty on each unit column."""
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.scale**2)[:, 0]
         lam = brief.grid.get("lam", None if brief.needs_grid else self.lam)
-        return Spectrum.of(columns, penalty, self.may_leave_columns_free, 0 if lam is None else lam.min()), penalty
+        least_lam = 0 if lam is None else lam.min()
+        return Spectrum.of(
+            columns, columns.resolution(design), penalty, self.may_leave_columns_free, least_lam
+        ), penalty
 
     def attachments(self, prepared: Any) -> dict[str, Any]:
         return {} if prepared.hat is None else {"hat": prepared.hat}

@@ -31,6 +31,8 @@ class Stagewise(LeastSquaresModel):
     step: Array | None = setting(open=True, simpler=-1)
 
     first = "n_steps"
+    selects_columns = True
+    needs_rank = False
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
         return counts_up_to(0, 99 * 5 * min(max(p, 2), 10), count or 100)

@@ -59,7 +59,9 @@ class SubsetProblem(LeastSquaresProblem):
         def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
             return function(Search(gram, products, alive, forced, rank), *more)
 
-        return frozen.columns.grams().each(one, frozen.products, frozen.columns.inverse_scale > 0, frozen.ranks, *more)
+        return frozen.columns.grams().each(
+            one, frozen.products, frozen.columns.inverse_scale > 0, frozen.columns.ranks(), *more
+        )
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         size, (coefs, finished) = self.values("size", settings), self.factors
