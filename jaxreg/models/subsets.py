@@ -144,28 +144,42 @@ class BestSubset(SubsetModel):
 
 
 class BestSubsetProblem(SubsetProblem):
+    def _greedy_fit(self, size: int) -> tuple[Array, Array]:
+        """Coefficients `(K, p)`, corrected against the rows, and each column's product with their residual."""
+        basis, columns = self.searches(lambda search: search.filled(size)), self.columns
+        inverse_root, weights = basis.table * basis.active[:, None], columns.training.row_weights()[:, None]
+
+        def with_residual(unit: Array) -> Array:
+            residual = self.response - self.null.intercept - columns.times(unit[:, None])
+            return columns.transposed_times(weights * residual)[:, 0]
+
+        unit = basis.coef + contract("krp,krq,kq->kp", inverse_root, inverse_root, with_residual(basis.coef))
+        return unit, with_residual(unit)
+
     def worked_out(self) -> Self:
         model, (n, p), frozen = self.model, self.design.X.shape, lax.stop_gradient(self)
         forced = np.array(model.include, int)
         free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
         wanted = (jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)).any(-1)
 
-        def search(own: tuple[Array, Array]) -> tuple[Array, Array]:
-            gram, products = own[0][np.ix_(free, free)], own[1][free]
+        enumerates = model.enumerates(n, p)
+
+        def search(own: tuple[Array, ...]) -> tuple[Array, Array]:
+            whole, products, reference, with_residual = own
+            gram, reference = whole[np.ix_(free, free)], reference[free]
             if len(forced):
-                whiten = whitener(own[0][np.ix_(forced, forced)][None], jitter(gram))[0]
-                loadings = contract("ij,jp->ip", whiten, own[0][np.ix_(forced, free)])
+                whiten = whitener(whole[np.ix_(forced, forced)][None], jitter(gram))[0]
+                loadings = contract("ij,jp->ip", whiten, whole[np.ix_(forced, free)])
                 gram -= contract("ip,iq->pq", loadings, loadings)
-                products -= contract("ip,ij,j->p", loadings, whiten, own[1][forced])
-            if not model.enumerates(n, p):
-                masks, finished = leaps_and_bounds(
-                    gram, products, wanted, -jnp.abs(products), self.brief.accuracy.max_steps
-                )
+            if not enumerates:
+                first, max_turns = -jnp.abs(products[free]), self.brief.accuracy.max_steps
+                masks, finished = leaps_and_bounds(gram, reference, wanted, first, max_turns)
                 return masks[: most + 1], finished
-            masks = [enumerate_subsets(gram, products, k + 1) for k in range(most)]
+            masks = [enumerate_subsets(gram, reference, with_residual[free], k + 1, most) for k in range(most)]
             return jnp.stack([jnp.zeros(len(free), bool), *masks]), jnp.array(True)
 
-        masks, finished = each(search, (frozen.columns.gram, frozen.products))
+        reference = frozen._greedy_fit(model.size if enumerates else p)
+        masks, finished = each(search, (frozen.columns.gram, frozen.products, *reference))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
 
         def refit(search: Search, masks: Array) -> Array:
