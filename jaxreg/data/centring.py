@@ -81,7 +81,8 @@ def pack(values: Array, live: Array, typical: Array | None, boundary: Boundary) 
     if isinstance(values, np.ndarray) and (values.ctypes.data % 64 or not values.flags.c_contiguous):
         values, source = aligned_empty(values.shape, values.dtype), values
         values[...] = source
-    return Compact(values, boundary.dtype), np.zeros(values.shape[1])
+    origin = np.zeros(values.shape[1], values.dtype) if typical is None else typical_row(values, typical)
+    return Compact(values, origin.astype(values.dtype), boundary.dtype), origin
 
 
 class Staged(Node):
@@ -115,9 +116,9 @@ class Staged(Node):
 
     @classmethod
     def of_matrix(cls, values: Array, live: Array, typical: Array | None, boundary: Boundary) -> Self:
-        """As `of`, but sparse and narrow-integer matrices keep their form, and are not centred."""
+        """As `of`, but sparse and narrow-integer matrices keep their form."""
         if packed := pack(values, live, typical, boundary):
-            return cls(packed[0], np.stack(split(packed[1], boundary.dtype)))
+            return cls(packed[0], namespace(packed[1]).stack(split(packed[1], boundary.dtype)))
         return cls.of(values, live, typical, boundary)
 
     def finish(self) -> tuple[Array, Array]:

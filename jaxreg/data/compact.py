@@ -16,6 +16,7 @@ _TILE_ENTRIES = 1 << 20
 
 
 class Compact(Matrix):
+    origin: Array  # (p,), in the same type; it is subtracted as each tile is widened
     wide_type: Any = static()
 
     is_dense = False
@@ -25,10 +26,10 @@ class Compact(Matrix):
         return self.wide_type
 
     def rows(self, rows: Array | None) -> Array:
-        return super().rows(rows).astype(self.dtype)
+        return super().rows(rows).astype(self.dtype) - self.origin.astype(self.dtype)
 
     def take(self, columns: Array) -> Matrix:
-        return self._with(values=super().take(columns).values)
+        return self._with(values=super().take(columns).values, origin=self.origin[columns])
 
     def _by_tiles(self, product: Callable[[Array, Array], Array], vectors: Array, summed: int) -> Array:
         """Contract `vectors` with axis `summed`. Tiles cut the longer axis; the last overlaps the one before."""
@@ -38,7 +39,9 @@ class Compact(Matrix):
 
         def add_tile(tile: Array, total: Array) -> Array:
             start = jnp.minimum(tile * size, length - size)
+            origin = lax.dynamic_slice_in_dim(self.origin, start, size) if axis else self.origin
             values = lax.dynamic_slice_in_dim(self.values, start, size, axis).astype(self.dtype)
+            values = lax.optimization_barrier(values - origin.astype(self.dtype))
             if axis != summed:
                 return lax.dynamic_update_slice_in_dim(total, product(vectors, values), start, -1)
             fresh = start + jnp.arange(size) >= tile * size
