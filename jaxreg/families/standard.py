@@ -81,6 +81,11 @@ class Binomial(Family):
     def has_solution(self, y: Array, weights: Array) -> Array:
         return (inner(weights, y) > 0) & (inner(weights, 1 - y) > 0)
 
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        """A share is that of `weights` trials, as in R's `glm`."""
+        log_ways = gammaln(weights + 1) - gammaln(weights * y + 1) - gammaln(weights * (1 - y) + 1)
+        return (log_ways + weights * (_x_log_x(y) + _x_log_x(1 - y))).sum() - deviance / 2
+
 
 class Poisson(Family):
     """Poisson loss with a log link, for any non-negative response."""

@@ -64,7 +64,10 @@ class LinearProblem(Problem):
         family, design, model = self.model.response, self.design, self.model
         y = family.arrange(self.target.y)
         deviance = self.deviance(solution) if deviance is None else deviance
-        misfit = -2 * family.log_likelihood(y, deviance, design.weights, design.count)
+        # Where y has no unknown scale, a weight is a count of trials or an exposure, so its size matters.
+        scale = 1 if family.shifts_with_y else design.weight_scale
+        deviance = scale * deviance
+        misfit = -2 * family.log_likelihood(y, deviance, scale * design.weights, design.count)
         parameters = solution.df + model.has_intercept + family.shifts_with_y
         level, intercept = solution.level, jnp.zeros_like(solution.level)
         if model.has_intercept:
