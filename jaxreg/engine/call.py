@@ -58,11 +58,17 @@ def _run(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
 def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
     """As `execute`. Where values are known, a default grid of unknown length comes back whole and without padding."""
     result, grid = execute(call, compiled), call.job.grid
-    if call.boundary.traced or not (call.given.ragged and grid and grid.counted and not grid.named):
+    if call.boundary.traced or not (grid and grid.counted and not grid.named):
         return result
-    length = int(np.argmax(np.asarray(result.grid) == result.grid[-1])) + 1
-    if length == grid.size and result.grid[-1] == 0 and (longer := call.given.with_longer_grid()):
-        return execute_sweep(call.again(longer, grid=None), compiled)
+    length = grid.size
+    if call.given.ragged:
+        length = int(np.argmax(np.asarray(result.grid) == result.grid[-1])) + 1
+        if length == grid.size and result.grid[-1] == 0 and (longer := call.given.with_longer_grid()):
+            return execute_sweep(call.again(longer, grid=None), compiled)
+    elif call.given.ends_at_failure:
+        length -= int(np.argmax(np.flip(np.asarray(result.status == 0).reshape(length, -1).any(1))))
+    if length == grid.size:
+        return result
     return result[:length] if isinstance(result, Path) else result.up_to(length)
 
 

@@ -66,6 +66,8 @@ class Model(Node):
     rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
+    ends_at_failure: ClassVar[bool] = False  # the default grid may run past what the rows support, and is cut there
+    selects_columns: ClassVar[bool] = False  # it sets the coefficients of some to exactly 0
     prepares_with: ClassVar[tuple[str, ...]] = ()  # the continuous settings that `prepare` cannot do without
 
     solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival

@@ -24,6 +24,7 @@ from jaxreg.smoothing.residuals import robust_weights
 from jaxreg.smoothing.windows import KERNELS
 
 _MOST_TERMS = 45
+_GAUSSIAN_REACH = 6  # standard deviations, within which a row is sure to count
 
 
 class LocalModel(Model):
@@ -146,6 +147,7 @@ class LocalRegression(LocalModel):
 
     first = "bandwidth"
     rivals = ("neighbors",)
+    ends_at_failure = True
 
     @property
     def reach(self) -> Array:
@@ -185,14 +187,22 @@ class LocalProblem(SmootherProblem):
         return self.model.smoother(*rows, reach, int(self.brief.leave_one_out))
 
     def default_grid(self, model: Any, count: int) -> Array:
-        """From windows that hold all rows, down to where the loneliest row still has a few neighbours."""
+        """From windows that hold all rows, down to where the loneliest row still has a few neighbours.
+
+        Gaussian weights have no edge, so on a skewed X they go on to where a typical row has a few.
+        """
         X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
         extent = X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)
         top = safe_sqrt((extent**2).sum())
         few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
-        lonely = few.windows(X).width[:, 0].max(where=live, initial=0)
+        spacing = jnp.where(live, few.windows(X).width[:, 0], jnp.nan)
+        lonely, typical = jnp.nanmax(spacing), jnp.nanmedian(spacing)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
-        bottom = jnp.clip(lonely / 6 if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2)
+        bottom = jnp.clip(
+            lonely / _GAUSSIAN_REACH if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2
+        )
+        if model.kernel == "gaussian":
+            bottom = jnp.where((typical > 0) & (typical < bottom), typical / 2, bottom)
         return log_spaced(top, bottom, count)
 
     def solve(self, settings: Settings, start: Array | None) -> _Solved:

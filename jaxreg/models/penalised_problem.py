@@ -50,7 +50,9 @@ class PenalisedProblem(LinearProblem):
 
     @property
     def to_caller_units(self) -> Array:
-        return self.datafit.scale * self.columns.inverse_scale[:, None]
+        """0 for a constant column, unless the penalty may link its coefficient to others."""
+        factors = self.datafit.scale * self.columns.inverse_scale[:, None]
+        return jnp.where(factors > 0, factors, 1) if self.model.penalty_type.links else factors
 
     def sweep_solver(self) -> Solver:
         return self.model.schedule(self.brief.sizes).solver
@@ -104,7 +106,7 @@ class PenalisedProblem(LinearProblem):
         frozen = lax.stop_gradient(self._with(model=model))
         ratio = jnp.where(self.design.count < self.design.X.shape[1], WIDE_END, TALL_END)
         at, datafit = frozen.null.point, frozen.datafit.full_precision()
-        metric = datafit.scale**2 * datafit.hessian(at).strength * (frozen.to_caller_units > 0)
+        metric = datafit.scale**2 * datafit.typical_curvature(at) * (frozen.columns.inverse_scale[:, None] > 0)
         top, bottom = frozen.penalty({}).lambda_range(at.coef, at.gradient, metric, ratio)
         usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
         top = jnp.where(usable | jnp.isnan(at.intercept.sum()), top, 1) * (1 + 16 * epsilon(top))

@@ -4,17 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.core.linalg import inverse_order, largest
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Gram
 from jaxreg.models.base import setting
-from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
+from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Settings, Sizes
 
 _DEFAULT_STEP = 0.01  # of the largest simple regression coefficient
+_USUAL_GAPS = 99  # between the points of the default grid
+_GAP_PER_COLUMN, _FEW_COLUMNS = 5, 10  # its first gap is so many steps for each column, up to so many
 
 
 class Stagewise(LeastSquaresModel):
@@ -35,7 +38,11 @@ class Stagewise(LeastSquaresModel):
     needs_rank = False
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
-        return counts_up_to(0, 99 * 5 * min(max(p, 2), 10), count or 100)
+        """Evenly spaced; or, where many columns need a long way, as fine at first and then ever coarser."""
+        even = _USUAL_GAPS * _GAP_PER_COLUMN * min(max(p, 2), _FEW_COLUMNS)
+        last = max(even, min(n, p) / _DEFAULT_STEP)
+        power = 1 + np.log(last / even) / np.log(_USUAL_GAPS)
+        return np.unique(np.round(last * np.linspace(0, 1, count or _USUAL_GAPS + 1) ** power).astype(np.int32))
 
     def cost(self, sizes: Sizes) -> Cost:
         return super().cost(sizes)._replace(per_task=0, per_lane=3 * sizes.p)

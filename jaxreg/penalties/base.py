@@ -25,6 +25,8 @@ class Penalty(Node):
 
     # Columns at 0 can be left out of a solve, and the KKT residual can be worked out from the gradient alone.
     screens: ClassVar[bool] = False
+    # A coefficient that the data say nothing about may be drawn away from 0 by the others.
+    links: ClassVar[bool] = False
 
     def value(self, x: Array) -> Array:
         """The penalty at x, as one number."""

@@ -34,6 +34,8 @@ class Custom(Penalty):
     own: Any
     shape: tuple[int, ...] = static()  # of the array that `own` takes
 
+    links = True
+
     def size(self, coef: Array) -> Array:
         sizes = jax.vmap(self.own.value)(coef.reshape(-1, *self.shape))
         if sizes.ndim != 1:

@@ -12,6 +12,8 @@ from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, static
 from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
 
+_RIDGE_AT_END = 10.0  # times the grid's usual ratio: the most that the ridge term may shrink its last point by
+
 
 class ElasticNet(Penalty):
     """`lam * sum(factor * (l1_ratio * abs(x) + (1 - l1_ratio) * x**2 / 2))`, infinite outside `lower` and `upper`.
@@ -116,8 +118,11 @@ class ElasticNet(Penalty):
         # No lam zeroes a ridge fit: its grid runs from df near 0 to hardly any shrinkage.
         curvature = divide(metric, factor)
         least = jnp.where(curvature > 0, curvature, jnp.inf).min()
+        # The ridge term does not scale with y as `top` does, so for a large y the grid must go further.
+        mean = curvature.sum() / (curvature > 0).sum()
+        sparse_end = jnp.fmin(top, _RIDGE_AT_END * mean / (1 - self.l1_ratio))
         sparse = self.l1_ratio > 0
-        return jnp.where(sparse, top, 100 * curvature.sum()), ratio * jnp.where(sparse, top, least)
+        return jnp.where(sparse, top, 100 * curvature.sum()), ratio * jnp.where(sparse, sparse_end, least)
 
 
 class L1(ElasticNet):

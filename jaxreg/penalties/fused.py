@@ -23,6 +23,8 @@ class Fused(Penalty):
 
     l1_ratio: Array = 0.5
 
+    links = True
+
     def flattened(self, shape: tuple[int, ...]) -> Penalty:
         if len(shape) > 1:
             raise ValueError(f"the Fused penalty needs a vector, whose neighbours it links; got shape {shape}")

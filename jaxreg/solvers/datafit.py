@@ -70,6 +70,10 @@ class DataFit(Node):
         """`damping` adds curvature, for where the plain Newton step has overshot."""
         raise NotImplementedError
 
+    def typical_curvature(self, null: Point) -> Array:
+        """On unit columns, along a path from the `null` model."""
+        return self.hessian(null).strength
+
     def rounding(self, point: Point) -> Array:
         """How far rounding the coefficients moves the gradient."""
         return epsilon(point.coef) * self.strength * point.norm

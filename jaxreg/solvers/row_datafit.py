@@ -243,6 +243,13 @@ class RowDataFit(DataFit):
         curvature, centring = cast_to((curvature, centring), design.matrix.dtype)
         return RowHessian(self.scale, self._coef_size, strength, diagonal, centre, design, curvature, centring)
 
+    def typical_curvature(self, null: Point) -> Array:
+        """A robust loss is flat in most rows when y is large, so take the secant of its slope to a perfect fit."""
+        if not self.family.shifts_with_y:
+            return super().typical_curvature(null)
+        miss = null.fitted + null.intercept + self.offset - self.y
+        return divide(lane_sum(null.residual * miss), lane_sum(self.weights * miss**2))
+
     def full_precision(self) -> Self:
         return self._with(fast=None, preconditioner=None)
 
