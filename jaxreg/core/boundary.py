@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg.core.device import on_cpu
 from jaxreg.core.linalg import for_cpu_alone
 from jaxreg.core.sharding import explicit_mesh, with_automatic_axes
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Tree
 
 _ALIGNMENT = 64
 _HOST_TYPES = (np.ndarray, np.generic, float, int)
@@ -89,7 +89,12 @@ class Boundary(NamedTuple):
         )
         with self.precision():
             result = program(*leaves)
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result) if self.on_host else result
+            return jax.tree.map(lambda leaf: np.array(leaf)[()], result) if self.on_host else result
+
+
+def copy_host_arrays(tree: Tree) -> Tree:
+    """So that a result shares no memory with the caller's arrays."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:

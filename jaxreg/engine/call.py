@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg.core import progress
+from jaxreg.core.boundary import copy_host_arrays
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine.arguments import cast_floats
@@ -49,8 +50,9 @@ def _run(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
         with boundary.precision():
             raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
 
+    given = copy_host_arrays(call.given)
     return map_fits(
-        lambda fit: fit._with(given=call.given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)),
+        lambda fit: fit._with(given=given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)),
         result,
     )
 
