@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.boundary import is_traced, namespace
+from jaxreg.core.boundary import copy_host_arrays, is_traced, namespace
 from jaxreg.data.convert import as_labels, as_matrix, whole_number
 from jaxreg.engine import tuner
 from jaxreg.engine.arguments import check_model
@@ -21,7 +21,7 @@ from jaxreg.solvers import Solver
 from jaxreg.verbs import cross_validate, fit
 
 _MANY = 20  # an array with more free entries than this can overfit the folds
-_SPARSER = 3.0  # times the best lam
+_SPARSER = 3.0  # times the best lam, under the weakest prior
 
 
 def tune(
@@ -48,18 +48,17 @@ def tune(
     The first setting starts from the best point of the default grid, or from its own value if that is better.
     `blocks (p,)` labels the columns whose entries of a per-column setting move together. `optimizer` is any
     optax optimiser; it sees one flat vector, logarithmic for settings with no upper end. The default is
-    L-BFGS, with a prior that keeps a long array of factors from fitting the noise in the folds.
+    L-BFGS. It keeps a long array of factors from fitting the noise in the folds by a prior, whose strength is chosen
+    by nested cross-validation.
 
     >>> tuned = jr.tune(jr.ElasticNet(), X, y, params=("lam", "l1_ratio"), folds=5)
     >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
     (True, True)
     """
     check_model(model)
-    names, p = _names(model, params), as_matrix(X).shape[1]
-    if not find_score(loss, model.response).smooth:
-        raise ValueError(
-            f"loss={loss!r} moves in steps, so it has no useful gradient; tune the deviance, or use cross_validate"
-        )
+    names, (n, p), folds = _names(model, params), as_matrix(X).shape, reusable(folds)
+    if moves_in_steps(loss, model.response, n):
+        raise ValueError(STEP_LOSS)
     max_updates = whole_number(max_updates, "max_updates", 2)
     common = {
         "weights": weights,
@@ -93,7 +92,8 @@ def tune(
     tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
     if is_traced(used) or not used.all():
         common["weights"] = namespace(used, call.job.weights).where(used, 1 if weights is None else call.job.weights, 0)
-    return Tuned(tuned, fit(tuned, X, y, **common), value, history if call.boundary.traced else history[: int(count)])
+    refit = fit(tuned, X, y, **common)
+    return Tuned(copy_host_arrays(tuned), refit, value, history if call.boundary.traced else history[: int(count)])
 
 
 def _names(model: Model, params: Any) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """Training sets as row weights, laid out so that one pass over X serves them all."""
 
-from typing import Self
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +14,11 @@ from jaxreg.core.tree import Array, Node, static
 def at_rows(values: Array, rows: Array | None) -> Array:
     """Entries along the last axis, with 0 at the padding position n. None stands for all rows."""
     return values if rows is None else values.at[..., rows].get(mode="fill", fill_value=0)
+
+
+def response_at(y: Any, rows: Array | None) -> Any:
+    """As `at_rows`, but padding repeats the last row: a loss may be undefined at 0, and no weight hides NaN."""
+    return y if rows is None else jax.tree.map(lambda values: values.at[rows].get(mode="clip"), y)
 
 
 def contiguous_chunks(n: int, limit: int) -> Array | None:

@@ -76,8 +76,7 @@ def score_folds(
                 return score.function(held._replace(rows=row, weights=held.weights[row]), eta[:, row])
 
             return sums, jax.lax.map(of_row, jnp.arange(eta.shape[1])[:, None], batch_size=min(64, eta.shape[1]))
-        loss = score.function(held, eta)
-        return sums, loss if score.pairs is None else jnp.where(score.pairs(held) > 0, loss, jnp.nan)
+        return sums, score.function(held, eta)
 
     folds, counted = jnp.arange(len(splits)), splits.fold_weights(opened.design.weights)[:, None] > 0
     sums = jnp.zeros((solution.status.shape[1], len(opened.design.weights)), test_weights.dtype) if keep else None

@@ -122,6 +122,14 @@ class OpenJob(NamedTuple):
             self.family, target, rows, test_weights, lambda: self.design.weights * splits.train[fold][splits.cell]
         )
 
+    def fold_weights(self, splits: Splits, target: Target) -> Array:
+        """What each fold counts for in the mean: nothing, if the loss ranks pairs of rows and it has none."""
+        weights, pairs = splits.fold_weights(self.design.weights), find_score(self.job.plan.loss, self.family).pairs
+        if pairs is None:
+            return weights
+        folds = jnp.arange(len(splits)), splits.test_weights(self.design.weights)
+        return weights * (jax.vmap(lambda *fold: pairs(self.held_out(splits, target, *fold)))(*folds) > 0)
+
     def differentiable_inputs(self) -> Any:
         job = self.job
         return job.model, job.X.values, job.y.values, job.weights, job.offset
@@ -144,6 +152,7 @@ class OpenJob(NamedTuple):
         if job.grid is not None:
             yield from job.grid.faults(job.model)
         yield from job.model.faults(design)
+        yield from self.family.smoothness_faults(design.weights.dtype)
         if job.accuracy.tol is not None:
             yield Fault(~((job.accuracy.tol >= 0) & (job.accuracy.tol < np.inf)), "tol must be finite and not negative")
         if job.splits is not None:
@@ -151,13 +160,13 @@ class OpenJob(NamedTuple):
 
     def target_faults(self, target: Target) -> Iterator[Fault]:
         y = target.y.time if isinstance(target.y, Survival) else target.y
-        bad = ~jnp.isfinite(y)
+        counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
+        bad = ~jnp.isfinite(y) & counted
         if y.ndim == 2 and y.shape[1] > 1:  # a target that is missing throughout fails alone
-            bad &= ~(jnp.isnan(y) | (self.design.weights == 0)[:, None]).all(0)
+            bad &= ~jnp.isnan(y).all(0)
         yield Fault(bad, "y has NaN or infinity, or a missing value; drop the row or give it weight 0", ROW_AXES)
         if target.offset is not None:
             yield Fault(~jnp.isfinite(target.offset), "offset has NaN or infinity", ROW_AXES)
-        counted = (self.design.weights > 0).reshape(-1, *[1] * (y.ndim - 1))
         for fault in self.family.faults(target.y):
             yield fault._with(bad=fault.bad & counted) if fault.axes else fault
 
@@ -172,12 +181,6 @@ class OpenJob(NamedTuple):
         )
         test_weights = splits.test_weights(self.design.weights)
         yield Fault(test_weights.sum() == 0, "folds and weights leave no row to test on")
-        pairs = find_score(self.job.plan.loss, self.family).pairs
-        if pairs is not None and not self.job.plan.several_targets:
-            found = jax.vmap(lambda fold, w: pairs(self.held_out(splits, self.target, fold, w)))(
-                jnp.arange(len(splits)), test_weights
-            )
-            message = (
-                "loss ranks pairs of test rows, and a fold has none to compare; use fewer folds, or jr.folds.stratified"
-            )
-            yield Fault((found == 0) & (test_weights.sum(-1) > 0), message, ("fold",))
+        if not self.job.plan.several_targets:
+            message = "loss ranks pairs of test rows, and no fold has one; use fewer folds, or jr.folds.stratified"
+            yield Fault(self.fold_weights(splits, self.target).sum() == 0, message)

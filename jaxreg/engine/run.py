@@ -1,17 +1,18 @@
 """The compiled body of each verb."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxreg.core import progress
-from jaxreg.core.failure import nan_where
+from jaxreg.core.failure import Status, nan_where, status_where
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, index
 from jaxreg.engine.fold_loop import Outcome, Poser, Scores, along_grid, fits_on_all_rows, over_groups, score_folds
 from jaxreg.engine.grid import simplicity
 from jaxreg.engine.job import Job, OpenJob
+from jaxreg.engine.scores import find_score, without_derivative
 from jaxreg.engine.selection import choose, mean_and_se
 from jaxreg.engine.splits import Splits
 from jaxreg.engine.targets import Task, for_each_target
@@ -70,16 +71,25 @@ def path(job: Job) -> Outcome:
 
 def cv_loss(job: Job) -> Outcome:
     opened = job.open()
-    return held_out_loss(opened)[:2], opened.flagged()
+    held_out = held_out_loss(opened)
+    smooth = find_score(job.plan.loss, opened.family).smooth
+    return (held_out.mean if smooth else without_derivative(held_out.mean), held_out.status), opened.flagged()
 
 
-def held_out_loss(opened: OpenJob, prepared: Any = None, starts: Array | None = None) -> tuple[Array, Array, Any]:
-    """The loss, its status, and each fold's coefficients if it was given `starts` to replace."""
+class HeldOutLoss(NamedTuple):
+    """The first two are means over the targets."""
+
+    mean: Array
+    by_fold: Array
+    status: Array
+    coef: Array | None  # of each fold, if there were `starts` to replace
+
+
+def held_out_loss(opened: OpenJob, prepared: Any = None, starts: Array | None = None) -> HeldOutLoss:
     splits: Any = opened.job.splits
     pose = None if opened.job.plan.grouped else Poser(opened, splits, False, prepared)
-    fold_weight = splits.fold_weights(opened.design.weights)
 
-    def of_target(task: Task) -> tuple[Array, Array, Array | None]:
+    def of_target(task: Task) -> HeldOutLoss:
         def score(some: Splits, pose: Poser) -> tuple[Array | None, Scores]:
             problem = pose(task)
             solution: Any = problem.solve({}, starts)
@@ -87,16 +97,18 @@ def held_out_loss(opened: OpenJob, prepared: Any = None, starts: Array | None = 
             return None if starts is None else solution.coef, score_folds(opened, problem, solution, {}, some, task)
 
         coef, scores = score(splits, pose) if pose else over_groups(opened, score)
-        return mean_and_se(scores.loss.T, fold_weight)[0][0], scores.status[0], coef
+        fold_weight = opened.fold_weights(splits, task.target)
+        status = jnp.maximum(scores.status[0], status_where(~fold_weight.any(), Status.UNSCORED))
+        return HeldOutLoss(mean_and_se(scores.loss.T, fold_weight)[0][0], scores.loss[0], status, coef)
 
-    loss, status, coef = for_each_target(opened, of_target)
-    return loss.mean(), status, coef
+    held_out = for_each_target(opened, of_target)
+    by_fold = held_out.by_fold.reshape(len(held_out.by_fold), -1).mean(-1)
+    return held_out._replace(mean=held_out.mean.mean(), by_fold=by_fold)
 
 
 def cross_validate(job: Job) -> Outcome:
     opened = job.open()
     splits: Any = job.splits
-    fold_weight = splits.fold_weights(opened.design.weights)
 
     def of_target(task: Task, problem: Problem, settings: Settings) -> CrossValidation:
         def sweep(some: Splits, problem: Problem) -> tuple[Fit, Scores]:
@@ -110,7 +122,9 @@ def cross_validate(job: Job) -> Outcome:
             fits, scores = over_groups(opened, lambda some, pose: sweep(some, pose(task)))
         else:
             fits, scores = sweep(splits, problem)
+        fold_weight = opened.fold_weights(splits, task.target)
         status = jnp.maximum(scores.status, fits.status)
+        status = jnp.maximum(status, status_where(~fold_weight.any(), Status.UNSCORED))
         mean, se = nan_where(mean_and_se(scores.loss.T, fold_weight), status > 0)
         index_min, index_1se, at_edge = choose(mean, se, simplicity(problem.model, settings))
         chosen, everything = jnp.stack([index_min, index_1se]), problem.last()

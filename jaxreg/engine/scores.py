@@ -11,11 +11,12 @@ from jax import lax
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array
 from jaxreg.data.dataset import Survival, Target
-from jaxreg.data.training import at_rows
+from jaxreg.data.training import response_at
 from jaxreg.families import Binomial, Cox, Family
 from jaxreg.families.cox import RiskSets
 
 _CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
+_PROBE_SPREAD = 20.0  # the log of the largest prediction at which a loss is probed
 
 
 class HeldOut(NamedTuple):
@@ -29,7 +30,7 @@ class HeldOut(NamedTuple):
 
     @property
     def y(self) -> Any:
-        return jax.tree.map(lambda values: at_rows(values, self.rows), self.target.y)
+        return response_at(self.target.y, self.rows)
 
     def average(self, values: Array) -> Array:
         return divide(jnp.where(self.weights > 0, self.weights * values, 0).sum(-1), self.weights.sum())
@@ -46,7 +47,7 @@ class Score(NamedTuple):
     function: Callable[[HeldOut, Array], Array]
     all_rows: bool = False  # it needs predictions at the training rows too
     smooth: bool = True
-    pairs: Callable[[HeldOut], Array] | None = None  # the weight of the pairs it compares, which must be some
+    pairs: Callable[[HeldOut], Array] | None = None  # the weight of the pairs that it compares
 
 
 def _deviance(held: HeldOut, eta: Array) -> Array:
@@ -125,6 +126,12 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
     return (1 - divide(total, _survival_pairs(held))) / 2
 
 
+def concordance(y: Survival, eta: Array, weights: Array) -> Array:
+    """Harrell's C of one linear predictor on all rows, or NaN if no pair can be compared."""
+    held = HeldOut(Cox(), Target(y, None, None), None, weights, None)
+    return jnp.where(_survival_pairs(held) > 0, 1 - _concordance(held, eta[None])[0], jnp.nan)
+
+
 def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
     y, shift = held.target.y, held.target.origin.sum(0)
     y = y._with(time=y.time + shift) if isinstance(y, Survival) else y + shift
@@ -140,6 +147,37 @@ def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
         return value
 
     return lax.map(of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights))))
+
+
+STEP_LOSS = "loss moves in steps, so it is not smooth and has no useful gradient; use the deviance, or cross_validate"
+
+
+@jax.custom_jvp
+def without_derivative(loss: Array) -> Array:
+    """Its gradient would be 0, which looks like an optimum."""
+    return loss
+
+
+@without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise ValueError(STEP_LOSS)
+
+
+def moves_in_steps(loss: Any, family: Family, n: int) -> bool:
+    """A user's own function does if its gradient is 0 at random predictions, both small and large."""
+    if not callable(loss):
+        return not find_score(loss, family).smooth
+    random = np.random.RandomState(0)
+    flags, weights = np.arange(n) % 2.0, np.ones(n)
+    y = Survival(random.exponential(size=n), flags) if isinstance(family, Cox) else flags
+    probes = random.uniform(size=n), np.sinh(_PROBE_SPREAD * random.uniform(-1, 1, n))
+    try:
+        with jax.ensure_compile_time_eval():
+            y, weights = jax.tree.map(jnp.asarray, (y, weights))
+            slope = jax.jit(jax.grad(lambda prediction: 1.0 * jnp.sum(loss(y, prediction, weights))))
+            return all(bool((slope(probe) == 0).all()) for probe in probes)
+    except jax.errors.JAXTypeError:  # it closes over a traced value, or has a fault that the sweep will report
+        return False
 
 
 def response_scale(held: HeldOut, eta: Array) -> Array:

@@ -7,10 +7,10 @@ from jaxreg.core.tree import Array
 
 
 def mean_and_se(fold_loss: Array, fold_weight: Array) -> tuple[Array, Array]:
-    """Over the first axis. A fold without test weight does not count."""
+    """Over the first axis. A fold without test weight does not count, and with none at all the mean is NaN."""
     share = divide(fold_weight, fold_weight.sum())[:, None]
     fold_loss = jnp.where(share > 0, fold_loss, 0)
-    mean = (share * fold_loss).sum(0)
+    mean = jnp.where(share.any(), (share * fold_loss).sum(0), jnp.nan)
     return mean, safe_sqrt(divide((share * (fold_loss - mean) ** 2).sum(0), (share > 0).sum() - 1))
 
 

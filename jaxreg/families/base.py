@@ -5,10 +5,14 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import contract, inner
 from jaxreg.core.tree import Array, Node
+
+_PROBED_LOG_ETA, _PROBED_INTERVALS = 15.0, 61  # an odd count keeps 0 inside an interval
+_LEAST_JUMP = 1e-3  # of the slope, that counts as a kink
 
 
 class Curvature(Node):
@@ -30,7 +34,7 @@ class Curvature(Node):
 
 
 class Family(Node):
-    """A loss that is convex in the linear predictor `eta`, and a sum over rows.
+    """A loss that is smooth and convex in the linear predictor `eta`, and a sum over rows.
 
     Subclass it and write `loss`; derivatives come from JAX. Annotated attributes become constructor
     arguments that can be differentiated. Write `mean` too if the link is not the identity.
@@ -56,6 +60,37 @@ class Family(Node):
     def faults(self, y: Any) -> Iterator[Fault]:
         """Rules about the response and the family's own parameters."""
         return iter(())
+
+    def smoothness_faults(self, dtype: Any) -> Iterator[Fault]:
+        """The solvers take Newton steps, so the slope of a user's `loss` must not jump."""
+        if type(self).slopes is Family.slopes and type(self).derivatives is Family.derivatives:
+            yield Fault(
+                jax.lax.stop_gradient(self)._has_kink(dtype),
+                f"the loss of family {type(self).__name__} is not smooth: its slope jumps. Round the corner off, as "
+                "jr.families.Huber does for the absolute error",
+            )
+
+    def _has_kink(self, dtype: Any) -> Array:
+        """Halve intervals of `eta`, keeping the half whose change in slope the curvature explains least.
+
+        y is 1, which lies in the range of every usual family.
+        """
+        edges = jnp.sinh(jnp.linspace(-_PROBED_LOG_ETA, _PROBED_LOG_ETA, _PROBED_INTERVALS + 1, dtype=dtype))
+        y = jnp.ones_like(edges[1:])
+
+        def unexplained(low: Array, high: Array) -> Array:
+            (slope_low, curvature_low), (slope_high, curvature_high) = self.slopes(y, low), self.slopes(y, high)
+            return jnp.abs(slope_high - slope_low) - (high - low) * jnp.maximum(curvature_low, curvature_high)
+
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = ends
+            middle = (low + high) / 2
+            lower = unexplained(low, middle) >= unexplained(middle, high)
+            return jnp.where(lower, low, middle), jnp.where(lower, middle, high)
+
+        low, high = jax.lax.fori_loop(0, jnp.finfo(dtype).nmant + 1, halve, (edges[:-1], edges[1:]))
+        size = jnp.abs(self.slopes(y, edges[:-1])[0]) + jnp.abs(self.slopes(y, edges[1:])[0])
+        return (unexplained(low, high) > _LEAST_JUMP * size + np.sqrt(jnp.finfo(dtype).eps)).any()
 
     def arrange(self, y: Any) -> Any:
         """The response in the form that `total` and `derivatives` take."""

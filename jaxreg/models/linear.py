@@ -11,7 +11,7 @@ from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Target
 from jaxreg.data.matrix import RowSharded
-from jaxreg.data.training import at_rows, contiguous_chunks
+from jaxreg.data.training import at_rows, contiguous_chunks, response_at
 from jaxreg.families import Cox, Family, Gaussian
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
@@ -56,7 +56,7 @@ class LinearProblem(Problem):
         family, weights = self.model.response, self.design.weights
 
         def part(rows: Array | None) -> Array:
-            return family.total(at_rows(self.target.y, rows), self._eta(solution, rows), at_rows(weights, rows))
+            return family.total(response_at(self.target.y, rows), self._eta(solution, rows), at_rows(weights, rows))
 
         return 2 * self.over_rows(part, len(solution.coef)).sum(0)[:, 0]
 
