@@ -10,13 +10,14 @@ from jax import lax
 
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, Node, select, static
-from jaxreg.engine import run
+from jaxreg.engine import nested, run
 from jaxreg.engine.coordinates import Coordinates
 from jaxreg.engine.fold_loop import Outcome, Poser
 from jaxreg.engine.job import Job, OpenJob
+from jaxreg.engine.selection import mean_and_se
 
-_PRIOR_SD = 1.0
 _STALE_GAIN = 1e-5
+_PATIENCE, _PATIENCE_OF_OWN_OPTIMIZER = 6, 25  # evaluations without a gain, after which the search ends
 
 
 class Search(Node):
@@ -25,7 +26,7 @@ class Search(Node):
     blocks: dict[str, Array | None]  # for each setting, which position each of its entries follows
     second_start: dict[str, Array]  # tried after the model's own values
     sizes: tuple[tuple[str, tuple[int, ...]], ...] = static()
-    many: tuple[str, ...] = static()  # the settings that get the prior; the second start then stays as it is
+    many: tuple[str, ...] = static()  # the settings that get the prior, under which the second start is held
     optimizer: Any = static()
     max_updates: int = static()
 
@@ -33,12 +34,13 @@ class Search(Node):
 class _Point(NamedTuple):
     position: Array
     loss: Array
+    by_fold: Array
     objective: Array
     gradient: Array
 
 
 class _State(NamedTuple):
-    trial: Array
+    candidate: Array
     current: _Point
     best: _Point
     optimizer: Any
@@ -47,22 +49,26 @@ class _State(NamedTuple):
     stale: Array  # evaluations since the last gain
     count: Array
     first_status: Array
+    first_by_fold: Array
 
 
-def _objective(opened: OpenJob, search: Search, space: Coordinates) -> Callable[..., tuple[Array, Any]]:
-    """What the optimiser lowers, as a function of a position; and beside it the loss, its status and coefficients."""
+def _objective(
+    opened: OpenJob, search: Search, space: Coordinates, trial: nested.Trial
+) -> Callable[..., tuple[Array, run.HeldOutLoss]]:
+    """What the optimiser lowers, as a function of a position; and beside it the held-out loss."""
     job, names, prepared = opened.job, [name for name, _ in search.sizes], None
     if not job.plan.grouped and set(names).isdisjoint(job.model.prepares_with):
         prepared = Poser(opened.at(dict.fromkeys(names)), job.splits, False).prepared
 
-    def objective(position: Array, starts: Array | None) -> tuple[Array, Any]:
-        outcome = run.held_out_loss(opened.at(space.settings(position)), prepared, starts)
-        loss = outcome[0]
+    def objective(position: Array, starts: Array | None) -> tuple[Array, run.HeldOutLoss]:
+        held_out = run.held_out_loss(opened.at(space.settings(position)), prepared, starts)
+        loss = mean_and_se(held_out.by_fold[:, None], trial.fold_weights)[0][0]
         if search.optimizer is not None:
-            return loss, outcome
+            return loss, held_out._replace(mean=loss)
         # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
-        prior = sum((space.parts(position)[name] ** 2).sum() for name in search.many) / _PRIOR_SD**2
-        return jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss))) + prior / job.plan.sizes.n, outcome
+        prior = divide(sum((space.parts(position)[name] ** 2).sum() for name in search.many), trial.prior_sd**2)
+        log_loss = jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss)))
+        return log_loss + prior / opened.design.count, held_out._replace(mean=loss)
 
     return objective
 
@@ -85,24 +91,42 @@ def _tamed(update: Array, gradient: Array, first: Array) -> Array:
 
 def tune(job: Job, search: Search) -> Outcome:
     """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
+    opened, dtype = job.open(), job.y.values.dtype
+    space = Coordinates(job.model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
+
+    def descend(trial: nested.Trial) -> tuple[Array, Array, Any]:
+        end = _descend(opened._replace(job=job._with(splits=trial.splits)), search, space, trial)
+        return end.first_by_fold, end.best.by_fold, (end.best, end.first_status, end.history, end.count)
+
+    plain = nested.Trial.on_all_folds(opened, search.max_updates)
+    best, status, history, count = nested.with_chosen_prior(descend, plain) if search.many else descend(plain)[2]
+    found = jnp.isfinite(best.loss)
+    history = history[jnp.minimum(jnp.arange(search.max_updates), count - 1)]
+    result = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (space.settings(best.position), best.loss))
+    return (*result, jnp.where(found, 0, status), history, count), opened.flagged()
+
+
+def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.Trial) -> _State:
     import optax  # slow to import, and needed only here
 
-    opened, model, dtype, by_default = job.open(), job.model, job.y.values.dtype, search.optimizer is None
-    space = Coordinates(model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
-    objective, flagged, low, high = _objective(opened, search, space), opened.flagged(), space.low, space.high
+    job, model, dtype, by_default = opened.job, opened.job.model, space.origin.dtype, search.optimizer is None
+    objective, flagged, low, high = _objective(opened, search, space, trial), opened.flagged(), space.low, space.high
     second = space.flat({name: jnp.log(value / getattr(model, name)) for name, value in search.second_start.items()})
-    held = space.flat(dict.fromkeys(search.second_start, float(bool(search.many)))) > 0
+    has_prior = bool(search.many) & (trial.prior_sd > 0)
+    if search.many:
+        second *= trial.prior_sd
+    held = space.flat(dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.many, ~has_prior)) > 0
     scouts = 1 + bool(search.second_start)  # evaluations before the first step
     lbfgs = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
     optimizer = optax.with_extra_args_support(lbfgs if by_default else search.optimizer)
 
     def advance(s: _State) -> _State:
-        value, gradient, (loss, status, coef) = _with_gradient(lambda at: objective(at, s.starts), s.trial)
-        blocked = held | ((s.trial <= low) & (gradient > 0)) | ((s.trial >= high) & (gradient < 0))
-        point = _Point(s.trial, loss, value, jnp.where(blocked, 0, gradient))
+        value, gradient, (loss, by_fold, status, coef) = _with_gradient(lambda at: objective(at, s.starts), s.candidate)
+        blocked = held | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
+        point = _Point(s.candidate, loss, by_fold, value, jnp.where(blocked, 0, gradient))
         usable, scouting = jnp.isfinite(loss + point.gradient.sum()), s.count < scouts
         # Only the default backtracks. With many factors it takes the second start, even though its loss is higher.
-        may_climb = jnp.where(scouting, bool(search.many), not by_default)
+        may_climb = jnp.where(scouting, has_prior, not by_default)
         accepted = usable & (may_climb | ~(value > s.current.objective))
         gain = s.current.objective - value if by_default else divide(s.best.loss - loss, jnp.abs(loss))
         current = select(accepted, point, s.current)
@@ -116,9 +140,9 @@ def tune(job: Job, search: Search) -> Outcome:
         )
         update = _tamed(update, current.gradient, scouting) if by_default else update
         steps_on = (s.count >= scouts - 1) & (accepted | (s.count == scouts - 1))
-        trial = current.position + jnp.where(steps_on, update, (s.trial - current.position) / 3)
+        candidate = current.position + jnp.where(steps_on, update, (s.candidate - current.position) / 3)
         return _State(
-            trial=jnp.clip(jnp.where(s.count < scouts - 1, second, trial), low, high),
+            candidate=jnp.clip(jnp.where(s.count < scouts - 1, second, candidate), low, high),
             current=current,
             best=select(loss < s.best.loss, point, s.best),
             optimizer=select(steps_on, state, s.optimizer),
@@ -127,17 +151,19 @@ def tune(job: Job, search: Search) -> Outcome:
             stale=jnp.where((usable & (gain > _STALE_GAIN)) | scouting, 0, s.stale + 1),
             count=s.count + 1,
             first_status=jnp.where(s.count == 0, status.max(), s.first_status),
+            first_by_fold=jnp.where(s.count == 0, by_fold, s.first_by_fold),
         )
 
     def unfinished(s: _State) -> Array:
-        moving = (s.trial != s.current.position).any() & jnp.isfinite(s.best.loss)
-        going = (s.count < scouts) | (moving & (s.stale < (6 if by_default else 25)))
-        return (s.count == 0) | (~flagged & going & (s.count < search.max_updates))
+        moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
+        going = (s.count < scouts) | (moving & (s.stale < (_PATIENCE if by_default else _PATIENCE_OF_OWN_OPTIMIZER)))
+        return (s.count == 0) | (~flagged & going & (s.count < trial.max_updates))
 
-    nowhere = _Point(space.origin, jnp.array(jnp.inf, dtype), jnp.array(jnp.inf, dtype), space.origin)
+    unknown, by_fold = jnp.array(jnp.inf, dtype), jnp.full_like(trial.fold_weights, jnp.inf)
+    nowhere = _Point(space.origin, unknown, by_fold, unknown, space.origin)
     warm = model.iterates(job.plan.sizes) and not job.plan.several_targets and not job.plan.grouped
     start = _State(
-        trial=jnp.clip(space.origin, low, high),
+        candidate=jnp.clip(space.origin, low, high),
         current=nowhere,
         best=nowhere,
         optimizer=optimizer.init(space.origin),
@@ -146,9 +172,6 @@ def tune(job: Job, search: Search) -> Outcome:
         stale=0,
         count=0,
         first_status=np.int8(0),
+        first_by_fold=by_fold,
     )
-    end = lax.while_loop(unfinished, advance, start)
-    found = jnp.isfinite(end.best.loss)
-    history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
-    best = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (space.settings(end.best.position), end.best.loss))
-    return (*best, jnp.where(found, 0, end.first_status), history, end.count), flagged
+    return lax.while_loop(unfinished, advance, start)
