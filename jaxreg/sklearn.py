@@ -5,9 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxreg import folds
+from jaxreg.core.boundary import Boundary
+from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
+from jaxreg.data import frames
+from jaxreg.data.dataset import Survival
+from jaxreg.engine.scores import concordance
 from jaxreg.extras import require
-from jaxreg.families import Binomial, Gaussian, Poisson
+from jaxreg.families import Binomial, Cox, Gaussian, Poisson
 from jaxreg.models.base import Model
 from jaxreg.models.net import Lasso
 from jaxreg.models.ridge import Ridge
@@ -15,8 +21,9 @@ from jaxreg.verbs import cross_validate, fit
 
 __all__ = ["Classifier", "Regressor"]
 
-_base, _validation, _multiclass = (
-    require(f"sklearn.{name}", "sklearn") for name in ("base", "utils.validation", "utils.multiclass")
+_base, _metrics, _selection, _validation, _multiclass = (
+    require(f"sklearn.{name}", "sklearn")
+    for name in ("base", "metrics", "model_selection", "utils.validation", "utils.multiclass")
 )
 _INPUT = {"accept_sparse": ("csc", "csr"), "dtype": "numeric"}
 
@@ -36,6 +43,11 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
     def _model(self) -> Model:
         raise NotImplementedError
 
+    @property
+    def penalty(self) -> str | None:
+        """`SelectFromModel` keeps the columns that are not 0 if this is "l1", and else those above the mean."""
+        return "l1" if self._model().selects_columns else None
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         params = super().get_params(deep)
         if deep and isinstance(self.model, Model):
@@ -53,28 +65,40 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
             self.model = (self._model() if self.model is None else self.model).replace(**changes)
         return self
 
-    def _fit(self, X: Array, y: Array, sample_weight: Any) -> Self:
+    def _folds_for_count(self, labels: Array, groups: Any) -> Any:
+        return self.cv if groups is None else folds.grouped(groups, self.cv)
+
+    def _folds(self, X: Array, labels: Array, groups: Any) -> Any:
+        """A splitter sees the `labels` that the caller gave, whatever the model is fitted to."""
+        if self.cv is not None and len(labels) < 2:
+            raise ValueError("cv needs more than 1 sample")
+        if isinstance(self.cv, int | np.integer):
+            return self._folds_for_count(labels, groups)
+        if hasattr(self.cv, "split") and not isinstance(self.cv, str):
+            return self.cv.split(X, labels, *([] if groups is None else [groups]))
+        if groups is not None:
+            raise ValueError("groups needs cv to be a count or a splitter, such as GroupKFold; set cv or leave it out")
+        return self.cv
+
+    def _fit(self, X: Array, y: Any, splits: Any, sample_weight: Any, offset: Any = None) -> Self:
         if self.rule not in ("min", "1se"):
             raise ValueError(f'rule must be "min" or "1se"; got {self.rule!r}')
         if sample_weight is not None:
             sample_weight = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
             if not sample_weight.any():
                 raise ValueError("sample_weight is zero in every row; some weight must be non-zero")
-        if self.cv is None:
-            self.fit_ = fit(self._model(), X, y, weights=sample_weight)
+        per_row = {"weights": sample_weight, "offset": None if offset is None else np.asarray(offset)}
+        if splits is None:
+            self.fit_ = fit(self._model(), X, y, **per_row)
         else:
-            if len(y) < 2:
-                raise ValueError("cv needs more than 1 sample")
-            self.cv_ = cross_validate(
-                self._model(), X, y, weights=sample_weight, folds=self.cv, grid=self.grid, loss=self.loss
-            )
+            self.cv_ = cross_validate(self._model(), X, y, **per_row, folds=splits, grid=self.grid, loss=self.loss)
             self.fit_ = self.cv_.best if self.rule == "min" else self.cv_.best_1se
         self.model_ = self.fit_.model
         return self
 
-    def _predict(self, X: Any, link: bool = False) -> Array:
+    def _predict(self, X: Any, **options: Any) -> Array:
         _validation.check_is_fitted(self)
-        return np.array(self.fit_.predict(_validation.validate_data(self, X, reset=False, **_INPUT), link=link))
+        return self.fit_.predict(_validation.validate_data(self, X, reset=False, **_INPUT), **options)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -86,7 +110,8 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
     """Fit `model`, by default a lasso with a small penalty. `cv`, any form of `folds`, first chooses its setting.
 
     `grid` and `loss` are those of `cross_validate`, and `rule` is "min" or "1se". After `fit`, `fit_` is the
-    jaxreg fit, `model_` its model and `cv_` the sweep.
+    jaxreg fit, `model_` its model and `cv_` the sweep. `fit` passes `groups` to a splitter. For the Cox family, y is a
+    `jr.Survival`, or a structured array or frame of an event flag and a time.
 
     >>> from jaxreg.sklearn import Regressor
     >>> Regressor(jr.Lasso(), cv=5).fit(X, y).score(X, y) > 0.9
@@ -96,12 +121,30 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
     def _model(self) -> Model:
         return Lasso(0.01) if self.model is None else self.model
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = _validation.validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
-        return self._fit(X, y, sample_weight)
+    @property
+    def _is_censored(self) -> bool:
+        return isinstance(getattr(self.model, "family", None), Cox)
 
-    def predict(self, X: Any) -> Array:
-        return self._predict(X)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, offset: Any = None) -> Self:
+        if self._is_censored:
+            X, y = _validation.validate_data(self, X, **_INPUT), _as_survival(y)
+        else:
+            X, y = _validation.validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
+        return self._fit(X, y, self._folds(X, y.event if self._is_censored else y, groups), sample_weight, offset)
+
+    def predict(self, X: Any, offset: Any = None) -> Array:
+        return self._predict(X, offset=offset)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """R squared, or Harrell's concordance for the Cox family."""
+        prediction = self.predict(X, offset)
+        if not self._is_censored:
+            return float(_metrics.r2_score(y, prediction, sample_weight=sample_weight))
+        y, weights = _as_survival(y), np.ones(len(prediction)) if sample_weight is None else sample_weight
+        _validation.check_consistent_length(prediction, y.time, y.event, weights)
+        boundary = Boundary.of([], ())
+        y = y._with(time=boundary.cast(y.time), event=boundary.cast(y.event))
+        return float(boundary.run(concordance, y, boundary.cast(prediction), boundary.cast(weights)))
 
     @property
     def coef_(self) -> Array:
@@ -118,10 +161,27 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
         return tags
 
 
+def _as_survival(y: Any) -> Survival:
+    if isinstance(y, Survival):
+        return y
+    if frames.is_frame(y):
+        parts = [frames.column_at(y, position) for position in range(len(frames.column_names(y)))]
+    else:
+        parts = [y[name] for name in getattr(getattr(y, "dtype", None), "names", None) or ()]
+    is_event = [set(np.asarray(part).tolist()) <= {0, 1} for part in parts]
+    if sorted(is_event) != [False, True]:
+        raise TypeError(
+            'for family="cox", y must be jr.Survival(time, event), or have two fields or columns, of which one '
+            "alone holds nothing but 0 and 1"
+        )
+    return Survival(parts[is_event.index(False)], parts[is_event.index(True)])
+
+
 class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-defined]
     """Logistic regression with any penalised `model`; more than two classes are fitted one against the rest.
 
-    A model left at the Gaussian family is made binomial. The other arguments are those of `Regressor`.
+    A model left at the Gaussian family is made binomial. A count of folds is stratified by class. A class whose fit
+    fails is never predicted. The other arguments are those of `Regressor`.
 
     >>> from jaxreg.sklearn import Classifier
     >>> labels = np.where(y > 1, "high", "low")
@@ -135,7 +195,12 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
             raise ValueError(f"model must be a penalised model of the binomial family; got {model!r}")
         return model._with(family=Binomial())
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def _folds_for_count(self, labels: Array, groups: Any) -> Any:
+        if groups is None:
+            return folds.stratified(labels, self.cv)
+        return _selection.StratifiedGroupKFold(self.cv).split(labels, labels, groups)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         X, y = _validation.validate_data(self, X, y, **_INPUT)
         _multiclass.check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -143,14 +208,15 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
         counted = codes[weights != 0] if weights.shape == codes.shape else codes
         if len(np.unique(counted)) == 1:
             raise ValueError("y has only one class among the rows that count; a classifier needs at least two classes")
-        return self._fit(
-            X,
-            codes if len(self.classes_) == 2 else codes[:, None] == np.arange(len(self.classes_)),
-            sample_weight,
-        )
+        targets = codes if len(self.classes_) == 2 else codes[:, None] == np.arange(len(self.classes_))
+        self._fit(X, targets, self._folds(X, y, groups), sample_weight)
+        if np.sum(self.fit_.converged) < min(np.size(self.fit_.converged), 2):
+            raise ConvergenceError(f"too few classes could be fitted to tell any apart: {reason(self.fit_.status)}")
+        return self
 
     def decision_function(self, X: Any) -> Array:
-        return self._predict(X, link=True)
+        odds = self._predict(X, link=True)
+        return np.where(self.fit_.converged, odds, -np.inf)
 
     def predict_proba(self, X: Any) -> Array:
         odds = self.decision_function(X)

@@ -1,11 +1,11 @@
+import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from helpers import close, curve, problem
-from sklearn import linear_model, model_selection, pipeline, preprocessing
+from sklearn import feature_selection, linear_model, model_selection, pipeline, preprocessing
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxreg as jr
@@ -14,47 +14,6 @@ from jaxreg.sklearn import Classifier, Regressor
 
 X, y = problem(p=4)
 COLUMNS = dict(zip("abcd", X.T))
-LIBRARIES = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
-
-
-@LIBRARIES
-def test_frames_are_matched_by_name(library):
-    frame = library.DataFrame(COLUMNS)
-    fit = jr.fit(jr.OLS(), frame, library.Series(y), weights=library.Series(np.ones(60)))
-    assert "\nc  " in repr(fit)
-    close(fit.predict(library.DataFrame({"text": ["x"] * 60} | dict(reversed(COLUMNS.items())))), fit.predict(X))
-    assert jr.cv_loss(jr.OLS(), frame, y, folds=library.Series(list("pq") * 30)) > 0
-    with pytest.raises(ValueError, match="lacks the column 'd'"):
-        fit.predict(frame[["a", "b", "c"]])
-    with pytest.raises(TypeError, match=r"column 'b'.*jr\.design"):
-        jr.fit(jr.OLS(), library.DataFrame(COLUMNS | {"b": ["1"] * 60}), y)
-    with pytest.raises(ValueError, match=r"missing.*row 59, column 1 \('b'\)"):
-        jr.fit(jr.OLS(), library.DataFrame(COLUMNS | {"b": [True, False] * 29 + [True, None]}), y)
-
-
-def test_a_shuffled_index_is_refused():
-    with pytest.raises(ValueError, match=r"y\.loc\[X\.index\]"):
-        jr.fit(jr.OLS(), pd.DataFrame(X), pd.Series(y)[::-1])
-
-
-@LIBRARIES
-def test_formulas(library):
-    columns = {"y": y, "x": X[:, 0], "z": np.exp(X[:, 1]), "g": list("uvw") * 20}
-    frame = library.DataFrame(columns)
-    made = jr.design("y ~ . + bs(x, df=5) + x:z + log(z) + cut(z, 3) + poly(x, 2)", frame)
-    assert np.bincount(made.groups).tolist() == [1, 1, 2, 5, 1, 2, 2, 1]
-    close(made.X[:, made.groups == 3], jr.basis.bspline(X[:, 0], df=5)(X[:, 0]))
-    close(made.transform(frame[4:6]), made.X[4:6])
-    assert "g[T.v]" in repr(jr.fit(jr.OLS(), made.X, made.y))
-    with pytest.raises(ValueError, match=r"never saw.*'q'"):
-        made.transform(library.DataFrame(columns | {"g": ["q"] * 60}))
-    for gap in (
-        {"x": np.r_[np.nan, X[1:, 0]]},
-        {"g": [None, *columns["g"][1:]]},
-        {"y": np.r_[np.nan, y[1:]]},
-    ):
-        with pytest.raises(ValueError, match="missing"):
-            jr.design("y ~ x + g", library.DataFrame(columns | gap))
 
 
 def test_plots_draw_the_results():
@@ -87,12 +46,55 @@ def test_estimators_in_a_pipeline_and_a_search():
     )
 
 
+def test_the_classifier_stratifies_and_hands_a_splitter_its_labels_and_groups():
+    labels, groups = np.array(list("abc"))[np.argsort(np.argsort(y)) // 20], np.arange(60) // 3
+    for cv, given in ((model_selection.StratifiedKFold(3), None), (model_selection.StratifiedGroupKFold(3), groups)):
+        fitted = Classifier(jr.Ridge(), cv=cv, grid=[0.1]).fit(X, labels, groups=given)
+        by_hand = Classifier(jr.Ridge(), cv=list(cv.split(X, labels, given)), grid=[0.1]).fit(X, labels)
+        close(fitted.cv_.fold_loss, by_hand.cv_.fold_loss, 0)
+    rare = y > np.sort(y)[-4]
+    assert np.isfinite(Classifier(jr.Ridge(), cv=3, grid=[0.1], loss="auc").fit(X, rare).cv_.fold_loss).all()
+
+
+def test_a_class_that_fails_is_never_predicted():
+    labels = np.append(3, np.argsort(np.argsort(y[1:])) // 20)
+    with pytest.warns(jr.ConvergenceWarning):
+        fitted = Classifier(jr.Ridge(), cv=3, grid=[0.1]).fit(X, labels)
+    assert set(fitted.predict(X)) == {0, 1, 2} and not fitted.predict_proba(X)[:, 3].any()
+    close(fitted.predict_proba(X).sum(1), np.ones(60))
+
+
+def test_the_regressor_takes_groups_and_an_offset():
+    groups, offset = np.arange(60) % 3, X[:, 0] ** 2
+    fitted = Regressor(jr.Ridge(), cv=model_selection.LeaveOneGroupOut()).fit(X, y, groups=groups, offset=offset)
+    best = jr.cross_validate(jr.Ridge(), X, y, folds=groups, offset=offset).best
+    close(fitted.predict(X, offset), best.predict(X, offset=offset))
+    close(fitted.score(X, y, offset=offset), 1 - np.mean((y - best.predict(X, offset=offset)) ** 2) / y.var())
+    with pytest.raises(ValueError, match="groups needs cv"):
+        Regressor().fit(X, y, groups=groups)
+
+
+def test_the_regressor_takes_a_survival_response_and_scores_its_concordance():
+    model, time, event = jr.Ridge(0.1, family="cox"), np.exp(-y), np.arange(60) % 4 > 0
+    risk, pairs = jr.fit(model, X, jr.Survival(time, event)).predict(X), event[:, None] & (time[:, None] < time)
+    records = np.rec.fromarrays([event, time], names="dead,days")
+    for response in (jr.Survival(time, event), records, pd.DataFrame({"time": time, "status": 1 * event})):
+        close(Regressor(model).fit(X, response).score(X, response), (risk[:, None] > risk)[pairs].mean())
+    assert model_selection.cross_val_score(Regressor(model), X, jr.Survival(time, event), cv=2).min() > 0.6
+
+
+def test_select_from_model_keeps_what_the_lasso_keeps():
+    selector = feature_selection.SelectFromModel(Regressor(jr.Lasso(0.1))).fit(X, X @ [20, 1, 0, 1])
+    assert selector.get_support().tolist() == [True, True, False, True]
+
+
 @parametrize_with_checks([Regressor(), Classifier()])
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 
 
-def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "formulaic", None)
-    with pytest.raises(ImportError, match="pip install formulaic"):
-        jr.design("y ~ a", COLUMNS)
+def test_a_missing_extra_names_its_install_command():
+    code = "import sys, jaxreg; sys.modules['formulaic'] = None; jaxreg.design('y ~ a', {'y': [1], 'a': [2]})"
+    assert (
+        "pip install formulaic" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

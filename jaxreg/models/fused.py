@@ -44,6 +44,7 @@ class FusedLasso(PenalisedModel):
 
     rivals = ("bound",)
     penalty_type = Fused
+    selects_columns = True
 
     @property
     def size_limit(self) -> Array | None:

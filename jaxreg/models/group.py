@@ -28,6 +28,7 @@ class GroupLasso(PenalisedModel):
     l1_ratio: Array = setting(default=0.0, high=1.0)
 
     penalty_type = Group
+    selects_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,6 +42,7 @@ class Lars(LeastSquaresModel):
     knot_room: int = static(default=1, init=False)  # times the usual number of knots
 
     first = "lam"
+    selects_columns = True
     ragged = True
 
     def __post_init__(self) -> None:

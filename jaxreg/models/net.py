@@ -21,6 +21,8 @@ class NetModel(FactorModel):
     lower: Array | None = setting(low=-np.inf, per="column", finite=False)
     upper: Array | None = setting(low=-np.inf, per="column", finite=False)
 
+    selects_columns = True
+
     @property
     def has_limits(self) -> bool:
         return self.lower is not None or self.upper is not None

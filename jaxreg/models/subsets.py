@@ -29,6 +29,7 @@ class SubsetModel(LeastSquaresModel):
     include: Any = option(default=())
 
     first = "size"
+    selects_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
