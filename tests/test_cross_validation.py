@@ -96,8 +96,8 @@ def test_auc_with_ties_and_weights():
         cv.fold_loss,
         [[1 - metrics.roc_auc_score(y[r], p[r].round(12), sample_weight=w[r]) for p in cv.predictions] for r in rows],
     )
-    with pytest.raises(ValueError, match="fold 1"):
-        jr.cross_validate(jr.Lasso(family="binomial"), X, y * (LABELS != 1), **options)
+    one_class = jr.cross_validate(jr.Lasso(family="binomial"), X, y * (LABELS != 1), keep="predictions", **options)
+    assert np.isnan(one_class.fold_loss).all(1).tolist() == [False, True, False, False] and one_class.converged.all()
 
 
 def test_concordance_counts_comparable_pairs():
