@@ -36,14 +36,14 @@ class CSR(Node):
         zeros = jnp.zeros((self.n_rows, n_columns), self.data.dtype)
         return zeros.at[self.row_of_entries(), self.indices].add(self.data, **_IN_BOUNDS)
 
-    def take_rows(self, rows: Array, wanted: Array) -> Self:
-        """Those that are not `wanted` are left empty."""
-        place = jnp.arange(len(self.data), dtype=np.int32)
+    def take_rows(self, rows: Array, wanted: Array, capacity: int | None = None) -> Self:
+        """Those that are not `wanted` are left empty. `capacity` bounds the entries of the others."""
+        place = jnp.arange(capacity or len(self.data), dtype=np.int32)
         indptr = jnp.cumulative_sum(self.counts[rows] * wanted, dtype=np.int32, include_initial=True)
         source = place + (self.indptr[rows] - indptr[:-1]).at[_repeated_positions(indptr, len(place))].get(**_IN_BOUNDS)
         return self._gathered(source, indptr)
 
-    def take_columns(self, columns: Array, wanted: Array, n_columns: int) -> Self:
+    def take_columns(self, columns: Array, wanted: Array, n_columns: int, capacity: int) -> Self:
         """As `take_rows`. A column that is listed twice is kept the first time."""
         absent = len(columns)
         position = jnp.where(wanted, jnp.arange(absent, dtype=np.int32), absent)
@@ -51,7 +51,7 @@ class CSR(Node):
         entry = jnp.arange(len(self.data), dtype=np.int32)
         kept = (position.at[self.indices].get(**_IN_BOUNDS) < absent) & (entry < self.indptr[-1])
         before = jnp.cumulative_sum(kept, dtype=np.int32, include_initial=True)
-        source = jnp.zeros(len(entry), np.int32)
+        source = jnp.zeros(capacity, np.int32)
         source = source.at[jnp.where(kept, before[:-1], len(source))].set(entry, mode="drop")
         taken = self._gathered(source, before[self.indptr])
         return taken._with(indices=jnp.minimum(position.at[taken.indices].get(**_IN_BOUNDS), absent - 1))

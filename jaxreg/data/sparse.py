@@ -1,5 +1,6 @@
 """A SciPy sparse matrix, held by rows and by columns, so that both of its products only gather."""
 
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 
 from jaxreg.core.boundary import aligned_empty
 from jaxreg.core.csr import CSR, sparse_product
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, static
 from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
 
@@ -17,6 +18,7 @@ _SIZES_PER_DOUBLING = 32  # entries are padded to one of these sizes, so that li
 class Sparse(Matrix):
     values: CSR  # by rows
     transposed: CSR
+    fullest_share: float = static()  # a bound on the share of the entries that a quarter of the columns can hold
 
     is_dense = False
     is_sparse = True
@@ -30,7 +32,7 @@ class Sparse(Matrix):
             matrix.sum_duplicates()
         data, origin = _shifted(matrix, live, typical, np.diff(matrix.indptr) == matrix.shape[0])
         by_columns = type(matrix)((data.astype(dtype, copy=False), matrix.indices, matrix.indptr), matrix.shape)
-        return cls(_padded(by_columns.tocsr()), _padded(by_columns)), origin
+        return cls(_padded(by_columns.tocsr()), _padded(by_columns), _fullest_share(matrix)), origin
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -42,8 +44,10 @@ class Sparse(Matrix):
 
     def take(self, columns: Array, wanted: Array = True) -> Self:
         """Some columns, of which only the `wanted` keep their entries."""
-        by_rows = self.values.take_columns(columns, wanted, self.shape[1])
-        return type(self)(by_rows, self.transposed.take_rows(columns, wanted))
+        p = self.shape[1]
+        capacity = math.ceil(len(self.values.data) * self.fullest_share) if len(columns) <= p // 4 else None
+        by_rows = self.values.take_columns(columns, wanted, p, capacity or len(self.values.data))
+        return type(self)(by_rows, self.transposed.take_rows(columns, wanted, capacity), 1.0)
 
     def rows(self, rows: Array | None) -> Array:
         if rows is None:
@@ -67,7 +71,14 @@ class Sparse(Matrix):
     def single_precision(self, scale: Array) -> Scaled:
         by_rows = self.values._with(data=(self.values.data * scale[self.values.indices]).astype(np.float32))
         data = self.transposed.data * scale[self.transposed.row_of_entries()]
-        return Scaled(type(self)(by_rows, self.transposed._with(data=data.astype(np.float32))), jnp.ones_like(scale))
+        by_columns = self.transposed._with(data=data.astype(np.float32))
+        return Scaled(self._with(values=by_rows, transposed=by_columns), jnp.ones_like(scale))
+
+
+def _fullest_share(by_columns: Any) -> float:
+    """Rounded up, because it is compiled in."""
+    counts = np.sort(np.diff(by_columns.indptr))[::-1]
+    return 1 / 3 if 3 * counts[: len(counts) // 4].sum() <= counts.sum() else 1.0
 
 
 def _padded(matrix: Any) -> CSR:
