@@ -1,5 +1,6 @@
 """Ways to split the rows for cross-validation."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from jaxreg.data.dataset import Survival
 from jaxreg.data.variables import DAY, TIME_TYPE, read_variable
 
 __all__ = ["Folds", "grouped", "stratified", "walk_forward"]
+
+_ISO_DATE = re.compile(r"\d{4}-\d{2}")
 
 
 class Folds(Node):
@@ -84,7 +87,7 @@ def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
 
     A row trains a split if it is more than `gap` before the first tested time; with `window`, only if it also
     lies in the last `window` of that stretch. Both are in the units of `time`; for dates they are durations,
-    or numbers of days. Equal times stay together.
+    or numbers of days, unless NumPy holds them as weeks, months or years. Equal times stay together.
 
     >>> folds = jr.folds.walk_forward(np.arange(9), 2, gap=1)
     >>> folds.train.astype(int).tolist()[1], folds.test.astype(int).tolist()[1]
@@ -121,15 +124,17 @@ def _on_time_line(time: Any) -> Any:
     variable = read_variable(column)
     if variable.kind != "factor":
         return variable.values
-    if variable.declared:
+    levels = read_variable(np.array([*variable.levels, None], object))  # the last stands for a missing value
+    if levels.kind != "factor":
+        return levels.values[variable.values]
+    if variable.ordered:
         return np.where(variable.missing, np.nan, variable.values)
-    try:
-        dates = np.array([*map(str, variable.levels), "NaT"], "datetime64[us]")
-    except ValueError:
+    if not all(_ISO_DATE.match(str(level)) for level in variable.levels):
         raise TypeError(
-            f"time holds {variable.describe()}, which may not sort as time runs; convert it to dates or numbers"
-        ) from None
-    return read_variable(dates[variable.values]).values
+            f"time holds {variable.describe()}, which may not sort as time runs; convert it to dates, numbers or an "
+            "ordered categorical"
+        )
+    return read_variable(np.array([*map(str, variable.levels), "NaT"], "datetime64[us]")).values[variable.values]
 
 
 def _in_units_of(times: Array, span: Any, name: str) -> Any:

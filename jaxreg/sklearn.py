@@ -89,6 +89,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
                 raise ValueError("sample_weight is zero in every row; some weight must be non-zero")
         per_row = {"weights": sample_weight, "offset": None if offset is None else np.asarray(offset)}
         if splits is None:
+            self.__dict__.pop("cv_", None)
             self.fit_ = fit(self._model(), X, y, **per_row)
         else:
             self.cv_ = cross_validate(self._model(), X, y, **per_row, folds=splits, grid=self.grid, loss=self.loss)
@@ -109,9 +110,9 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
 class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
     """Fit `model`, by default a lasso with a small penalty. `cv`, any form of `folds`, first chooses its setting.
 
-    `grid` and `loss` are those of `cross_validate`, and `rule` is "min" or "1se". After `fit`, `fit_` is the
-    jaxreg fit, `model_` its model and `cv_` the sweep. `fit` passes `groups` to a splitter. For the Cox family, y is a
-    `jr.Survival`, or a structured array or frame of an event flag and a time.
+    `grid` and `loss` are those of `cross_validate`, and `rule` is "min" or "1se"; all three need `cv`. After `fit`,
+    `fit_` is the jaxreg fit, `model_` its model and `cv_` the sweep. `fit` passes `groups` to a splitter. For the Cox
+    family, y is a `jr.Survival`, or a structured array or frame of an event flag and a time.
 
     >>> from jaxreg.sklearn import Regressor
     >>> Regressor(jr.Lasso(), cv=5).fit(X, y).score(X, y) > 0.9

@@ -170,6 +170,7 @@ REFUSED_FORMULAS = {
     "y ~ x | x": "one set of predictors",
     "y ~ log(x)": r"term log\(x\) is missing or infinite: first at row 1",
     "y ~ I(gap > 0)": "'gap' has a missing or infinite value: first at row 2",
+    "y ~ I(y & x > 1)": "brackets",
     "y ~ nowhere": "nowhere",
     "y ~ x +": "cannot be read",
 }
@@ -206,6 +207,7 @@ def test_the_index_is_checked_wherever_rows_are_paired():
         lambda: jr.fit(cox, plain[:30], jr.Survival(other.a, other.event)[:30]),
         lambda: jr.fit(jr.OLS(), jr.design("a", other).X, frame.b),
         lambda: jr.fit(jr.OLS(), plain, jr.design("b ~ a", other).y),
+        lambda: jr.fit(jr.Ridge(0.1, family="binomial"), plain, jr.design("C( event ) ~ a", other).y),
         lambda: jr.fit(jr.OLS(), X, frame.b, weights=other.b**2),
         lambda: jr.design("I(a * z)", frame, context={"z": other.b}),
         *(lambda make=make: jr.cv_loss(jr.OLS(), plain, y, folds=make(other.b, 3)) for make in makers),
@@ -248,6 +250,26 @@ def test_splits_may_be_any_iterable():
 
 def test_time_runs_in_its_declared_order_and_not_that_of_its_text():
     months = ["Jan", "Feb", "Mar"]
-    assert jr.folds.walk_forward(pd.Categorical(months, months), 2).test.argmax(1).tolist() == [1, 2]
-    with pytest.raises(TypeError, match="convert it to dates"):
-        jr.folds.walk_forward(["9/1/2020", "10/1/2020", "11/1/2020"], 2)
+    assert jr.folds.walk_forward(pd.Categorical(months, months, True), 2).test.argmax(1).tolist() == [1, 2]
+    for text in (["9/1/2020", "10/1/2020", "11/1/2020"], ["20161231", "20170101", "20170102"], pd.Categorical(months)):
+        with pytest.raises(TypeError, match="convert it to dates"):
+            jr.folds.walk_forward(text, 2)
+    for time in (["2020-01-01", "2020-01-11", "2020-01-21"], pd.Categorical([1, 11, 21])):
+        assert jr.folds.walk_forward(time, 1, gap=10).train.tolist() == [[True, False, False]]
+
+
+def test_a_list_of_labels_with_a_gap_is_refused():
+    with pytest.raises(ValueError, match="missing label: first at position 1"):
+        jr.folds.grouped(["a", np.nan, "b"], 2)
+
+
+@EACH_KIND
+def test_the_fields_of_a_date_are_in_its_own_time_zone(convert):
+    frame = pd.DataFrame({"at": pd.to_datetime(["2021-03-01 02:00"]).tz_localize("Asia/Tokyo")})
+    assert values("I(at.dt.hour)", convert(frame)) == [[2]]
+
+
+def test_a_term_that_summarises_its_rows_is_not_applied_to_new_ones():
+    assert jr.design("center(x)", {"x": [1, 3]}).transform({"x": [5]}).tolist() == [[3]]
+    with pytest.raises(ValueError, match="summarise the new rows"):
+        jr.design("I(x - x.mean())", {"x": [1, 3]}).transform({"x": [5]})

@@ -102,5 +102,6 @@ def one_column(value: Any) -> Any:
     """The column of a frame or matrix that has just one. Anything else stays as it is."""
     if frames.is_frame(value):
         return frames.column_at(value, 0) if len(frames.column_names(value)) == 1 else value
-    value = np.asarray(value) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):  # beside text, NumPy would make text of numbers and of NaN
+        value = np.asarray(value, object if np.asarray(value).dtype.kind == "U" else None)
     return value[:, 0] if getattr(value, "shape", ())[1:] == (1,) else value

@@ -33,6 +33,8 @@ class Variable(NamedTuple):
     values: Array
     levels: tuple[Any, ...] = ()  # those that occur: in their declared order, or else sorted
     declared: bool = False  # it is a categorical, and not plain text
+    ordered: bool = False  # its levels are declared to be a scale
+    time_zone: Any = None  # of dates that had one; their values are in UTC
 
     @property
     def is_time(self) -> bool:
@@ -64,9 +66,19 @@ class Variable(NamedTuple):
 
 def read_variable(column: Any) -> Variable:
     """From a pandas, polars or Arrow column, or from anything that NumPy reads as one."""
-    if _is_categorical(column):
-        return _factor(np.asarray(column, object).tolist(), _declared_levels(column))._replace(declared=True)
-    values = np.asarray(column)
+    if isinstance(column, np.ndarray | list):
+        return _of_array(np.asarray(column))
+    data_type = column.type if hasattr(column, "to_pylist") else getattr(column, "dtype", None)
+    data_type = getattr(data_type, "pyarrow_dtype", data_type)
+    if str(data_type).lower().startswith(("categ", "enum", "dictionary")):
+        ordered = bool(getattr(data_type, "ordered", str(data_type).startswith("Enum")))
+        factor = _factor(np.asarray(column, object).tolist(), _declared_levels(column))
+        return factor._replace(declared=True, ordered=ordered)
+    time_zone = getattr(data_type, "tz", getattr(data_type, "time_zone", None))
+    return _of_array(np.asarray(column))._replace(time_zone=time_zone)
+
+
+def _of_array(values: Array) -> Variable:
     if values.dtype.kind in "biuf":
         return Variable("number", values)
     if values.dtype.kind == "M":
@@ -74,11 +86,6 @@ def read_variable(column: Any) -> Variable:
     if values.dtype.kind == "m":
         return Variable("duration", values.astype(TIME_TYPE))
     return _of_objects(values.tolist())
-
-
-def _is_categorical(column: Any) -> bool:
-    data_type = column.type if hasattr(column, "to_pylist") else getattr(column, "dtype", None)
-    return not isinstance(data_type, np.dtype) and str(data_type).lower().startswith(("categ", "enum", "dictionary"))
 
 
 def _declared_levels(column: Any) -> list[Any] | None:
@@ -109,7 +116,7 @@ def _of_objects(items: list[Any]) -> Variable:
     if kinds == {"duration"}:
         return Variable("duration", np.array(items, TIME_TYPE))
     if kinds == {"date"}:
-        return read_variable(np.array([_in_utc(item) for item in items], "datetime64[us]"))
+        return _of_array(np.array([_in_utc(item) for item in items], "datetime64[us]"))
     mixed = len(kinds) > 1
     return _factor([str(item) if mixed and item is not None else item for item in items], None)
 

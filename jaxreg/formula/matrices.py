@@ -109,12 +109,16 @@ def _check_supported(terms: Any) -> None:
 
 def _response(left: str, frame: Any, context: Mapping[str, Any]) -> Any:
     columns, uses = frames.column_names(frame), syntax.uses_in(left)
-    if len(uses) == 1 and left in (uses[0].alias, f"C({uses[0].alias})"):
+    if len(uses) == 1 and left.replace(" ", "") in (uses[0].alias, f"C({uses[0].alias})"):
         variable = _read(frame, uses[0].position, columns[uses[0].position])
         variable = variable.as_factor() if uses[0].role == "factor" else variable
         if variable.declared:
-            return _terms().as_categorical(variable)
+            labels = _terms().as_categorical(variable)
+            labels.row_index = frames.row_index(frame)
+            return labels
         y = np.array(variable.levels, object)[variable.values] if variable.kind == "factor" else variable.numbers()
+    elif left.startswith("C("):
+        raise ValueError("formula gives options to C() in its response; make that column a categorical instead")
     else:
         with _errors_naming(columns):
             terms = _terms().parse(f"0 + {left}", [])
@@ -143,6 +147,10 @@ class _Side:
         """Also its matrix for this frame."""
         columns, variables = frames.column_names(frame), {}
         expressions = dict.fromkeys(factor.expr for term in terms for factor in term.factors)
+        for expression in expressions:
+            if syntax.compares_logical_operand(expression):
+                term = syntax.with_names(expression, columns)
+                raise ValueError(f"the term {term} compares the result of &, | or ~; put each comparison in brackets")
         for use in syntax.uses_in(" ".join(expressions)):
             variable = _read(frame, use.position, columns[use.position])
             if use.alias in expressions:
@@ -157,6 +165,12 @@ class _Side:
         return _without_intercept(self.spec)
 
     def matrix(self, frame: Any) -> Array:
+        for factor in self.spec.factors:
+            if syntax.summarises_rows(factor.expr):
+                raise ValueError(
+                    f"the term {syntax.with_names(factor.expr, self.columns)} would summarise the new rows, and not "
+                    "those of the design; use center(), scale() or cut(), or write the number into the formula"
+                )
         names = tuple(own.name for own in self.schema.values())
         positions = frames.positions_of(names, frames.column_names(frame), "frame")
         variables = {

@@ -20,6 +20,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_SUMMARY = re.compile(r"\b(nan)?(mean|average|median|std|var|min|max|sum|quantile|percentile|rank|qcut)\(")
 _NUMBER_OR_DOT = re.compile(r"[\d.]+")
 _CALL_OR_KEYWORD = re.compile(r"\s*(\(|=(?!=))")
 _OPENS_FACTOR, _ENDS_ARGUMENT = re.compile(r"\bC\(\s*$"), re.compile(r"\s*[,)]")
@@ -80,6 +81,19 @@ def sides(formula: str) -> tuple[str, str]:
         if character == "~" and not depth:
             return _as_arithmetic(formula[:place].strip()), formula[place + 1 :]
     return "", formula
+
+
+def compares_logical_operand(expression: str) -> bool:
+    """Python reads `a & x > 1` as `(a & x) > 1`, where R reads `a & (x > 1)`."""
+    if not re.search("[&|~]", expression):
+        return False
+    comparisons = [node for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Compare)]
+    operators = [getattr(operand, "op", None) for node in comparisons for operand in (node.left, *node.comparators)]
+    return any(isinstance(operator, ast.BitAnd | ast.BitOr | ast.Invert) for operator in operators)
+
+
+def summarises_rows(expression: str) -> bool:
+    return bool(_SUMMARY.search(expression))
 
 
 def _as_arithmetic(response: str) -> str:

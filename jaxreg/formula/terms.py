@@ -61,9 +61,11 @@ def as_frame(columns: Any) -> Any:
 def _values(use: Use, variable: Variable) -> Any:
     if variable.kind == "factor":
         return as_categorical(variable)
-    if use.role == "time" and variable.is_time:
-        return EPOCH + variable.values if variable.kind == "date" else variable.values
-    return variable.numbers()
+    if use.role != "time" or not variable.is_time:
+        return variable.numbers()
+    if variable.kind == "duration":
+        return variable.values
+    return pandas.to_datetime(EPOCH + variable.values, utc=True).tz_convert(variable.time_zone)
 
 
 def parse(text: str, dot: list[Use]) -> Any:
