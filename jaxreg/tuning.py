@@ -73,20 +73,22 @@ def tune(
     follows = _blocks(model, names, blocks, p)
     counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
     sizes = {name: counts.get(name, np.size(getattr(model, name))) for name in names if model.ranges()[name].per}
-    many = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY)
+    regularised = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY)
 
     second_start: Settings = {}
     unset = all(getattr(model, name) is None for name in (first, *model.rivals))
     if first in names or (unset and not model.optional):
         cv = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common)
-        model, second_start = _starts(model, cv, bool(many))
-        names = tuple(dict.fromkeys((first, *names))) if many else names
+        model, second_start = _starts(model, cv, bool(regularised))
+        names = tuple(dict.fromkeys((first, *names))) if regularised else names
     if missing := [name for name in names if getattr(model, name) is None]:
         raise ValueError(f"give {missing[0]} a value to start tuning from")
 
     call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
     shapes = tuple((name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names)
-    search = tuner.Search(follows, jax.tree.map(call.boundary.cast, second_start), shapes, many, optimizer, max_updates)
+    search = tuner.Search(
+        follows, jax.tree.map(call.boundary.cast, second_start), shapes, regularised, optimizer, max_updates
+    )
     settings, value, status, history, count = execute(call, tuner.tune, search)
     require(call, status, "a fold's fit")
     tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
@@ -124,12 +126,12 @@ def _blocks(model: Model, names: tuple[str, ...], blocks: Any, p: int) -> dict[s
     return dict.fromkeys(names) | dict.fromkeys(tied, labels.astype(np.int32))
 
 
-def _starts(model: Model, cv: CrossValidation, many: bool) -> tuple[Model, Settings]:
+def _starts(model: Model, cv: CrossValidation, regularised: bool) -> tuple[Model, Settings]:
     """The model to start from, and any second value of its first setting to try."""
     first = str(model.first)
     best, own = cv.best.settings[first], getattr(model, first)
     from_grid = model.freed(first).filled({first: best})
-    if many:
+    if regularised:
         # Many factors are eased from a sparser model, where the columns that only fit noise are out and stay out.
         return from_grid, {first: namespace(best).maximum(cv.best_1se.settings[first], _SPARSER * best)}
     if own is not None and (is_traced(own) or np.all(own > 0)):

@@ -28,20 +28,25 @@ class Trial(NamedTuple):
     """One run of the optimiser."""
 
     splits: Splits
+    row_weights: Array
     fold_weights: Array  # in the loss that it lowers
     prior_sd: Array
     max_updates: Array
 
     @classmethod
     def on_all_folds(cls, opened: OpenJob, max_updates: int) -> Self:
-        weights = opened.job.splits.fold_weights(opened.design.weights)
-        return cls(opened.job.splits, weights, jnp.asarray(_PRIOR_SDS[0], weights.dtype), max_updates)
+        splits, weights = opened.job.splits, opened.design.weights
+        return cls(
+            splits, weights, splits.fold_weights(weights), jnp.asarray(_PRIOR_SDS[0], weights.dtype), max_updates
+        )
 
     def without(self, outer: Array) -> Self:
-        """No fold trains on the test rows of the `outer` folds, and those folds do not count."""
+        """The test rows of the `outer` folds are used for nothing else, and those folds do not count."""
         set_aside = ((self.splits.test != 0) & outer[:, None]).any(0)
-        splits = self.splits._with(train=self.splits.train * ~set_aside)
-        return self._replace(splits=splits, fold_weights=self.fold_weights * ~outer)
+        train, test = self.splits.train * ~set_aside, self.splits.test * (outer[:, None] | ~set_aside)
+        splits = self.splits._with(train=train, test=test)
+        counted = ~outer & (train != 0).any(-1)
+        return self._replace(splits=splits, fold_weights=splits.fold_weights(self.row_weights) * counted)
 
 
 def with_chosen_prior(descend: Callable[[Trial], tuple[Array, Array, Any]], plain: Trial) -> Any:
@@ -64,7 +69,7 @@ def with_chosen_prior(descend: Callable[[Trial], tuple[Array, Array, Any]], plai
             max_updates=jnp.where(is_last, plain.max_updates, min(plain.max_updates, _UPDATES_IN_TRIAL)),
         )
         before, after, result = descend(trial)
-        return changes.at[:, level].add(jnp.where(outer, after - before, 0)), result
+        return changes.at[:, level].add(jnp.where(outer & jnp.isfinite(before), after - before, 0)), result
 
     start = jnp.zeros((folds, len(sds)), sds.dtype), zeros_for(jax.eval_shape(descend, plain)[2])
     return lax.fori_loop(0, groups * len(sds) + 1, next_trial, start)[1]

@@ -16,6 +16,8 @@ from jaxreg.engine.fold_loop import Outcome, Poser
 from jaxreg.engine.job import Job, OpenJob
 from jaxreg.engine.selection import mean_and_se
 
+_FIRST_STEP, _LONGEST_STEP = 0.5, 1.5  # in the position that moves most
+_BACKTRACKING = 3  # a step that is refused is divided by this
 _STALE_GAIN = 1e-5
 _PATIENCE, _PATIENCE_OF_OWN_OPTIMIZER = 6, 25  # evaluations without a gain, after which the search ends
 
@@ -26,7 +28,7 @@ class Search(Node):
     blocks: dict[str, Array | None]  # for each setting, which position each of its entries follows
     second_start: dict[str, Array]  # tried after the model's own values
     sizes: tuple[tuple[str, tuple[int, ...]], ...] = static()
-    many: tuple[str, ...] = static()  # the settings that get the prior, under which the second start is held
+    regularised: tuple[str, ...] = static()  # the settings that get the prior; with it, the second start is not moved
     optimizer: Any = static()
     max_updates: int = static()
 
@@ -66,7 +68,7 @@ def _objective(
         if search.optimizer is not None:
             return loss, held_out._replace(mean=loss)
         # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
-        prior = divide(sum((space.parts(position)[name] ** 2).sum() for name in search.many), trial.prior_sd**2)
+        prior = divide(sum((space.parts(position)[name] ** 2).sum() for name in search.regularised), trial.prior_sd**2)
         log_loss = jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss)))
         return log_loss + prior / opened.design.count, held_out._replace(mean=loss)
 
@@ -82,15 +84,15 @@ def _with_gradient(function: Callable[[Array], tuple[Array, Any]], position: Arr
     return value, gradient, outcome
 
 
-def _tamed(update: Array, gradient: Array, first: Array) -> Array:
+def _clipped_descent_step(update: Array, gradient: Array, first: Array) -> Array:
     """An L-BFGS step that points downhill and is not too long. The `first` has no scale of its own."""
     update = jnp.where((update * gradient).sum() > 0, -update, update)
     longest = jnp.abs(update).max()
-    return jnp.where(first, divide(0.5 * update, longest), update / jnp.maximum(longest / 1.5, 1))
+    return jnp.where(first, divide(_FIRST_STEP * update, longest), update / jnp.maximum(longest / _LONGEST_STEP, 1))
 
 
 def tune(job: Job, search: Search) -> Outcome:
-    """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
+    """The best settings, their loss, its status, the loss at each evaluation, and how regularised there were."""
     opened, dtype = job.open(), job.y.values.dtype
     space = Coordinates(job.model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
 
@@ -99,7 +101,7 @@ def tune(job: Job, search: Search) -> Outcome:
         return end.first_by_fold, end.best.by_fold, (end.best, end.first_status, end.history, end.count)
 
     plain = nested.Trial.on_all_folds(opened, search.max_updates)
-    best, status, history, count = nested.with_chosen_prior(descend, plain) if search.many else descend(plain)[2]
+    best, status, history, count = nested.with_chosen_prior(descend, plain) if search.regularised else descend(plain)[2]
     found = jnp.isfinite(best.loss)
     history = history[jnp.minimum(jnp.arange(search.max_updates), count - 1)]
     result = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (space.settings(best.position), best.loss))
@@ -112,23 +114,28 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
     job, model, dtype, by_default = opened.job, opened.job.model, space.origin.dtype, search.optimizer is None
     objective, flagged, low, high = _objective(opened, search, space, trial), opened.flagged(), space.low, space.high
     second = space.flat({name: jnp.log(value / getattr(model, name)) for name, value in search.second_start.items()})
-    has_prior = bool(search.many) & (trial.prior_sd > 0)
-    if search.many:
+    has_prior = bool(search.regularised) & (trial.prior_sd > 0)
+    if search.regularised:
         second *= trial.prior_sd
-    held = space.flat(dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.many, ~has_prior)) > 0
-    scouts = 1 + bool(search.second_start)  # evaluations before the first step
+    frozen = (
+        space.flat(dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.regularised, ~has_prior)) > 0
+    )
+    n_starts = 1 + bool(search.second_start)  # evaluations before the first step
     lbfgs = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
     optimizer = optax.with_extra_args_support(lbfgs if by_default else search.optimizer)
 
     def advance(s: _State) -> _State:
         value, gradient, (loss, by_fold, status, coef) = _with_gradient(lambda at: objective(at, s.starts), s.candidate)
-        blocked = held | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
+        blocked = frozen | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
         point = _Point(s.candidate, loss, by_fold, value, jnp.where(blocked, 0, gradient))
-        usable, scouting = jnp.isfinite(loss + point.gradient.sum()), s.count < scouts
-        # Only the default backtracks. With many factors it takes the second start, even though its loss is higher.
-        may_climb = jnp.where(scouting, has_prior, not by_default)
-        accepted = usable & (may_climb | ~(value > s.current.objective))
-        gain = s.current.objective - value if by_default else divide(s.best.loss - loss, jnp.abs(loss))
+        usable, at_start = jnp.isfinite(loss + point.gradient.sum()), s.count < n_starts
+        # Only the default backtracks. Under the prior it takes the second start, even though its loss is higher.
+        may_climb = jnp.where(at_start, has_prior, not by_default)
+        # Logarithms cannot be compared across 0, which a loss of the user's may pass.
+        same_sign = jnp.sign(loss) == jnp.sign(s.current.loss)
+        fall = jnp.where(same_sign, s.current.objective - value, jnp.sign(s.current.loss - loss))
+        accepted = usable & (may_climb | ~(fall < 0))
+        gain = fall if by_default else divide(s.best.loss - loss, jnp.abs(loss))
         current = select(accepted, point, s.current)
         update, state = optimizer.update(
             current.gradient,
@@ -138,17 +145,17 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
             grad=current.gradient,
             value_fn=lambda position: objective(position, s.starts)[0],
         )
-        update = _tamed(update, current.gradient, scouting) if by_default else update
-        steps_on = (s.count >= scouts - 1) & (accepted | (s.count == scouts - 1))
-        candidate = current.position + jnp.where(steps_on, update, (s.candidate - current.position) / 3)
+        update = _clipped_descent_step(update, current.gradient, at_start) if by_default else update
+        steps_on = (s.count >= n_starts - 1) & (accepted | (s.count == n_starts - 1))
+        candidate = current.position + jnp.where(steps_on, update, (s.candidate - current.position) / _BACKTRACKING)
         return _State(
-            candidate=jnp.clip(jnp.where(s.count < scouts - 1, second, candidate), low, high),
+            candidate=jnp.clip(jnp.where(s.count < n_starts - 1, second, candidate), low, high),
             current=current,
             best=select(loss < s.best.loss, point, s.best),
             optimizer=select(steps_on, state, s.optimizer),
             starts=select(usable, coef, s.starts),
             history=s.history.at[s.count].set(loss),
-            stale=jnp.where((usable & (gain > _STALE_GAIN)) | scouting, 0, s.stale + 1),
+            stale=jnp.where((usable & (gain > _STALE_GAIN)) | at_start, 0, s.stale + 1),
             count=s.count + 1,
             first_status=jnp.where(s.count == 0, status.max(), s.first_status),
             first_by_fold=jnp.where(s.count == 0, by_fold, s.first_by_fold),
@@ -156,7 +163,7 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
 
     def unfinished(s: _State) -> Array:
         moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
-        going = (s.count < scouts) | (moving & (s.stale < (_PATIENCE if by_default else _PATIENCE_OF_OWN_OPTIMIZER)))
+        going = (s.count < n_starts) | (moving & (s.stale < (_PATIENCE if by_default else _PATIENCE_OF_OWN_OPTIMIZER)))
         return (s.count == 0) | (~flagged & going & (s.count < trial.max_updates))
 
     unknown, by_fold = jnp.array(jnp.inf, dtype), jnp.full_like(trial.fold_weights, jnp.inf)
