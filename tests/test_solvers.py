@@ -128,7 +128,7 @@ def test_the_last_stage_of_every_working_set_takes_any_problem():
         solver = choose_solver(work).solver
         if isinstance(solver, WorkingSet):
             *_, last = solver.stages
-            assert last.capacity == p and not (last.reserve or last.single), work
+            assert last.capacity == p and not (last.reserve or last.float32_steps), work
             assert all(0 < size <= p for stage in solver.stages for size in (stage.capacity, *stage.widths)), work
 
 

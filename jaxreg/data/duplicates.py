@@ -45,9 +45,9 @@ class Duplicates(Node):
         original = jnp.zeros_like(order).at[in_every_lane(order.shape, order)].set(first)
         return cls(original, jnp.where(original == np.arange(p), 1, sign * take_columns(sign, original)))
 
-    def interchangeable(self, price: Array, gradient: Array, noise: Array) -> Self:
-        """Only the copies that have their original's `price`, and its `gradient`, a sum of terms of size `noise`."""
-        equal = _agree(price, take_columns(price, self.original), price)
+    def interchangeable(self, factor: Array, gradient: Array, noise: Array) -> Self:
+        """Only the copies that have their original's `factor`, and its `gradient`, a sum of terms of size `noise`."""
+        equal = _agree(factor, take_columns(factor, self.original), factor)
         equal &= _agree(gradient, self.sign * take_columns(gradient, self.original), noise)
         return type(self)(jnp.where(equal, self.original, self._positions), jnp.where(equal, self.sign, 1))
 

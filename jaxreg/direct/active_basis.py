@@ -11,7 +11,7 @@ from jaxreg.data.columns import Gram
 
 
 class ActiveBasis(Node):
-    """Tracks the solution of `G[active, active] x = right[active]`, for one training set's Gram matrix G.
+    """Tracks the solution of `G[active, active] x = rhs[active]`, for one training set's Gram matrix G.
 
     Row i of `table` describes basis vector i: its coefficient on each active column, and its inner product
     with each other column. Likewise `solution` holds x on active columns, and `G x` on the others.
@@ -19,7 +19,7 @@ class ActiveBasis(Node):
 
     table: Array  # (capacity, p)
     active: Array
-    right: Array
+    rhs: Array
     solution: Array
     squares: Array  # the column sums of `table` squared
     size: Array
@@ -37,8 +37,8 @@ class ActiveBasis(Node):
         """The columns that are not, to within rounding, combinations of the active ones."""
         return alive & ~self.active & (1 - self.squares > (1e-11 if self.table.dtype == np.float64 else 1e-5))
 
-    def add(self, gram: Gram, j: Array, right: Array, wanted: Array) -> Self:
-        """With column j, whose right-hand side is `right`; or unchanged if not `wanted`."""
+    def add(self, gram: Gram, j: Array, rhs: Array, wanted: Array) -> Self:
+        """With column j, whose right-hand side is `rhs`; or unchanged if not `wanted`."""
         is_j, overlap = jnp.arange(len(self.active)) == j, self.table[:, j]
         scale = wanted * divide(1, safe_sqrt(1 - (overlap**2).sum()))
         row = scale * jnp.where(
@@ -50,10 +50,10 @@ class ActiveBasis(Node):
         table = table.at[:, jnp.where(wanted, j, len(row))].set(
             scale * (jnp.arange(len(table)) == self.size), mode="drop"
         )
-        solution = jnp.where(joins, 0, self.solution) + row * scale * (right - self.solution[j])
+        solution = jnp.where(joins, 0, self.solution) + row * scale * (rhs - self.solution[j])
         squares = jnp.where(joins, 0, self.squares) + row**2
         return type(self)(
-            table, self.active | joins, jnp.where(joins, right, self.right), solution, squares, self.size + wanted
+            table, self.active | joins, jnp.where(joins, rhs, self.rhs), solution, squares, self.size + wanted
         )
 
     def drop(self, gram: Gram, j: Array, wanted: Array) -> Self:
@@ -63,8 +63,8 @@ class ActiveBasis(Node):
         table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, self.table)
         table = table.at[last].multiply(~wanted)
         active = self.active & ~((jnp.arange(len(self.active)) == j) & wanted)
-        along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.right]) * active, table)
+        along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.rhs]) * active, table)
         table = table.at[:, j].set(jnp.where(wanted, along[0], table[:, j]))
         return type(self)(
-            table, active, self.right, contract("r,rp->p", along[1], table), (table**2).sum(0), self.size - wanted
+            table, active, self.rhs, contract("r,rp->p", along[1], table), (table**2).sum(0), self.size - wanted
         )

@@ -10,7 +10,7 @@ from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.columns import Gram
 from jaxreg.direct.active_basis import ActiveBasis
-from jaxreg.solvers.homotopy import Leaving, Position, Prices, next_knot
+from jaxreg.solvers.homotopy import Leaving, Position, Thresholds, next_knot
 
 _LEAVING: dict[str, Leaving] = {"lasso": "at_zero", "lar": "never", "stagewise": "on_reversal"}
 _PIVOTS_PER_KNOT = 4  # tied columns take several
@@ -32,40 +32,40 @@ class _Walk(NamedTuple):
 
 
 class LarsPath(Node):
-    """Column j joins when its correlation with the residual reaches `lam * price[j]`."""
+    """Column j joins when its correlation with the residual reaches `lam * factor[j]`."""
 
     gram: Gram
     products: Array
-    price: Array
+    factor: Array
     rank: Array
     kind: str = static()
 
     @property
     def _top(self) -> Array:
-        return divide(jnp.abs(self.products), self.price).max()
+        return divide(jnp.abs(self.products), self.factor).max()
 
     def start(self, most_active: int) -> tuple[ActiveBasis, Position]:
         zero = jnp.zeros_like(self.products)
         return ActiveBasis.empty(most_active, zero), Position(zero, -self.products, zero, self._top)
 
     def _may_enter(self, basis: ActiveBasis) -> Array:
-        return basis.can_join(self.price > 0) & (basis.size < self.rank)
+        return basis.can_join(self.factor > 0) & (basis.size < self.rank)
 
     def _refit(self, basis: ActiveBasis, at: Position) -> tuple[ActiveBasis, Position]:
         """One step of stepwise regression."""
-        j = jnp.where(basis.can_join(self.price > 0), divide(jnp.abs(at.gradient), self.price), -1).argmax()
+        j = jnp.where(basis.can_join(self.factor > 0), divide(jnp.abs(at.gradient), self.factor), -1).argmax()
         basis = basis.add(self.gram, j, self.products[j], at.tau > 0)
         gradient = jnp.where(self._may_enter(basis), basis.solution - self.products, 0)
-        return basis, Position(basis.coef, gradient, at.sign, divide(jnp.abs(gradient), self.price).max())
+        return basis, Position(basis.coef, gradient, at.sign, divide(jnp.abs(gradient), self.factor).max())
 
     def _slide(
         self, basis: ActiveBasis, at: Position, tie: Array, differentiable: bool
     ) -> tuple[ActiveBasis, Position]:
-        prices, zero = Prices(0, self.price), jnp.zeros_like(at.tau)
+        thresholds, zero = Thresholds(0, self.factor), jnp.zeros_like(at.tau)
         options = {"parallel": 64 * epsilon(zero), "tie": tie, "leaving": _LEAVING[self.kind]}
-        at, knot = next_knot(at, basis, prices, self._may_enter(basis), zero, **options)
+        at, knot = next_knot(at, basis, thresholds, self._may_enter(basis), zero, **options)
         j, leaves = knot.column, basis.active[knot.column] & ~knot.stopped
-        basis = basis.add(self.gram, j, knot.right, ~leaves & ~knot.stopped)
+        basis = basis.add(self.gram, j, knot.rhs, ~leaves & ~knot.stopped)
         if differentiable:
             return basis.drop(self.gram, j, leaves), at
         if self.kind != "lar":  # a loop of one turn or none, since a branch would copy the table

@@ -70,14 +70,14 @@ class Lars(LeastSquaresModel):
 
 class LarsProblem(LeastSquaresProblem):
     @property
-    def _price(self) -> Array:
+    def _factor(self) -> Array:
         return divide(self.columns.inverse_scale > 0, Scaling.of(self.columns, self.model.standardize).scale[:, 0])
 
     def _for_each_set(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        def of_set(gram: Gram, products: Array, price: Array, rank: Array, *arguments: Any) -> Any:
-            return function(LarsPath(gram, products, price, rank, self.model.kind), *arguments)
+        def of_set(gram: Gram, products: Array, factor: Array, rank: Array, *arguments: Any) -> Any:
+            return function(LarsPath(gram, products, factor, rank, self.model.kind), *arguments)
 
-        return self.columns.grams().each(of_set, self.products, self._price, self.columns.ranks(), *arguments)
+        return self.columns.grams().each(of_set, self.products, self._factor, self.columns.ranks(), *arguments)
 
     def _first_knots(self, differentiable: bool) -> Knots:
         (n, p), brief = self.design.X.shape, self.brief
@@ -138,5 +138,5 @@ class LarsProblem(LeastSquaresProblem):
             unit = self.on_chosen(unit, mask)
         elif kind != "stagewise":
             signs = jnp.sign(lax.stop_gradient(-self.datafit.at(unit).gradient if kind == "lar" else unit))
-            unit = self.on_chosen(unit, mask, lam[:, None], signs * self._price[:, None])
+            unit = self.on_chosen(unit, mask, lam[:, None], signs * self._factor[:, None])
         return self.coefficients(unit, mask.sum(-1), status_where(~reached, Status.OUT_OF_STEPS))

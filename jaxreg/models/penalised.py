@@ -16,7 +16,7 @@ from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
 from jaxreg.models.problem import Brief, Cost, Problem, Sizes
 from jaxreg.penalties import L1
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.choose import Schedule, Workload, choose_solver, held_entries
+from jaxreg.solvers.choose import Schedule, Workload, choose_solver, workspace_entries
 from jaxreg.solvers.datafit import LowPrecisionGram
 from jaxreg.solvers.path import null_model
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
@@ -85,7 +85,7 @@ class PenalisedModel(Model):
     def cost(self, sizes: Sizes) -> Cost:
         n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
         work, schedule = self.workload(sizes), self.schedule(sizes)
-        matrices, block = held_entries(work, schedule.solver), schedule.block
+        matrices, block = workspace_entries(work, schedule.solver), schedule.block
         if work.form == "gram":
             return Cost(2.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, per_task=matrices, block=block)
         copies = min(sizes.x_bytes, 1 << 28) / sizes.itemsize * (8 if isinstance(self.family, Cox) else 2)
@@ -113,8 +113,10 @@ class PenalisedModel(Model):
         null = null_model(frozen.precise_solver(), datafit, penalty, brief.accuracy.max_steps, free)
         if prepared.duplicates is None:
             return problem._with(null=null)
-        price = (1 if penalty.factor is None else penalty.factor) / datafit.scale  # type: ignore[attr-defined]
-        duplicates = prepared.duplicates.interchangeable(price, null.point.gradient / datafit.scale, datafit.noise)
+        unit_factor = (1 if penalty.factor is None else penalty.factor) / datafit.scale  # type: ignore[attr-defined]
+        duplicates = prepared.duplicates.interchangeable(
+            unit_factor, null.point.gradient / datafit.scale, datafit.noise
+        )
         return problem._with(null=null, duplicates=duplicates)
 
 

@@ -22,10 +22,10 @@ from jaxreg.solvers.base import Solver
 from jaxreg.solvers.choose import choose_solver
 from jaxreg.solvers.datafit import DataFit, LowPrecisionGram, Point
 from jaxreg.solvers.implicit import implicit_diff
-from jaxreg.solvers.path import SolverResult, WarmStart, in_lanes, meet_bound, solve_to_accuracy
+from jaxreg.solvers.path import SolverResult, WarmStart, broadcast_lanes, meet_bound, solve_to_accuracy
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
 
-_PRICE_OF_COPY = 100.0  # times its original's, which keeps it out
+_FACTOR_OF_COPY = 100.0  # times its original's, which keeps it out
 
 
 class Prepared(Node):
@@ -86,7 +86,7 @@ class PenalisedProblem(LinearProblem):
         if self.duplicates is None:
             return penalty
         factor = (1 if penalty.factor is None else penalty.factor) * jnp.ones_like(self.datafit.scale)
-        return penalty._with(factor=jnp.where(self.duplicates.is_copy, _PRICE_OF_COPY * factor, factor))
+        return penalty._with(factor=jnp.where(self.duplicates.is_copy, _FACTOR_OF_COPY * factor, factor))
 
     def with_copies(self, point: Point) -> Point:
         """Duplicates then share equally, so that no prediction depends on the order of the columns."""
@@ -140,7 +140,7 @@ class PenalisedProblem(LinearProblem):
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         frozen, still = lax.stop_gradient((self, settings))
-        begin = in_lanes(frozen.null.point, lanes(settings))
+        begin = broadcast_lanes(frozen.null.point, lanes(settings))
         if start is not None:
             coef = divide(lax.stop_gradient(jnp.where(jnp.isfinite(start), start, 0)), frozen.to_caller_units)
             coef = coef if self.duplicates is None else self.duplicates.gathered(coef)

@@ -17,7 +17,7 @@ from jaxreg.penalties.elastic_net import L1
 from jaxreg.solvers.base import State, attainable
 from jaxreg.solvers.datafit import GramDataFit
 from jaxreg.solvers.hessian import Hessian
-from jaxreg.solvers.homotopy import Position, Prices, next_knot
+from jaxreg.solvers.homotopy import Position, Thresholds, next_knot
 from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
 from jaxreg.solvers.tableau import Tableau, sweep
 
@@ -32,16 +32,16 @@ class _Vertex(Node):
     """Where the pivoting stands in each training set. Coefficients are times `norm`, for a diagonal of 1."""
 
     tableau: Tableau
-    n_held: Array  # updates, the same in every set
+    n_pending: Array  # updates, the same in every set
     coef: Array  # the rest are (K, m)
     sign: Array
     norm: Array
 
 
-class _Leg(NamedTuple):
-    """One straight line in the prices, which answers lanes `first` to `last` as `tau` passes their `stops`."""
+class _Segment(NamedTuple):
+    """One straight line in the thresholds, which answers lanes `first` to `last` as `tau` passes their `stops`."""
 
-    prices: Prices
+    thresholds: Thresholds
     stops: Array  # (K, B)
     first: Array
     last: Array
@@ -60,8 +60,8 @@ class _Walk(NamedTuple):
 class _Log(NamedTuple):
     """What one training set did in each step since its matrix was last updated."""
 
-    lane: Array  # (held,), that the step led towards
-    coef: Array  # (held, m)
+    lane: Array  # (room,), that the step led towards
+    coef: Array  # (room, m)
 
 
 class _Answers(NamedTuple):
@@ -87,8 +87,8 @@ class ActiveSet(ProxNewton):
     (3, True)
     """
 
-    holds_hessian: bool = True
-    held_updates: int = 16  # pivots between two updates of the whole matrix
+    stores_hessian: bool = True
+    pending_updates: int = 16  # pivots between two updates of the whole matrix
 
     def check(self, penalty: type[Penalty]) -> None:
         if not issubclass(penalty, L1):
@@ -107,7 +107,7 @@ class ActiveSet(ProxNewton):
         # The ridge lets the sweep pass active columns that depend on each other.
         ridge = active.astype(dtype) * self._pivot_floor(matrix)
         matrix = matrix * inverse[:, None] * inverse[..., None] + ridge[:, None] * jnp.eye(len(ridge[0]), dtype=dtype)
-        tableau = jax.vmap(partial(Tableau.of, held=self.held_updates))(sweep(matrix, active), active)
+        tableau = jax.vmap(partial(Tableau.of, room=self.pending_updates))(sweep(matrix, active), active)
         return _Vertex(tableau, np.int32(0), coef[:, 0] * norm, jnp.sign(coef[:, 0]), norm)
 
     def start_at_forecast(self, hessian: Hessian, penalty: Penalty, forecast: Iterate, last: Array) -> Iterate:
@@ -126,113 +126,119 @@ class ActiveSet(ProxNewton):
             rows = hessian.unit_rows(own).astype(tableau.matrix.dtype)
             return jax.vmap(Tableau.with_new_rows)(tableau, rows, own, batch * size + jnp.arange(size) < count)
 
-        batches, vertex = batch_max(-(-count // size)), factors.own
-        tableau, n_held = _updated_if(batches > 0, vertex.tableau, vertex.n_held)
+        batches, vertex = batch_max(-(-count // size)), factors.factorisation
+        tableau, n_pending = _updated_if(batches > 0, vertex.tableau, vertex.n_pending)
         tableau = lax.fori_loop(0, batches, replace_batch, tableau)
-        return factors._with(own=vertex._with(tableau=tableau, n_held=n_held, norm=hessian.scale[:, 0]))
+        return factors._with(factorisation=vertex._with(tableau=tableau, n_pending=n_pending, norm=hessian.scale[:, 0]))
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
-        start, hessian, vertex = subproblem.start, subproblem.hessian, state.factors.own
+        """Raise the L1 thresholds until the last vertex is optimal, and pivot while they fall to a lane's own.
+
+        Each such fall is a segment. The next lane starts from the vertex where this one ends.
+        """
+        start, hessian, vertex = subproblem.start, subproblem.hessian, state.factors.factorisation
         (_, lanes, m), norm = start.coef.shape, vertex.norm[:, None]
         penalty: L1 = subproblem.penalty  # type: ignore[assignment]
         lower, upper = penalty.limits
         limits = (lower * norm)[:, 0], (upper * norm)[:, 0]
         l1 = jnp.broadcast_to(penalty.weights()[0] / norm, start.coef.shape)
         lam = jnp.broadcast_to(penalty.lam, state.kkt.shape)[..., 0]
-        pending = ~state.done[..., 0].all(0)
+        unsolved = ~state.done[..., 0].all(0)
         # For least squares all lanes lie on one path, so a single walk passes through all but the first.
         on_one_path = (state.n_rounds == 0) & subproblem.datafit.is_quadratic
-        pending |= on_one_path
+        unsolved |= on_one_path
         slack = _SLACK * attainable(subproblem.datafit, state).min(1) * (hessian.scale / norm)[:, 0]
         allowed = jnp.minimum(subproblem.max_steps, _PIVOTS_PER_COLUMN * (m + 1))
 
-        short_of_digits = lanes > 1 and (self.precise or norm.dtype == np.float32)
+        needs_refinement = lanes > 1 and (self.precise or norm.dtype == np.float32)
 
         def gradient_at(vertex: _Vertex, lane: Array) -> Array:
             coef, gradient = (lax.dynamic_slice_in_dim(a, lane, 1, 1) for a in (start.coef, start.gradient))
             return ((gradient + hessian(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
 
-        def next_leg(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def next_segment(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             first, repeats, vertex, answers = carry
             along_path = on_one_path & (first > 0)
             last = jnp.where(along_path, lanes - 1, first)
             if isinstance(subproblem.datafit, GramDataFit):
-                # With no update held over, a set's rounding does not depend on how long the others walked.
-                tableau, _ = _updated_if(batch_max(vertex.tableau.weights != 0), vertex.tableau, vertex.n_held)
-                vertex = vertex._with(tableau=tableau, n_held=np.int32(0))
+                # With no update pending, a set's rounding does not depend on how long the others walked.
+                tableau, _ = _updated_if(batch_max(vertex.tableau.weights != 0), vertex.tableau, vertex.n_pending)
+                vertex = vertex._with(tableau=tableau, n_pending=np.int32(0))
             gradient = gradient_at(vertex, last)
             stops = jnp.where(along_path, divide(lam - lam[:, -1:], lam[:, :1] - lam[:, -1:]), 0)
-            margin = jnp.where(along_path, l1[:, 0] - l1[:, -1], _margin(vertex, gradient, l1[:, last], *limits))
-            leg = _Leg(Prices(l1[:, last], margin, *limits, slack), stops, first, last, allowed)
-            vertex, answers = self._walk(vertex, gradient, leg, answers)
+            slope = jnp.where(
+                along_path, l1[:, 0] - l1[:, -1], _threshold_slope(vertex, gradient, l1[:, last], *limits)
+            )
+            segment = _Segment(Thresholds(l1[:, last], slope, *limits, slack), stops, first, last, allowed)
+            vertex, answers = self._walk(vertex, gradient, segment, answers)
             # A walk leaves rounding in proportion to its length, which a second, very short one removes.
-            repeats = ~repeats & batch_max(state.n_rounds > 0) & short_of_digits
-            return jnp.where(repeats, first, _next_pending(pending, last + 1)), repeats, vertex, answers
+            repeats = ~repeats & batch_max(state.n_rounds > 0) & needs_refinement
+            return jnp.where(repeats, first, _next_unsolved(unsolved, last + 1)), repeats, vertex, answers
 
         answers = _Answers(start.coef * norm, jnp.zeros_like(state.n_steps))
-        carry = (_next_pending(pending, 0), np.False_, vertex, answers)
-        _, _, vertex, (scaled, steps) = lax.while_loop(lambda carry: carry[0] < lanes, next_leg, carry)
+        carry = (_next_unsolved(unsolved, 0), np.False_, vertex, answers)
+        _, _, vertex, (scaled, steps) = lax.while_loop(lambda carry: carry[0] < lanes, next_segment, carry)
         coef = jnp.where(
             scaled <= limits[0][:, None], lower, jnp.where(scaled >= limits[1][:, None], upper, scaled / norm)
         )
         # Rounding can ruin a tableau. Its answers are then dropped, and the next round makes a new one.
         ruined = ~jnp.isfinite(coef).all(-1, keepdims=True)
         wasted = jnp.where(ruined.any(), np.float32(np.inf), state.factors.wasted_rounds)
-        after = state._with(factors=state.factors._with(own=vertex, wasted_rounds=wasted))
+        after = state._with(factors=state.factors._with(factorisation=vertex, wasted_rounds=wasted))
         return start._with(coef=jnp.where(ruined, state.point.coef, coef)), after, steps
 
-    def _walk(self, vertex: _Vertex, gradient: Array, leg: _Leg, answers: _Answers) -> tuple[_Vertex, _Answers]:
+    def _walk(self, vertex: _Vertex, gradient: Array, segment: _Segment, answers: _Answers) -> tuple[_Vertex, _Answers]:
         """Take `tau` from 1 to 0, each training set at its own pace."""
-        (sets, m), held = gradient.shape, self.held_updates
+        (sets, m), room = gradient.shape, self.pending_updates
         floor, parallel = self._pivot_floor(gradient), epsilon(gradient) ** 0.5
 
-        def step(slot: Array, walk: _Walk, log: _Log, prices: Prices, stops: Array) -> tuple[_Walk, _Log]:
-            going = walk.lane <= leg.last
-            stop = jnp.clip(stops[jnp.minimum(walk.lane, leg.last)], 0, walk.at.tau)
+        def step(slot: Array, walk: _Walk, log: _Log, thresholds: Thresholds, stops: Array) -> tuple[_Walk, _Log]:
+            going = walk.lane <= segment.last
+            stop = jnp.clip(stops[jnp.minimum(walk.lane, segment.last)], 0, walk.at.tau)
             stop = jnp.where(going, stop, walk.at.tau)
-            at, knot = next_knot(walk.at, walk.tableau, prices, True, stop, parallel=parallel)
-            tableau = walk.tableau.pivot(knot.column, knot.right, ~knot.stopped, slot, floor)
-            moves_on = going & (knot.stopped | (walk.lane_steps + 1 >= leg.allowed))
+            at, knot = next_knot(walk.at, walk.tableau, thresholds, True, stop, parallel=parallel)
+            tableau = walk.tableau.pivot(knot.column, knot.rhs, ~knot.stopped, slot, floor)
+            moves_on = going & (knot.stopped | (walk.lane_steps + 1 >= segment.allowed))
             entry = _Log(jnp.where(going, walk.lane, -1), at.coef)
             log = jax.tree.map(lambda log, entry: lax.dynamic_update_index_in_dim(log, entry, slot, 0), log, entry)
             return _Walk(tableau, at, walk.lane + moves_on, jnp.where(moves_on, 0, walk.lane_steps + 1)), log
 
         def step_all(carry: tuple[Array, _Walk, _Log]) -> tuple[Array, _Walk, _Log]:
             slot, walk, log = carry
-            return slot + 1, *jax.vmap(partial(step, slot))(walk, log, leg.prices, leg.stops)
+            return slot + 1, *jax.vmap(partial(step, slot))(walk, log, segment.thresholds, segment.stops)
 
         def unfinished(walk: _Walk) -> Array:
-            return batch_max(walk.lane <= leg.last)
+            return batch_max(walk.lane <= segment.last)
 
         def steps_then_update(carry: tuple[Array, _Walk, _Answers]) -> tuple[Array, _Walk, _Answers]:
-            n_held, walk, answers = carry
-            log = _Log(jnp.full((sets, held), -1, np.int32), jnp.zeros((sets, held, m), gradient.dtype))
-            n_held, walk, log = lax.while_loop(
-                lambda c: (c[0] < held) & unfinished(c[1]), step_all, (n_held, walk, log)
+            n_pending, walk, answers = carry
+            log = _Log(jnp.full((sets, room), -1, np.int32), jnp.zeros((sets, room, m), gradient.dtype))
+            n_pending, walk, log = lax.while_loop(
+                lambda c: (c[0] < room) & unfinished(c[1]), step_all, (n_pending, walk, log)
             )
-            tableau, n_held = _updated_if(n_held == held, walk.tableau, n_held)
-            return n_held, walk._replace(tableau=tableau), answers.with_log(log)
+            tableau, n_pending = _updated_if(n_pending == room, walk.tableau, n_pending)
+            return n_pending, walk._replace(tableau=tableau), answers.with_log(log)
 
-        tableau = jax.vmap(Tableau.solved)(vertex.tableau, -(gradient + vertex.sign * leg.prices.l1))
+        tableau = jax.vmap(Tableau.solved)(vertex.tableau, -(gradient + vertex.sign * segment.thresholds.l1))
         at = Position(vertex.coef, gradient, vertex.sign, jnp.ones(sets, gradient.dtype))
-        walk = _Walk(tableau, at, jnp.full(sets, leg.first), jnp.zeros(sets, np.int32))
-        carry = (batch_max(vertex.n_held), walk, answers)
-        n_held, walk, answers = lax.while_loop(lambda carry: unfinished(carry[1]), steps_then_update, carry)
-        return vertex._with(tableau=walk.tableau, n_held=n_held, coef=walk.at.coef, sign=walk.at.sign), answers
+        walk = _Walk(tableau, at, jnp.full(sets, segment.first), jnp.zeros(sets, np.int32))
+        carry = (batch_max(vertex.n_pending), walk, answers)
+        n_pending, walk, answers = lax.while_loop(lambda carry: unfinished(carry[1]), steps_then_update, carry)
+        return vertex._with(tableau=walk.tableau, n_pending=n_pending, coef=walk.at.coef, sign=walk.at.sign), answers
 
 
-def _updated_if(needed: Array, tableau: Tableau, n_held: Array) -> tuple[Tableau, Array]:
-    return update_if(needed, jax.vmap(Tableau.updated), tableau), jnp.where(needed, 0, n_held)
+def _updated_if(needed: Array, tableau: Tableau, n_pending: Array) -> tuple[Tableau, Array]:
+    return update_if(needed, jax.vmap(Tableau.updated), tableau), jnp.where(needed, 0, n_pending)
 
 
-def _margin(vertex: _Vertex, gradient: Array, l1: Array, lower: Array, upper: Array) -> Array:
-    """A rise in each column's price that makes the vertex optimal. Columns outside share one, so that few tie."""
+def _threshold_slope(vertex: _Vertex, gradient: Array, l1: Array, lower: Array, upper: Array) -> Array:
+    """A rise in each column's threshold that makes the vertex optimal. Columns outside share one, so that few tie."""
     residual = L1(l1, lower=lower, upper=upper).residual(vertex.coef, gradient, None)
     outside = jnp.where(~vertex.tableau.active, jnp.abs(residual), 0).max(-1, keepdims=True)
     return jnp.where(vertex.tableau.active, jnp.abs(gradient + vertex.sign * l1), outside)
 
 
-def _next_pending(pending: Array, lane: Array) -> Array:
+def _next_unsolved(unsolved: Array, lane: Array) -> Array:
     """The first from `lane` on that any problem of an enclosing `vmap` needs, or the count of lanes."""
-    lanes = jnp.arange(len(pending), dtype=np.int32)
-    return -batch_max(-jnp.where(pending & (lanes >= lane), lanes, len(pending)))
+    lanes = jnp.arange(len(unsolved), dtype=np.int32)
+    return -batch_max(-jnp.where(unsolved & (lanes >= lane), lanes, len(unsolved)))

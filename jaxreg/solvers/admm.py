@@ -17,6 +17,7 @@ _STEPS_PER_REVIEW = 4
 _STEPS_PER_INVERSE = 60  # after these, rho is chosen again
 _MAX_RHO_CHANGE = 30.0
 _MAX_RHO = 1e3
+LEAST_RHO_POWER = 0.6  # of the machine epsilon: a smaller rho leaves the shifted Hessian too few digits
 _RHO_ALONG_PATH = 0.7  # rho falls with lam, and the estimate is one block behind
 
 
@@ -36,7 +37,7 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     _, hessian, penalty, start, goal, max_steps = subproblem
     hessian = hessian.for_inverting()
     metric = penalty.prox_metric(hessian.diagonal)
-    least_rho = jnp.finfo(hessian.product_type).eps ** 0.6
+    least_rho = jnp.finfo(hessian.product_type).eps ** LEAST_RHO_POWER
 
     gradient = state.expected.gradient
     nearest = penalty.residual(start.coef, gradient, -gradient) - gradient

@@ -16,7 +16,7 @@ from jaxreg.core.flow import batch_max
 from jaxreg.core.lanes import lane_max, lane_norm, lane_sum
 from jaxreg.core.linalg import contract, divide, epsilon, times_rows, unfused
 from jaxreg.core.tree import Array, select
-from jaxreg.solvers.admm import rho_along_path
+from jaxreg.solvers.admm import LEAST_RHO_POWER, rho_along_path
 from jaxreg.solvers.base import State, StepSizes
 from jaxreg.solvers.newton import conjugate_gradient
 from jaxreg.solvers.prox_newton import Iterate, Subproblem
@@ -53,7 +53,7 @@ def augmented_lagrangian(subproblem: Subproblem, state: State) -> tuple[Iterate,
     _, hessian, penalty, start, goal, max_steps = subproblem
     hessian = hessian.first_lane()
     root, metric = hessian.root(), penalty.prox_metric(hessian.diagonal)
-    largest_sigma = epsilon(root) ** -0.6
+    largest_sigma = epsilon(root) ** -LEAST_RHO_POWER
 
     def evaluate(variable: Array, anchor: Array, sigma: Array, near: Array) -> _Dual:
         step, gradient = sigma / metric, start.gradient + contract("kbr,krm->kbm", variable, root)

@@ -158,8 +158,13 @@ class Solver:
         return lax.while_loop(lambda state: batch_max(~state.done), step, state)
 
 
+def column_residuals(penalty: Penalty, coef: Array, gradient: Array, subgradient: Array | None, scale: Array) -> Array:
+    """How far each unit column is from optimal."""
+    return jnp.abs(penalty.residual(coef, gradient, subgradient)) * (1 / scale)
+
+
 def kkt_residual(datafit: DataFit, penalty: Penalty, point: Point, subgradient: Array | None) -> Array:
-    worst = lane_max(jnp.abs(penalty.residual(point.coef, point.gradient, subgradient)) * (1 / datafit.scale))
+    worst = lane_max(column_residuals(penalty, point.coef, point.gradient, subgradient, datafit.scale))
     if point.intercept_gradient is None:
         return worst
     return jnp.maximum(worst, lane_max(jnp.abs(point.intercept_gradient)))

@@ -1,6 +1,7 @@
-"""Which solver a problem gets. Every threshold of that choice is in this file; all were measured on a CPU."""
+"""Which solver a problem gets. Every threshold on its shape is in this file; all were measured on a CPU."""
 
 import dataclasses
+import math
 from typing import Any, Literal, NamedTuple
 
 from jaxreg.core.csr import VECTORS_PER_BATCH
@@ -11,34 +12,51 @@ from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS
 from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.base import Solver
 from jaxreg.solvers.prox_newton import ProxNewton
+from jaxreg.solvers.row_hessian import WOODBURY_FROM
 from jaxreg.solvers.splitting import FISTA, Hybrid, Splitting
 from jaxreg.solvers.working_set import Stage, WorkingSet
 
-# Solving on all columns, with a p x p matrix for each training set.
-_FEW_COLUMNS = 128  # it is cheap whatever the rows
-_MOST_HELD = 2000  # columns, if there are also so many rows for each:
-_ROWS_PER_HELD_COLUMN = 4
-_MOST_PIVOTED = 600  # beyond this, pivoting loses to FISTA on well-conditioned columns
-_MOST_PIVOTED_SQUARE = 1400  # but least squares on fewer rows than this for each column seldom has those:
-_ROWS_PER_COLUMN_OF_SQUARE = 30
-_WIDE_FROM = 2.4  # columns for each row, from which a working set saves more than it costs
+# A p x p Hessian is stored for each training set if the columns are few, or if the data is tall and they are not many.
+_FEW_COLUMNS = 128
+_MAX_COLUMNS_FOR_HESSIAN = 2000
+_MIN_ROWS_PER_COLUMN_FOR_HESSIAN = 4
+
+# Pivoting on more columns loses to FISTA if they are well-conditioned. Square data seldom is, so it goes further.
+_MAX_COLUMNS_FOR_ACTIVE_SET = 600
+_MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE = 1400
+_MAX_ROWS_PER_COLUMN_IF_SQUARE = 30
+# A precise solve makes a new tableau in each round, so its working sets are smaller.
+_MAX_PRECISE_TABLEAU, _MAX_PRECISE_TABLEAU_IN_FOLDS = 512, 256
+_MAX_TABLEAU_WITHOUT_HALF_STAGE = 256
+_PENDING_UPDATES = ((100, 16), (400, 32), (900, 64), (math.inf, 128))  # for a tableau of under so many columns
+_MAX_INVERTED = 4000  # the side of any matrix that is inverted
 
 # Working sets.
-_FEW_ROWS = 300  # the lasso pivots from the start
-_MANY_ROWS = 1000  # a tableau takes so much memory that only wide data keeps one in reserve
-_MOST_PIVOTED_ALONE, _MOST_PIVOTED_IN_FOLDS = 512, 256  # in a precise solve
-_MOST_KEPT_ENTRIES = 1 << 26  # of X, in the copies that a working set takes
+_WIDE_FROM = 2.4  # columns for each row, from which a working set saves more than it costs
+_VERY_FEW_ROWS, _FEW_ROWS = 128, 300  # up to the second, the lasso pivots from the start
+_MANY_ROWS = 1000  # beyond this, a tableau takes so much memory that only wide data keeps one in reserve
+_MAX_COPIED_ENTRIES = 1 << 26  # of X, in the copies that a working set takes
+_SIZE_STEP, _MIN_SIZE = 16, 48  # of any working set
+_ROOM_WITHOUT_FOLDS = 1.2  # columns for each row in a tableau, where no fold leaves rows out
+_UNION_PER_ROW_LASSO, _UNION_PER_ROW_OTHERS, _MIN_UNION = 4, 8, 512  # columns that ten folds use between them
+_WHOLE_UP_TO = 1.25  # times that union: up to so many columns, a stage takes them all
+_SWEEP_WIDTHS, _PRECISE_WIDTHS = (3 / 16, 3 / 8, 9 / 16, 3 / 4), (1 / 8, 1 / 2)  # of products, as shares of that union
+_MIN_COLUMNS_FOR_WIDTHS = 256
+_SPARE_SHARED_COLUMNS = 100
+_SPARSE_SHARE, _MIN_SPARSE_SIZE = 4, 8192  # a sparse X first tries one column in four, or this many if it has the rows
 _PATIENCE_SQUARES, _PATIENCE_OTHERS = 100, 400  # FISTA's steps in one round, after which pivoting would be quicker
-_UNION_PER_ROW_LASSO, _UNION_PER_ROW_OTHERS = 4, 8  # about the most columns that ten folds use between them
-_SWEEP_WIDTHS, _PRECISE_WIDTHS = (3 / 16, 3 / 8, 9 / 16, 3 / 4), (1 / 8, 1 / 2)  # as shares of those
-_SPARSE_SHARE = 4  # a sparse X first tries a working set of one column in so many,
-_FEWEST_SPARSE = 8192  # but of no fewer than this, or than it has rows
-
-_MOST_INVERTED = 4000
 _ADMM_STEPS = 24  # that a round of ADMM typically takes
+
+_COLUMNS_PER_LANE_COST = 12  # a new Hessian costs as much as evaluating one lane for each so many columns
 _LOW_PRECISION_FROM = 100_000  # entries in a product, from which float32 repays its copy
-_LARGE_PRODUCT = 500_000
-_ACCELERATOR_WIDENING = 5  # wider blocks make larger products, but start further from their answers
+
+# Points of a path that are solved side by side. Wider blocks make larger products, but start further from the answers.
+_USUAL_BLOCK, _WIDE_BLOCK = 3, 8
+_BLOCK_FOR_WHOLE_PATH = 128  # least squares pivots through any number of points in one walk
+_BLOCK_FOR_SMALL_GRAM, _SMALL_GRAM_COLUMNS = 4, 256
+_BLOCK_FOR_LARGE_GLM, _LARGE_GLM_ENTRIES = 2, 500_000
+_BLOCK_FOR_GLM_ON_FEW_ROWS, _BLOCK_FOR_VERY_FEW_ROWS = 4, 20
+_ACCELERATOR_WIDENING = 5
 
 
 class Workload(NamedTuple):
@@ -51,12 +69,16 @@ class Workload(NamedTuple):
     quadratic: bool
     penalty: type[Penalty]
     sets: int = 1
-    limited: bool = False  # coefficients have limits, so any number of them may be other than 0
+    has_bounds: bool = False  # on the coefficients, so any number of them may be other than 0
     precise: bool = True
 
     @property
     def is_lasso(self) -> bool:
         return issubclass(self.penalty, L1)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.p > _WIDE_FROM * self.n
 
 
 class Schedule(NamedTuple):
@@ -83,9 +105,9 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     low_precision = not work.precise and product_size >= _LOW_PRECISION_FROM
     pivots = isinstance(wanted, ActiveSet) or (wanted is None and _pivots_on_all_columns(work))
     solver: Solver
-    if _holds_hessian(work) or (pivots and _is_square_lasso(work)):
+    if _stores_hessian(work) or (pivots and _is_square_lasso(work)):
         block = _block_on_matrix(work, pivots)
-        solver = _active_set(work, work.p, block) if pivots else _splitting(work, work.p, block, wanted, held=True)
+        solver = _active_set(work, work.p, block) if pivots else _splitting(work, work.p, block, wanted, stored=True)
         low_precision &= not (pivots and work.form == "gram")
     elif work.penalty.screens and work.form != "function":
         block = _block_on_rows(work)
@@ -96,137 +118,152 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     return Schedule(solver, block if on_cpu() else block * _ACCELERATOR_WIDENING, low_precision)
 
 
-def _holds_hessian(work: Workload) -> bool:
+def _stores_hessian(work: Workload) -> bool:
     if work.form == "function":
-        return work.p <= _MOST_PIVOTED
-    tall = _ROWS_PER_HELD_COLUMN * work.p <= work.n and work.p <= _MOST_HELD and work.p**2 <= 2 * work.entries
-    return work.form == "gram" or tall or work.p <= _FEW_COLUMNS
+        return work.p <= _MAX_COLUMNS_FOR_ACTIVE_SET
+    tall = _MIN_ROWS_PER_COLUMN_FOR_HESSIAN * work.p <= work.n and work.p <= _MAX_COLUMNS_FOR_HESSIAN
+    cheaper_than_rows = work.p**2 <= 2 * work.entries
+    return work.form == "gram" or (tall and cheaper_than_rows) or work.p <= _FEW_COLUMNS
 
 
 def _pivots_on_all_columns(work: Workload) -> bool:
-    square = work.quadratic and work.n <= _ROWS_PER_COLUMN_OF_SQUARE * work.p
-    return work.is_lasso and work.p <= (_MOST_PIVOTED_SQUARE if square else _MOST_PIVOTED)
+    square = work.quadratic and work.n <= _MAX_ROWS_PER_COLUMN_IF_SQUARE * work.p
+    return work.is_lasso and work.p <= (
+        _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE if square else _MAX_COLUMNS_FOR_ACTIVE_SET
+    )
 
 
 def _is_square_lasso(work: Workload) -> bool:
-    most = _MOST_PIVOTED_IN_FOLDS if work.precise else _MOST_PIVOTED_SQUARE
-    return work.form == "dense" and work.quadratic and work.p <= min(_WIDE_FROM * work.n, most)
+    most = _MAX_PRECISE_TABLEAU_IN_FOLDS if work.precise else _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE
+    return work.form == "dense" and work.quadratic and work.p <= most and not work.is_wide
 
 
 def _block_on_matrix(work: Workload, pivots: bool) -> int:
     if not work.quadratic:
-        return 2 if pivots and work.entries >= _LARGE_PRODUCT else 3
-    return 128 if pivots else 8 if work.p > 2 * _FEW_COLUMNS else 4  # one walk passes through any number of points
+        return _BLOCK_FOR_LARGE_GLM if pivots and work.entries >= _LARGE_GLM_ENTRIES else _USUAL_BLOCK
+    if pivots:
+        return _BLOCK_FOR_WHOLE_PATH
+    return _BLOCK_FOR_SMALL_GRAM if work.p <= _SMALL_GRAM_COLUMNS else _WIDE_BLOCK
 
 
 def _block_on_rows(work: Workload) -> int:
     if work.form == "sparse":
-        return min(max(VECTORS_PER_BATCH // work.sets, 1), 8)
+        return min(max(VECTORS_PER_BATCH // work.sets, 1), _WIDE_BLOCK)
     if not (work.is_lasso and work.form == "dense"):
-        return 3
-    if work.n <= _FEW_ROWS:
-        return 4 if not work.quadratic else 20 if work.n <= _FEW_COLUMNS else 8
-    return 8 if work.quadratic and work.n > _MANY_ROWS and work.p > _WIDE_FROM * work.n else 3
+        return _USUAL_BLOCK
+    if work.n > _FEW_ROWS:
+        return _WIDE_BLOCK if work.quadratic and work.n > _MANY_ROWS and work.is_wide else _USUAL_BLOCK
+    if not work.quadratic:
+        return _BLOCK_FOR_GLM_ON_FEW_ROWS
+    return _BLOCK_FOR_VERY_FEW_ROWS if work.n <= _VERY_FEW_ROWS else _WIDE_BLOCK
 
 
 def _newton_options(work: Workload, m: int, block: int) -> dict[str, Any]:
-    """A new Hessian of m columns costs about as much as evaluating m / 12 lanes."""
-    cost = 1.0 if work.quadratic else 0.0 if work.precise else max(m / (12 * block), 1.0)
-    return {"precise": work.precise, "hessian_cost": cost}
+    """For m columns. A precise solve renews its Hessian in every round, as if that were free."""
+    rounds = 0.0 if work.precise else max(m / (_COLUMNS_PER_LANE_COST * block), 1.0)
+    return {"precise": work.precise, "hessian_cost": 1.0 if work.quadratic else rounds}
 
 
 def _active_set(work: Workload, m: int, block: int) -> ActiveSet:
-    held_updates = 16 if m < 100 else 32 if m < 400 else 64 if m < 900 else 128
-    return ActiveSet(**_newton_options(work, m, block), held_updates=held_updates)
+    pending = next(count for below, count in _PENDING_UPDATES if m < below)
+    return ActiveSet(**_newton_options(work, m, block), pending_updates=pending)
 
 
-def _splitting(work: Workload, m: int, block: int, wanted: Solver | None, held: bool = False) -> Solver:
-    """For m columns, on a Hessian that is `held` as a matrix or else applied through the rows."""
-    options = _newton_options(work, m, block) | {
-        "holds_hessian": isinstance(wanted, ActiveSet) or (held and not work.quadratic)
-    }
+def _splitting(work: Workload, m: int, block: int, wanted: Solver | None, stored: bool = False) -> Solver:
+    """For m columns, on a Hessian that is `stored` as a matrix or else applied through the rows."""
+    stores_hessian = isinstance(wanted, ActiveSet) or (stored and not work.quadratic)
+    options = _newton_options(work, m, block) | {"stores_hessian": stores_hessian}
     if wanted is not None:
         return dataclasses.replace(wanted, **options) if isinstance(wanted, ProxNewton) else wanted
     side = min(m, work.n) if work.form == "dense" else m
-    if side > _MOST_INVERTED or (work.form in ("sparse", "integer") and not held):
+    if side > _MAX_INVERTED or (work.form in ("sparse", "integer") and not stored):
         return FISTA(**options)
-    on_rows = work.form != "gram" and not options["holds_hessian"]
-    entries = work.entries * m / work.p
-    step, inverse = (4 * entries, 2 * side**3 + 2 * entries * side) if on_rows else (2 * m * m, 2 * m**3)
-    wide = work.form == "dense" and work.n <= min(_FEW_ROWS, m / _WIDE_FROM) and not held
-    second_order = wide and not (work.precise or work.penalty.screens)
-    return Hybrid(**options, patience=_ADMM_STEPS + int(inverse / (step * block)), second_order=second_order)
+    if work.form == "gram" or stores_hessian:
+        operations_in_step, operations_in_inverse = 2.0 * m**2, 2.0 * m**3
+    else:
+        entries = work.entries * m / work.p
+        operations_in_step, operations_in_inverse = 4 * entries, 2 * side**3 + 2 * entries * side
+    patience = _ADMM_STEPS + int(operations_in_inverse / (operations_in_step * block))
+    few_rows = work.form == "dense" and work.is_wide and work.n <= _FEW_ROWS and not stored
+    return Hybrid(**options, patience=patience, second_order=few_rows and not (work.precise or work.penalty.screens))
 
 
 def _rounded(size: float) -> int:
-    return max(int(-(-size // 16) * 16), 48)
+    return max(math.ceil(size / _SIZE_STEP) * _SIZE_STEP, _MIN_SIZE)
 
 
 def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
+    """In the order in which a round tries them: pivoting, then steps on shared columns, then steps on all."""
     asked = isinstance(wanted, ActiveSet)
-    worth_memory = work.precise or work.n <= _MANY_ROWS or work.p > _WIDE_FROM * work.n
-    pivots = work.is_lasso and work.form == "dense" and (asked or (wanted is None and worth_memory))
-    at_once = asked or work.precise or work.n <= _FEW_ROWS
-    stages = _pivoting_stages(work, block, reserve=not at_once) if pivots else []
-    if not pivots:
-        return _shared_stages(work, block, FISTA() if asked else wanted, DEFAULT_MAX_STEPS)
-    if work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.limited:
-        patience = DEFAULT_MAX_STEPS if at_once else _PATIENCE_SQUARES if work.quadratic else _PATIENCE_OTHERS
-        stages += _shared_stages(work, block, FISTA(), patience, to_the_end=False)
-    if stages[-1].capacity == work.p and not stages[-1].single:
-        return stages
+    if asked and work.form != "dense":
+        raise ValueError(
+            "solver=ActiveSet() cannot take a sparse or one-byte X with this many columns; use FISTA(), or pass floats"
+        )
+    worth_memory = work.precise or work.n <= _MANY_ROWS or work.is_wide
+    if not (asked or (wanted is None and work.is_lasso and work.form == "dense" and worth_memory)):
+        stages = _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
+        return _with_last_resort(stages, Stage(work.p, _splitting(work, work.p, block, wanted), shared=True))
+
+    pivots_first = asked or work.precise or work.n <= _FEW_ROWS
+    stages = _pivoting_stages(work, block, reserve=not pivots_first)
+    may_outgrow_tableau = work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.has_bounds
+    if may_outgrow_tableau:
+        patience = _PATIENCE_SQUARES if work.quadratic else _PATIENCE_OTHERS
+        stages += _shared_stages(work, block, FISTA(), DEFAULT_MAX_STEPS if pivots_first else patience)
     # The lasso seldom outgrows those, so the stage for all columns is the one that is cheapest to compile.
-    return [*stages, Stage(work.p, FISTA(precise=False, preconditioned=False), shared=True, patience=_PATIENCE_SQUARES)]
+    plainest = FISTA(precise=False, preconditioned=False)
+    return _with_last_resort(stages, Stage(work.p, plainest, shared=True, patience=_PATIENCE_SQUARES))
+
+
+def _with_last_resort(stages: list[Stage], for_all_columns: Stage) -> list[Stage]:
+    complete = stages[-1].capacity == for_all_columns.capacity and not stages[-1].float32_steps
+    return stages if complete else [*stages, for_all_columns]
 
 
 def _pivoting_stages(work: Workload, block: int, reserve: bool) -> list[Stage]:
     """The lasso keeps fewer columns than there are rows, and a fold has fewer rows than the data."""
-    room = _rounded(work.n * (1 if work.sets > 2 else 1.2) + 16)
-    most = max(min(room, work.p - 1, _MOST_KEPT_ENTRIES // (work.sets * work.n), _MOST_INVERTED), 1)
+    room = _rounded(work.n * (1 if work.sets > 2 else _ROOM_WITHOUT_FOLDS) + _SIZE_STEP)
+    most = max(min(room, work.p - 1, _MAX_COPIED_ENTRIES // (work.sets * work.n), _MAX_INVERTED), 1)
     if work.precise:
-        most = min(most, _MOST_PIVOTED_ALONE if work.sets == 1 else _MOST_PIVOTED_IN_FOLDS)
+        most = min(most, _MAX_PRECISE_TABLEAU if work.sets == 1 else _MAX_PRECISE_TABLEAU_IN_FOLDS)
     top = Stage(most, _active_set(work, most, block), reserve=reserve, growth=1.0, spare=1)
-    in_long_use = not reserve or (work.quadratic and work.n > _MANY_ROWS)
-    if work.precise or most <= _MOST_PIVOTED_IN_FOLDS or not in_long_use:
+    used_for_long = not reserve or (work.quadratic and work.n > _MANY_ROWS)
+    if work.precise or most <= _MAX_TABLEAU_WITHOUT_HALF_STAGE or not used_for_long:
         return [top]
     half = _rounded(most / 2)
     return [Stage(half, _active_set(work, half, block), reserve=reserve, growth=1.5), top]
 
 
-def _shared_stages(
-    work: Workload, block: int, wanted: Solver | None, patience: int, to_the_end: bool = True
-) -> list[Stage]:
-    """Those with room for the columns that the folds usually need between them; then, if asked, one for all."""
+def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: int) -> list[Stage]:
+    """With room for the columns that the folds usually need between them."""
     n, p = work.n, work.p
-    union = _rounded(max(n * (_UNION_PER_ROW_LASSO if work.is_lasso else _UNION_PER_ROW_OTHERS), 512))
+    union = _rounded(max(n * (_UNION_PER_ROW_LASSO if work.is_lasso else _UNION_PER_ROW_OTHERS), _MIN_UNION))
     if work.form == "sparse":
-        capacity, widths = min(max(p // _SPARSE_SHARE, min(n, _FEWEST_SPARSE)), p), []
+        capacity, widths = min(max(p // _SPARSE_SHARE, min(n, _MIN_SPARSE_SIZE)), p), []
     else:
-        capacity = p if work.precise or work.limited or p <= 1.25 * union else union
+        capacity = p if work.precise or work.has_bounds or p <= _WHOLE_UP_TO * union else union
         widths = [_rounded(min(union, p) * share) for share in (_PRECISE_WIDTHS if work.precise else _SWEEP_WIDTHS)]
-        widths = [width for width in widths if width * n <= _MOST_KEPT_ENTRIES and p > 2 * _FEW_COLUMNS]
+        widths = [width for width in widths if width * n <= _MAX_COPIED_ENTRIES and p > _MIN_COLUMNS_FOR_WIDTHS]
     solver = _splitting(work, capacity, block, wanted)
     # A wide path ends at a tolerance that float32 can reach. Where it does not, the next stage takes over.
     if isinstance(solver, Splitting) and n <= p and work.entries >= _LOW_PRECISION_FROM:
-        solver = dataclasses.replace(solver, single=not (work.precise or work.limited))
-    stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=100, patience=patience)
-    stages = [stage]
-    if stage.single and widths:  # most of a path needs few columns, and a stage's arithmetic runs on all its places
-        stages = [stage._replace(capacity=widths[0], widths=()), stage._replace(widths=tuple(widths[1:]))]
-    if (capacity == p and not stage.single) or not to_the_end:
-        return stages
-    return [*stages, Stage(p, _splitting(work, p, block, wanted), shared=True)]
+        solver = dataclasses.replace(solver, float32_steps=not (work.precise or work.has_bounds))
+    stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=_SPARE_SHARED_COLUMNS, patience=patience)
+    if not (stage.float32_steps and widths):
+        return [stage]
+    # Most of a path needs few columns, and all but a stage's products run on its whole capacity.
+    return [stage._replace(capacity=widths[0], widths=()), stage._replace(widths=tuple(widths[1:]))]
 
 
-def held_entries(work: Workload, solver: Solver) -> float:
+def workspace_entries(work: Workload, solver: Solver) -> float:
     """About the most array entries that a solver's own matrices take up, for one training set."""
     stages = solver.stages if isinstance(solver, WorkingSet) else (Stage(work.p, solver, shared=True),)
 
     def of_stage(stage: Stage) -> float:
-        m, own = stage.capacity, stage.solver
-        side = min(m, 1.5 * work.n) if work.form == "dense" and not isinstance(own, ActiveSet) else m
-        inverses = 0 if isinstance(own, FISTA) else 3
-        hessians = 2 if isinstance(own, ProxNewton) and own.holds_hessian and not work.quadratic else 0
+        m, method = stage.capacity, stage.solver
+        side = min(m, WOODBURY_FROM * work.n) if work.form == "dense" and not isinstance(method, ActiveSet) else m
+        inverses = 0 if isinstance(method, FISTA) else 3
+        hessians = 2 if isinstance(method, ProxNewton) and method.stores_hessian and not work.quadratic else 0
         return (inverses + hessians) * side**2 + (0 if stage.shared else m * work.n)
 
     return max(map(of_stage, stages))

@@ -1,9 +1,9 @@
 """One step along the piecewise-linear path of a quadratic plus an L1 penalty.
 
-As `tau` falls, column j pays `l1[j] + tau * margin[j]` to move. Between two knots the active coefficients move in
-a straight line. At a knot one column enters, because its gradient has reached that price, or leaves, because its
-coefficient has reached 0 or a limit. Osborne, Presnell and Turlach (2000), "A new approach to variable selection
-in least squares problems"; Efron, Hastie, Johnstone and Tibshirani (2004), "Least angle regression".
+As `tau` falls, the L1 threshold of column j is `l1[j] + tau * slope[j]`. Between two knots the active coefficients
+move in a straight line. At a knot one column enters, because its gradient has reached its threshold, or leaves,
+because its coefficient has reached 0 or a limit. Osborne, Presnell and Turlach (2000), "A new approach to variable
+selection in least squares problems"; Efron, Hastie, Johnstone and Tibshirani (2004), "Least angle regression".
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -22,19 +22,19 @@ class Factorisation(Protocol):
     def active(self) -> Array: ...
 
     @property
-    def right(self) -> Array: ...
+    def rhs(self) -> Array: ...
 
     @property
     def solution(self) -> Array:
-        """On A, the x that solves `H_AA x = right`; elsewhere `H x`. It is the change for each unit of `tau`."""
+        """On A, the x that solves `H_AA x = rhs`; elsewhere `H x`. It is the change for each unit of `tau`."""
 
 
-class Prices(NamedTuple):
+class Thresholds(NamedTuple):
     l1: Array
-    margin: Array
+    slope: Array
     lower: Array = -jnp.inf
     upper: Array = jnp.inf
-    slack: Array = 0.0  # a column stays out if its gradient would end no further than this past its price
+    slack: Array = 0.0  # a column stays out if its gradient would end no further than this past its threshold
 
 
 class Position(NamedTuple):
@@ -48,14 +48,14 @@ class Knot(NamedTuple):
     """The pivot that the factorisation must make before the next step, unless the step `stopped` short of it."""
 
     column: Array
-    right: Array  # for a column that enters
+    rhs: Array  # for a column that enters
     stopped: Array
 
 
 def next_knot(
     at: Position,
     factors: Factorisation,
-    prices: Prices,
+    thresholds: Thresholds,
     may_enter: Array,
     stop: Array,
     *,
@@ -65,7 +65,7 @@ def next_knot(
 ) -> tuple[Position, Knot]:
     """Move to the next knot, or to `tau = stop` if that comes first.
 
-    A gradient that nears its price by less than the share `parallel` of the margin never reaches it, which keeps
+    A gradient that nears its threshold by less than the share `parallel` of the slope never reaches it, which keeps
     out copies of active columns. Knots within `tie` of each other count as one.
     """
     direction, active, one = factors.solution, factors.active, jnp.ones_like(at.coef)
@@ -73,21 +73,29 @@ def next_knot(
 
     # Each distance is a gap over the speed at which it closes. They are compared first, and divided once.
     def to_enter(way: int, sign: Array, room: Array) -> tuple[Array, Array]:
-        gap = way * (prices.l1 * sign + at.gradient) + at.tau * prices.margin
-        speed = prices.margin - way * direction
-        reaches = may_enter & room & (speed > parallel * jnp.abs(prices.margin)) & (at.tau * speed - gap > prices.slack)
-        return jnp.where(reaches, jnp.where(gap > tie * prices.margin, gap, 0), 1), jnp.where(reaches, speed, 0)
+        gap = way * (thresholds.l1 * sign + at.gradient) + at.tau * thresholds.slope
+        speed = thresholds.slope - way * direction
+        reaches = (
+            may_enter
+            & room
+            & (speed > parallel * jnp.abs(thresholds.slope))
+            & (at.tau * speed - gap > thresholds.slack)
+        )
+        return jnp.where(reaches, jnp.where(gap > tie * thresholds.slope, gap, 0), 1), jnp.where(reaches, speed, 0)
 
-    above, below = to_enter(1, sign_above, at.coef < prices.upper), to_enter(-1, sign_below, at.coef > prices.lower)
+    above, below = (
+        to_enter(1, sign_above, at.coef < thresholds.upper),
+        to_enter(-1, sign_below, at.coef > thresholds.lower),
+    )
     rises = (above[1] > 0) & (above[0] * below[1] <= below[0] * above[1])
 
-    highest = jnp.where(at.sign < 0, jnp.minimum(prices.upper, 0), prices.upper)
-    lowest = jnp.where(at.sign > 0, jnp.maximum(prices.lower, 0), prices.lower)
+    highest = jnp.where(at.sign < 0, jnp.minimum(thresholds.upper, 0), thresholds.upper)
+    lowest = jnp.where(at.sign > 0, jnp.maximum(thresholds.lower, 0), thresholds.lower)
     end = jnp.where(direction > 0, highest, lowest)
     if leaving == "at_zero":
         to_leave = jnp.maximum(jnp.where(direction > 0, end - at.coef, at.coef - end), 0), jnp.abs(direction)
     else:
-        to_leave = 0 * one, one * ((direction * factors.right < 0) & (leaving == "on_reversal"))
+        to_leave = 0 * one, one * ((direction * factors.rhs < 0) & (leaving == "on_reversal"))
 
     gap, speed = select(active, to_leave, select(rises, above, below))
     distance = jnp.where(speed > 0, gap / jnp.where(speed > 0, speed, 1), jnp.inf)
@@ -97,8 +105,8 @@ def next_knot(
     pivots = (jnp.arange(len(distance)) == j) & ~stopped
     coef = at.coef + length * jnp.where(active, direction, 0)
     coef = jnp.where(pivots & active, end, coef) if leaving == "at_zero" else coef
-    gradient = at.gradient + length * jnp.where(active, factors.right, direction)
+    gradient = at.gradient + length * jnp.where(active, factors.rhs, direction)
     way = jnp.where(rises, one, -one)[j]
     sign = jnp.where(pivots, jnp.where(way > 0, sign_above, sign_below), at.sign)
-    knot = Knot(j, way * prices.margin[j], stopped)
+    knot = Knot(j, way * thresholds.slope[j], stopped)
     return Position(coef, gradient, sign, jnp.where(stopped, stop, at.tau - length)), knot

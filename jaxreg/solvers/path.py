@@ -20,6 +20,7 @@ from jaxreg.solvers.datafit import DataFit, Point
 _LAST_LANE = np.s_[..., -1:, :]
 _FURTHEST_FORECAST = 1.5  # times the change over the last block
 _INFINITE_LAM = 1e25
+_LINEAR_BELOW = 1e-6  # of the top: the search for a multiplier is logarithmic above this, and can reach 0 below
 
 
 class SolverResult(Node):
@@ -35,7 +36,7 @@ class SolverResult(Node):
         return cls(point, jnp.zeros(point.intercept.shape, np.int8) + status, jnp.ones_like(point.intercept))
 
 
-def in_lanes(point: Point, lanes: int) -> Point:
+def broadcast_lanes(point: Point, lanes: int) -> Point:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-2], lanes, a.shape[-1])), point)
 
 
@@ -108,7 +109,7 @@ class WarmStart(Node):
         reach = jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, _FURTHEST_FORECAST), 0)
         learned = {"forecast": Forecast(self.change, reach), "step_sizes": self.step_sizes, "factors": self.factors}
         solved, state = solve_to_accuracy(
-            solver, datafit, penalty, in_lanes(start, lam.shape[1]), null, accuracy, **learned
+            solver, datafit, penalty, broadcast_lanes(start, lam.shape[1]), null, accuracy, **learned
         )
 
         status = solved.status[_LAST_LANE]
@@ -131,7 +132,7 @@ def meet_bound(
 
     `solve(multiplier, state)` gives the size, a status and the next state. At `top` the size is small.
     """
-    floor = 1e-6 * top  # the search is logarithmic above this, and linear below, so that it can reach 0
+    floor = _LINEAR_BELOW * top
 
     def spare(position: Array, state: Any) -> tuple[Array, Any]:
         size, status, state = solve(floor * jnp.expm1(position), state)
@@ -139,6 +140,6 @@ def meet_bound(
 
     tolerance = 1e-10 if top.dtype == np.float64 else 1e-5
     position, state = find_root(
-        spare, jnp.full_like(top, np.log1p(1e6)), state, tolerance=tolerance, limits=(0, 60), growth=1.3
+        spare, jnp.full_like(top, np.log1p(1 / _LINEAR_BELOW)), state, tolerance=tolerance, limits=(0, 60), growth=1.3
     )
     return floor * jnp.expm1(position), state

@@ -17,12 +17,12 @@ from jaxreg.core.lanes import take_lanes
 from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Node, select
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.base import Solver, State, attainable, end_round, kkt_residual
+from jaxreg.solvers.base import Solver, State, attainable, column_residuals, end_round, kkt_residual
 from jaxreg.solvers.datafit import DataFit, Point
 from jaxreg.solvers.hessian import Hessian
 from jaxreg.solvers.line_search import diverges, line_search
 
-_USUAL_ROUNDS = 2  # a solve that takes more counts against a held Hessian
+_USUAL_ROUNDS = 2  # a solve that takes more counts against a stored Hessian
 _FULL_PRECISION_FROM = 5  # rounds, after which a Hessian is formed in the data's own precision
 _FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
 _MODEL_SHARE = 0.6  # of the tolerance, that the residual of a rough model may take up
@@ -37,8 +37,7 @@ class Iterate(Node):
     subgradient: Array  # of the penalty
 
     def kkt_residuals(self, penalty: Penalty, scale: Array) -> Array:
-        """How far each unit column is from optimal."""
-        return jnp.abs(penalty.residual(self.coef, self.gradient, self.subgradient)) * (1 / scale)
+        return column_residuals(penalty, self.coef, self.gradient, self.subgradient, scale)
 
 
 class Subproblem(NamedTuple):
@@ -56,12 +55,12 @@ class Factors(Node):
     """Matrices that are kept from round to round, until the rounds that they waste would pay for new ones."""
 
     hessian: Hessian | None
-    own: Any
+    factorisation: Any
     wasted_rounds: Array
 
 
 class ProxNewton(Solver):
-    holds_hessian: bool = False  # as a matrix for each training set, which all its lanes share
+    stores_hessian: bool = False  # as a matrix for each training set, which all its lanes share
     hessian_cost: float = 0.0  # in rounds
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
@@ -69,7 +68,7 @@ class ProxNewton(Solver):
         raise NotImplementedError
 
     def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> Any:
-        """What `minimize` keeps for as long as the Hessian is held."""
+        """What `minimize` keeps for as long as the Hessian is stored."""
         return None
 
     def start_at_forecast(self, hessian: Hessian, penalty: Penalty, forecast: Iterate, last: Array) -> Iterate:
@@ -78,14 +77,14 @@ class ProxNewton(Solver):
         return Iterate(coef, forecast.gradient + hessian.for_many_products()(coef - forecast.coef), penalty.slope(coef))
 
     def shares_hessian(self, state: State) -> Array:
-        """Whether `minimize` needs one Hessian for all the lanes of a training set, even if it is not held."""
+        """Whether `minimize` needs one Hessian for all the lanes of a training set, even if it is not stored."""
         return False
 
     def initial_factors(self, datafit: DataFit, penalty: Penalty, start: Point) -> Factors | None:
-        if not self.holds_hessian:
+        if not self.stores_hessian:
             return None
         zero = jnp.zeros_like(datafit.noise)
-        first = _in_lanes(start, zero.astype(np.int32))
+        first = _gather_lanes(start, zero.astype(np.int32))
         blank = zeros_for(jax.eval_shape(lambda: self._new_factors(datafit, penalty, first, zero, False)))
         return blank._with(wasted_rounds=np.float32(np.inf))
 
@@ -115,7 +114,7 @@ class ProxNewton(Solver):
         if datafit.may_diverge:
             unbounded = diverges(datafit, penalty, state, point)
             after = after._with(status=jnp.maximum(after.status, status_where(unbounded, Status.UNBOUNDED)))
-        if self.holds_hessian:
+        if self.stores_hessian:
             misled = (~state.done & ((length < 1) | (state.damping > 0))).any()
             after = after._with(factors=_charged(after.factors, jnp.where(misled, self.hessian_cost, 0)))
         return end_round(datafit, state, after, steps)
@@ -142,32 +141,36 @@ class ProxNewton(Solver):
         )
 
     def _hessian(self, datafit: DataFit, penalty: Penalty, state: State) -> tuple[Hessian, Array, State]:
-        """Also the lanes for which it is exact, and the state with any new factors."""
+        """This round's Hessian, a mask of the lanes for which it is exact, and the state with any new factors.
+
+        One that is applied through the rows is new in each round. A stored one is renewed when the extra rounds that
+        it has caused add up to `hessian_cost`.
+        """
         # A shared Hessian is that of a lane that is not done, so that at least this one makes progress.
         lanes, pending = jnp.arange(state.done.shape[1], dtype=np.int32)[:, None], ~state.done
         middle = (2 * jnp.cumsum(pending, 1) > pending.sum(1, keepdims=True)).argmax(1, keepdims=True)
         # Each round after the first starts at its `expected` point, so only then is a Hessian there exact.
         exact = (state.n_rounds > 0) | (state.forecast is None)
-        if not self.holds_hessian:
+        if not self.stores_hessian:
             shared = self.shares_hessian(state)
             if datafit.is_quadratic or shared is False:
                 return datafit.hessian(state.expected, state.damping), exact, state
             source = jnp.where(shared, middle, lanes)
             return (
-                datafit.hessian(*_in_lanes((state.expected, state.damping), source)),
+                datafit.hessian(*_gather_lanes((state.expected, state.damping), source)),
                 exact & (source == lanes),
                 state,
             )
 
         def renewed() -> Factors:
             at = state.point if datafit.is_quadratic else state.expected._with(coef=state.point.coef)
-            point, damping = _in_lanes((at, state.damping), middle)
+            point, damping = _gather_lanes((at, state.damping), middle)
             return self._new_factors(datafit, penalty, point, damping, state.n_rounds >= _FULL_PRECISION_FROM)
 
-        held = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)
-        due = held.wasted_rounds >= self.hessian_cost
-        due &= (state.n_rounds > 0) | (held.wasted_rounds == np.inf) | (not datafit.is_quadratic)
-        factors = if_any(due, renewed, lambda: held)
+        stored = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)
+        due = stored.wasted_rounds >= self.hessian_cost
+        due &= (state.n_rounds > 0) | (stored.wasted_rounds == np.inf) | (not datafit.is_quadratic)
+        factors = if_any(due, renewed, lambda: stored)
         return (
             factors.hessian or datafit.hessian(state.point),
             exact & due & (lanes == middle),
@@ -182,13 +185,13 @@ class ProxNewton(Solver):
             return Factors(None, self.factorise(hessian, penalty, point.coef), np.float32(0))
         usual, dtype = hessian.product_type, point.coef.dtype
         if usual == dtype:
-            held = hessian.explicit(dtype)
+            stored = hessian.explicit(dtype)
         else:
-            held = if_any(struggling, lambda: hessian.explicit(dtype), lambda: hessian.explicit(usual))
-        return Factors(held, self.factorise(held, penalty, point.coef), np.float32(0))
+            stored = if_any(struggling, lambda: hessian.explicit(dtype), lambda: hessian.explicit(usual))
+        return Factors(stored, self.factorise(stored, penalty, point.coef), np.float32(0))
 
 
-def _in_lanes(tree: Any, lanes: Array) -> Any:
+def _gather_lanes(tree: Any, lanes: Array) -> Any:
     return jax.tree.map(lambda values: take_lanes(values, lanes), tree)
 
 

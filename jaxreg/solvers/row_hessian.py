@@ -13,7 +13,7 @@ from jaxreg.data.matrix import Scaled, Stacked
 from jaxreg.families.base import Curvature
 from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symmetric_times, with_rounding_ridge
 
-_WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
+WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
 
 
 class RowHessian(Hessian):
@@ -70,7 +70,7 @@ class RowHessian(Hessian):
 
     def for_inverting(self) -> Hessian:
         n, m = self.design.matrix.shape
-        return self.first_lane() if self.design.matrix.is_dense and m > _WOODBURY_FROM * n else super().for_inverting()
+        return self.first_lane() if self.design.matrix.is_dense and m > WOODBURY_FROM * n else super().for_inverting()
 
     def root(self) -> Array:
         """Of Cox's curvature it takes the diagonal, which bounds the whole."""

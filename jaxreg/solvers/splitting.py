@@ -16,12 +16,15 @@ from jaxreg.solvers.prox_newton import Iterate, ProxNewton, Subproblem
 _STEPS_PER_ROUND = 1000
 _STEPS_BETWEEN_NEWTON_STEPS = 40  # for each round so far
 _ROUGH_ROUNDS = 2  # in these the active set still changes, so a Newton step is not solved closely
+# The share of its residual that a Newton system is left with: in those rounds, later, and later for least squares.
+_ROUGH_FORCING, _MODEL_FORCING, _EXACT_MODEL_FORCING = 1e-3, 1e-4, 1e-7
+_SAFETY = 0.3  # times the share that would just meet the tolerance
 
 
 class Splitting(ProxNewton):
     """Its steps find the active set. A precise solve adds Newton steps there, which supply the last digits."""
 
-    single: bool = False  # FISTA's steps run wholly in float32, which bounds the tolerance that they can reach
+    float32_steps: bool = False  # FISTA's steps run wholly in float32, which bounds the tolerance that they can reach
     preconditioned: bool = True  # in a sweep, they leave the few largest eigenvalues out of the step size
 
     def iterate(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -30,7 +33,7 @@ class Splitting(ProxNewton):
     def _fista(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
         if not self.preconditioned:
             subproblem = subproblem._replace(datafit=subproblem.datafit._with(preconditioner=None))
-        if not self.single:
+        if not self.float32_steps:
             return fista(subproblem, state.step_sizes)
         answer, step_sizes, steps = fista(*cast_to((subproblem, state.step_sizes), np.float32))
         return *cast_to((answer, step_sizes), state.kkt.dtype), steps
@@ -49,9 +52,10 @@ def _polished(subproblem: Subproblem, state: State) -> tuple[Iterate, Array]:
     datafit, hessian, penalty, start, _, _ = subproblem
     step = 1 / (state.step_sizes.lipschitz * hessian.strength * penalty.prox_metric(hessian.scale**2))
     enough = jnp.maximum(state.tolerance, epsilon(start.coef) * datafit.noise) / state.kkt
-    closest = jnp.where(state.n_rounds < _ROUGH_ROUNDS, 1e-3, 1e-7 if datafit.is_quadratic else 1e-4)
+    forcing = _EXACT_MODEL_FORCING if datafit.is_quadratic else _MODEL_FORCING
+    closest = jnp.where(state.n_rounds < _ROUGH_ROUNDS, _ROUGH_FORCING, forcing)
     wanted = ~state.done & (state.n_rounds > 0)
-    return newton_step(hessian, penalty, start, step, jnp.maximum(0.3 * enough, closest), wanted)
+    return newton_step(hessian, penalty, start, step, jnp.maximum(_SAFETY * enough, closest), wanted)
 
 
 class FISTA(Splitting):

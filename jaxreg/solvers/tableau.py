@@ -47,36 +47,36 @@ def sweep(matrices: Array, active: Array) -> Array:
 
 
 class Tableau(Node):
-    """One swept matrix, and the solution of `H_AA x = right_A`.
+    """One swept matrix, and the solution of `H_AA x = rhs_A`.
 
-    Updates are held back and applied in one product, which is several times faster than applying each in turn.
+    Updates are deferred and applied in one product, which is several times faster than applying each in turn.
     """
 
     matrix: Array  # (m, m); its diagonal is not kept up
     diagonal: Array
     active: Array
-    right: Array
+    rhs: Array
     solution: Array  # x on the active columns, and `H x` on the others
-    updates: Array  # (held, m); the true matrix is less `updates' diag(weights) updates`
+    updates: Array  # (room, m); the true matrix is less `updates' diag(weights) updates`
     weights: Array
 
     @classmethod
-    def of(cls, matrix: Array, active: Array, held: int) -> Self:
-        """From a matrix that is swept on its `active` columns, with room to hold so many updates."""
+    def of(cls, matrix: Array, active: Array, room: int) -> Self:
+        """From a matrix that is swept on its `active` columns, with `room` for so many pending updates."""
         zero = jnp.zeros_like(matrix[0])
-        updates, weights = jnp.zeros((held, len(zero)), zero.dtype), jnp.zeros(held, zero.dtype)
+        updates, weights = jnp.zeros((room, len(zero)), zero.dtype), jnp.zeros(room, zero.dtype)
         return cls(matrix, jnp.diagonal(matrix), active, zero, zero, updates, weights)
 
-    def solved(self, right: Array) -> Self:
+    def solved(self, rhs: Array) -> Self:
         """For a new right-hand side."""
-        right = jnp.where(self.active, right, 0)
-        along = contract("qm,m->q", self.updates, right) * self.weights
+        rhs = jnp.where(self.active, rhs, 0)
+        along = contract("qm,m->q", self.updates, rhs) * self.weights
         unkept = self.diagonal - jnp.diagonal(self.matrix) + contract("q,qm->m", self.weights, self.updates**2)
-        product = contract("ij,j->i", self.matrix, right) - contract("q,qm->m", along, self.updates) + unkept * right
-        return self._with(right=right, solution=jnp.where(self.active, -product, product))
+        product = contract("ij,j->i", self.matrix, rhs) - contract("q,qm->m", along, self.updates) + unkept * rhs
+        return self._with(rhs=rhs, solution=jnp.where(self.active, -product, product))
 
-    def pivot(self, j: Array, right: Array, wanted: Array, slot: Array, floor: float) -> Self:
-        """Let column j in, with right-hand side `right`, or out if it is in. The update is held in `slot`.
+    def pivot(self, j: Array, rhs: Array, wanted: Array, slot: Array, floor: float) -> Self:
+        """Let column j in, with right-hand side `rhs`, or out if it is in. The update waits in `slot`.
 
         A column that depends on the active ones enters as if it had `floor` of its own, and soon pushes one out.
         """
@@ -84,26 +84,26 @@ class Tableau(Node):
         column = self.matrix[j] - contract("q,qm->m", self.updates[:, j] * self.weights, self.updates)
         pivot = jnp.where(leaves, self.diagonal[j], jnp.maximum(self.diagonal[j], floor))
         inverse = jnp.where(wanted, 1 / pivot, 0)
-        change = jnp.where(leaves, self.solution[j], right - self.solution[j]) * inverse
+        change = jnp.where(leaves, self.solution[j], rhs - self.solution[j]) * inverse
         solution = self.solution + jnp.where(self.active, -change, change) * column
         update = jnp.where(is_j, pivot + jnp.where(leaves, 1, -1), column)
         return type(self)(
             self.matrix,
             jnp.where(is_j, -inverse, self.diagonal - column**2 * inverse),
             self.active ^ is_j,
-            jnp.where(is_j, jnp.where(leaves, 0, right), self.right),
-            jnp.where(is_j, self.right + change, solution),
+            jnp.where(is_j, jnp.where(leaves, 0, rhs), self.rhs),
+            jnp.where(is_j, self.rhs + change, solution),
             lax.dynamic_update_index_in_dim(self.updates, update, slot, 0),
             lax.dynamic_update_index_in_dim(self.weights, inverse, slot, 0),
         )
 
     def updated(self) -> Self:
-        """With the held updates applied."""
+        """With the pending updates applied."""
         matrix = self.matrix - _outer_products(self.updates * self.weights[:, None], self.updates)
         return self._with(matrix=matrix, weights=jnp.zeros_like(self.weights))
 
     def with_new_rows(self, rows: Array, slots: Array, wanted: Array) -> Self:
-        """Once the `wanted` of H's inactive rows `slots (c,)` become `rows (c, m)`. No update may be held."""
+        """Once the `wanted` of H's inactive rows `slots (c,)` become `rows (c, m)`. No update may be pending."""
         m, on_active = len(self.active), jnp.where(self.active, rows, 0)
         product = times_rows(self.matrix, on_active) + (self.diagonal - jnp.diagonal(self.matrix)) * on_active
         swept = jnp.where(self.active, 0, rows) - product

@@ -42,8 +42,8 @@ class Stage(NamedTuple):
     patience: int = DEFAULT_MAX_STEPS  # steps in one round
 
     @property
-    def single(self) -> bool:
-        return isinstance(self.solver, Splitting) and self.solver.single
+    def float32_steps(self) -> bool:
+        return isinstance(self.solver, Splitting) and self.solver.float32_steps
 
     def keeps_tableau(self, datafit: DataFit) -> bool:
         """The Hessian of least squares never changes, so its tableau needs only the new columns of each round."""
@@ -96,12 +96,13 @@ class WorkingSet(Solver):
         return [blank(stage) if stage.keeps_tableau(datafit) else None for stage in self.stages]
 
     def step(self, datafit: Any, penalty: Penalty, state: State) -> State:
+        """Score the columns, run the first stage that suits them, and extend its gradient to all columns."""
         expected = state.expected
         score = jnp.where(state.done, 0, penalty.screening_score(expected.gradient))
         score = jnp.where(expected.coef != 0, _JUST_LEFT, jnp.minimum(score, _JUST_LEFT))
         score = jnp.where(state.point.coef != 0, jnp.inf, score).astype(np.float32)
-        own = score.max((*range(score.ndim - 3), -2))
-        scores = {False: own, True: own.max(0)}
+        by_set = score.max((*range(score.ndim - 3), -2))
+        scores = {False: by_set, True: by_set.max(0)}  # by whether a stage's columns are shared
         chosen = jnp.stack([_suits(stage, scores[stage.shared], datafit, state) for stage in self.stages]).argmax()
 
         def run(position: int, last: tuple[_Outcome, _Kept | None]) -> tuple[_Outcome, _Kept | None]:
@@ -110,12 +111,13 @@ class WorkingSet(Solver):
 
         # Stages that keep a tableau run outside the switch, which would copy it.
         idle = _Outcome(state.point._with(gradient=None), state.step_sizes, state.status, state.n_steps), None
-        branches: list[Any] = [(lambda: idle) if own else partial(run, i, idle) for i, own in enumerate(state.factors)]
-        outcome, kept = lax.switch(chosen, branches)[0], list(state.factors)
-        for i, own in enumerate(kept):
-            if own is not None:
-                own = own._with(current=own.current & (chosen == i))
-                outcome, kept[i] = update_if(chosen == i, partial(run, i), (outcome, own))
+        kept = list(state.factors)
+        branches: list[Any] = [(lambda: idle) if tableau else partial(run, i, idle) for i, tableau in enumerate(kept)]
+        outcome = lax.switch(chosen, branches)[0]
+        for i, tableau in enumerate(kept):
+            if tableau is not None:
+                tableau = tableau._with(current=tableau.current & (chosen == i))
+                outcome, kept[i] = update_if(chosen == i, partial(run, i), (outcome, tableau))
         point = datafit.extend(state.point, outcome.point, state.tolerance)
         after = state._with(
             point=point,
@@ -198,7 +200,7 @@ def _best_columns(stage: Stage, score: Array, sparse: bool) -> tuple[Array, Arra
 
 def _suits(stage: Stage, score: Array, datafit: DataFit, state: State) -> Array:
     unfit = _needed(stage, score) > stage.capacity
-    if stage.single:
+    if stage.float32_steps:
         unfit |= _needs_double(datafit, state)
     return ~batch_max(unfit) & (batch_max(state.step_sizes.ill_conditioned) | (not stage.reserve))
 
@@ -212,8 +214,8 @@ def _exchange(
 ) -> tuple[Array, RowDataFit, Factors]:
     """Give the places of the least likely columns to the most likely ones outside, and update the tableau."""
     (sets, p), count = score.shape, min(stage.capacity // 2, score.shape[-1] - stage.capacity)
-    inside = jnp.where(kept.factors.own.coef != 0, jnp.inf, take_columns(score, kept.columns))
-    inside = jnp.where(kept.factors.own.tableau.active, jnp.inf, inside)
+    inside = jnp.where(kept.factors.factorisation.coef != 0, jnp.inf, take_columns(score, kept.columns))
+    inside = jnp.where(kept.factors.factorisation.tableau.active, jnp.inf, inside)
     outside = jnp.where(put_columns(jnp.ones(kept.columns.shape, bool), kept.columns, p), 0, score)
     (lowest, slots), (highest, entrants) = lax.top_k(-inside, count), lax.top_k(outside, count)
     swaps = highest > jnp.maximum(-lowest, _POSSIBLE)
