@@ -35,6 +35,13 @@ def test_rank_is_found_at_any_size_and_precision(model, n, dtype):
     close(fit.predict(X), sm.OLS(y.astype(float), basis).fit().fittedvalues, 1e-3)
 
 
+def test_a_float64_timestamp_is_not_taken_for_rounding_in_float32():
+    X, y = dependent_columns(3000, np.float64)
+    stamp = 1.7e9 + np.sin(np.arange(3000))
+    fit = jr.fit(jr.OLS(), np.column_stack([X, stamp]), jnp.asarray(y + 2 * (stamp - 1.7e9)))
+    assert fit.coef.dtype == np.float32 and fit.df == 11 and abs(fit.coef[-1] - 2) < 0.1
+
+
 def test_one_byte_columns_far_from_zero_keep_their_effect():
     rng = np.random.default_rng(0)
     X = np.round(rng.normal(200, 1, (6000, 50))).astype(np.uint8)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxreg.core.boundary import Boundary, is_traced, namespace
+from jaxreg.core.boundary import Boundary, is_jax, is_traced, namespace
 from jaxreg.core.tree import Array, Tree
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_matrix, one_column, per_row, whole_number
 from jaxreg.data.dataset import Survival
-from jaxreg.data.variables import read_variable
+from jaxreg.data.variables import Variable, read_variable
 from jaxreg.engine.grid import Grid
 from jaxreg.families import Binomial, Cox
 from jaxreg.models.base import Model
@@ -66,16 +66,16 @@ def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[
 def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
     """Any two labels become 0 and 1, in their declared order or else sorted. Shares stay as they are."""
     column = one_column(y)
-    if frames.is_frame(column) or np.ndim(column) != 1:
+    if frames.is_frame(column) or np.ndim(column) != 1 or not len(column):
         return y, None
-    variable = read_variable(column)
+    variable = Variable("number", column) if is_jax(column) else read_variable(column)
     if variable.kind == "number":
-        distinct = np.unique(variable.values[np.isfinite(variable.values)])
-        if len(distinct) != 2 or (distinct[0] >= 0 and distinct[1] <= 1):
+        xp, values = namespace(column), variable.values
+        known = xp.isfinite(values)
+        low, high = xp.where(known, values, np.inf).min(), xp.where(known, values, -np.inf).max()
+        if (low >= 0 and high <= 1) or low >= high or (known & (values != low) & (values != high)).any():
             return y, None
-        xp = namespace(column)
-        values = xp.asarray(variable.values)
-        return xp.where(xp.isfinite(values), values == distinct[1], values), tuple(distinct.tolist())
+        return xp.where(known, values == high, values), tuple(np.array([low, high], values.dtype).tolist())
     if len(variable.levels) != 2:
         found = f"{len(variable.levels)}: {list(variable.levels[:5])}" if variable.levels else variable.describe()
         raise ValueError(f"y must hold two labels for the binomial family; got {found}")
