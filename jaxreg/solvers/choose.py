@@ -148,7 +148,9 @@ def _block_on_matrix(work: Workload, pivots: bool) -> int:
 
 def _block_on_rows(work: Workload) -> int:
     if work.form == "sparse":
-        return min(max(VECTORS_PER_BATCH // work.sets, 1), _WIDE_BLOCK)
+        # Least squares takes so few steps that copying the working set is a large part of each block.
+        batches = 2 if work.quadratic else 1
+        return min(max(batches * VECTORS_PER_BATCH // work.sets, 1), _WIDE_BLOCK)
     if not (work.is_lasso and work.form == "dense"):
         return _USUAL_BLOCK
     if work.n > _FEW_ROWS:
