@@ -43,6 +43,12 @@ def test_a_fused_path_on_wide_spectra_reaches_the_objective_of_a_precise_fit():
     close(objective(path[24]), objective(jr.fit(jr.FusedLasso(lam), X, y)), 1e-4)
 
 
+def test_a_fused_fit_converges_on_columns_in_very_different_units():
+    X, y = problem(300, 30, family="binomial")
+    X = X * np.where(np.arange(30) < 27, 0.1, 1000)
+    assert jr.path(jr.FusedLasso(family="binomial"), X, y, grid=[3e-2, 1e-2, 3e-3, 1e-3], tol=0).kkt.max() < 1e-8
+
+
 def test_a_traced_logistic_path_on_raw_powers_solves_every_point(x64):
     rng = np.random.default_rng(0)
     X = np.hstack([rng.uniform(1, 3, (200, 1)) ** np.arange(1, 9) for _ in range(3)])

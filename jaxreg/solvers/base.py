@@ -21,6 +21,7 @@ from jaxreg.solvers.datafit import DataFit, Point
 _MAX_ROUNDS = 500
 _STALL_WINDOW = 64  # times the rounding level: within it, a round that gains little ends the solve
 _ROUNDS_FOR_TOLERANCE = 5  # but a tolerance that lies within that window gets this many tries
+_ROUNDS_FOR_WIDER_WINDOW, _MAX_WIDENING = 12, 1e5
 
 
 class Forecast(Node):
@@ -188,10 +189,18 @@ def attainable(datafit: DataFit, state: State) -> Array:
     return jnp.maximum(state.tolerance - kkt_error(datafit, state.point), floor)
 
 
-def end_round(datafit: DataFit, before: State, after: State, steps: Array) -> State:
+def _stall_window(datafit: DataFit, penalty: Penalty, n_rounds: Array) -> Array:
+    """A linking penalty takes one step for all columns, so its subgradient is rounded as the largest column's is."""
+    if not penalty.links:
+        return _STALL_WINDOW
+    ratio = datafit.scale.max(-1, keepdims=True) / datafit.scale.min(-1, keepdims=True)
+    return _STALL_WINDOW * jnp.where(n_rounds >= _ROUNDS_FOR_WIDER_WINDOW, jnp.minimum(ratio, _MAX_WIDENING), 1)
+
+
+def end_round(datafit: DataFit, penalty: Penalty, before: State, after: State, steps: Array) -> State:
     """Count a round of `steps`, and decide which lanes are done."""
     level = rounding_level(datafit, after.point, after.step_sizes)
-    stalled = (after.kkt <= _STALL_WINDOW * level) & (after.kkt >= before.kkt / 2)
+    stalled = (after.kkt <= _stall_window(datafit, penalty, before.n_rounds) * level) & (after.kkt >= before.kkt / 2)
     stalled &= before.n_rounds >= jnp.where(before.tolerance > 0, _ROUNDS_FOR_TOLERANCE, 1)
     converged = (after.kkt <= attainable(datafit, after)) | stalled
     n_steps = before.n_steps + jnp.where(before.done, 0, jnp.maximum(steps, 1)).astype(np.int32)

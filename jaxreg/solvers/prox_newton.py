@@ -98,7 +98,7 @@ class ProxNewton(Solver):
             )
             point = datafit.move(state.point, coef, state.point.intercept, state.tolerance)
             kkt = kkt_residual(datafit, penalty, point, subgradient)
-            return end_round(datafit, state, after._with(point=point, subgradient=subgradient, kkt=kkt), steps)
+            return end_round(datafit, penalty, state, after._with(point=point, subgradient=subgradient, kkt=kkt), steps)
 
         intercept = expected.intercept
         if hessian.centre is not None:
@@ -117,7 +117,7 @@ class ProxNewton(Solver):
         if self.stores_hessian:
             misled = (~state.done & ((length < 1) | (state.damping > 0))).any()
             after = after._with(factors=_charged(after.factors, jnp.where(misled, self.hessian_cost, 0)))
-        return end_round(datafit, state, after, steps)
+        return end_round(datafit, penalty, state, after, steps)
 
     def _subproblem(self, datafit: DataFit, penalty: Penalty, state: State, hessian: Hessian) -> Subproblem:
         """The model is taken about the forecast, so that an old Hessian has only a short way to be wrong over."""

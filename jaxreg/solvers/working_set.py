@@ -126,7 +126,7 @@ class WorkingSet(Solver):
             status=jnp.where(outcome.status == Status.OUT_OF_STEPS, state.status, outcome.status),  # it is counted anew
             factors=kept,
         )
-        return end_round(datafit, state, after, outcome.n_steps)
+        return end_round(datafit, penalty, state, after, outcome.n_steps)
 
     def _solve_on(
         self, stage: Stage, kept: _Kept | None, score: Array, datafit: RowDataFit, penalty: Penalty, state: State
