@@ -91,7 +91,7 @@ def test_sweeping_pivoting_and_replacing_rows_agree_with_the_inverse():
     rng = np.random.default_rng(0)
     X, active = standardise(rng.normal(size=(90, 42))), np.arange(40) % 3 > 0
     H = X[:, :40].T @ X[:, :40] / 90
-    tableau = Tableau.of(sweep(H[None], active[None])[0], active, held=4)
+    tableau = Tableau.of(sweep(H[None], active[None])[0], active, room=4)
     close(tableau.matrix, swept_by_inverse(H, active), 1e-12)
 
     right = rng.normal(size=40)
