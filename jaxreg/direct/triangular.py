@@ -44,10 +44,8 @@ def _by_qr(columns: Columns, fold: Array) -> Array:
         chunk = columns.weighted_rows(fold, rows)
         return add_rows(upper, jnp.column_stack([at_rows(constant, rows), chunk]) if columns.centred else chunk), None
 
-    chunks, size = (
-        contiguous_chunks(n, max(8 * p, _ROWS_IN_QR, n * isinstance(columns.X, RowSharded))),
-        p + columns.centred,
-    )
+    limit = n if isinstance(columns.X, RowSharded) else max(8 * p, _ROWS_IN_QR)
+    chunks, size = contiguous_chunks(n, limit), p + columns.centred
     return scan(add_chunk, jnp.zeros((size, size), columns.X.dtype), chunks)[0][-p:, -p:]
 
 

@@ -92,7 +92,7 @@ def _clipped_descent_step(update: Array, gradient: Array, first: Array) -> Array
 
 
 def tune(job: Job, search: Search) -> Outcome:
-    """The best settings, their loss, its status, the loss at each evaluation, and how regularised there were."""
+    """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
     opened, dtype = job.open(), job.y.values.dtype
     space = Coordinates(job.model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
 
@@ -117,9 +117,9 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
     has_prior = bool(search.regularised) & (trial.prior_sd > 0)
     if search.regularised:
         second *= trial.prior_sd
-    frozen = (
-        space.flat(dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.regularised, ~has_prior)) > 0
-    )
+    # Under a prior the first setting stays at its second start. A prior of sd 0 fixes the factors instead.
+    fixed = dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.regularised, ~has_prior)
+    frozen = space.flat(fixed) > 0
     n_starts = 1 + bool(search.second_start)  # evaluations before the first step
     lbfgs = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
     optimizer = optax.with_extra_args_support(lbfgs if by_default else search.optimizer)

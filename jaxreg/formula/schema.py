@@ -66,7 +66,7 @@ def check_text(name: str, variable: Variable) -> None:
     levels, if_meant = [str(level) for level in variable.levels], f"write C({name}) if each is meant as a level"
     if len(levels) >= _FEWEST_SUSPECT_LEVELS:
         found = f"frame column {name!r} holds {variable.describe()}, with {len(levels)} distinct values"
-        # Nothing but digits can be a code, such as a postcode. A file reader would have made numbers of numbers.
+        # Text that is all digits is accepted, since it is likely to be a code such as a postcode.
         numeric = np.mean(list(map(looks_like_number, levels))) > _NUMERIC_SHARE and not all(map(str.isdigit, levels))
         if numeric or len(levels) > _MOST_DISTINCT_SHARE * len(variable.values):
             raise ValueError(f"{found} in {len(variable.values)} rows; convert it, leave it out, or {if_meant}")

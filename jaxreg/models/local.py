@@ -187,7 +187,7 @@ class LocalProblem(SmootherProblem):
         return self.model.smoother(*rows, reach, int(self.brief.leave_one_out))
 
     def default_grid(self, model: Any, count: int) -> Array:
-        """From windows that hold all rows, down to where the loneliest row still has a few neighbours.
+        """From windows that hold all rows, down to where the most isolated row still has a few neighbours.
 
         Gaussian weights have no edge, so on a skewed X they go on to where a typical row has a few.
         """
@@ -196,10 +196,10 @@ class LocalProblem(SmootherProblem):
         top = safe_sqrt((extent**2).sum())
         few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
         spacing = jnp.where(live, few.windows(X).width[:, 0], jnp.nan)
-        lonely, typical = jnp.nanmax(spacing), jnp.nanmedian(spacing)
+        isolated, typical = jnp.nanmax(spacing), jnp.nanmedian(spacing)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
         bottom = jnp.clip(
-            lonely / _GAUSSIAN_REACH if model.kernel == "gaussian" else lonely, top / self.design.count, top / 2
+            isolated / _GAUSSIAN_REACH if model.kernel == "gaussian" else isolated, top / self.design.count, top / 2
         )
         if model.kernel == "gaussian":
             bottom = jnp.where((typical > 0) & (typical < bottom), typical / 2, bottom)

@@ -17,7 +17,7 @@ from jaxreg.models.problem import Cost, Settings, Sizes
 
 _DEFAULT_STEP = 0.01  # of the largest simple regression coefficient
 _USUAL_GAPS = 99  # between the points of the default grid
-_GAP_PER_COLUMN, _FEW_COLUMNS = 5, 10  # its first gap is so many steps for each column, up to so many
+_GAP_PER_COLUMN, _FEW_COLUMNS = 5, 10  # its first gap is 5 steps for each of up to 10 columns
 
 
 class Stagewise(LeastSquaresModel):
@@ -38,7 +38,7 @@ class Stagewise(LeastSquaresModel):
     needs_rank = False
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
-        """Evenly spaced; or, where many columns need a long way, as fine at first and then ever coarser."""
+        """Evenly spaced counts. With many columns the path is longer, so the gaps widen along it."""
         even = _USUAL_GAPS * _GAP_PER_COLUMN * min(max(p, 2), _FEW_COLUMNS)
         last = max(even, min(n, p) / _DEFAULT_STEP)
         power = 1 + np.log(last / even) / np.log(_USUAL_GAPS)
