@@ -42,6 +42,12 @@ def test_a_float64_timestamp_is_not_taken_for_rounding_in_float32():
     assert fit.coef.dtype == np.float32 and fit.df == 11 and abs(fit.coef[-1] - 2) < 0.1
 
 
+def test_a_coarsely_rounded_column_does_not_make_later_ones_dependent():
+    noise = np.random.default_rng(0).normal(size=(3, 500))
+    X = np.float32([1.7e9 + 1e4 * noise[0], noise[1], noise[1] + 0.01 * noise[2]]).T
+    close(jr.fit(jr.OLS(), X, np.float32(noise[2])).coef, [0, -100, 100], 1e-2)
+
+
 def test_one_byte_columns_far_from_zero_keep_their_effect():
     rng = np.random.default_rng(0)
     X = np.round(rng.normal(200, 1, (6000, 50))).astype(np.uint8)

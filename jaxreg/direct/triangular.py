@@ -58,7 +58,7 @@ def triangular_root(columns: Columns, fold: Array) -> Array:
 def _independent_root(columns: Columns, fold: Array, resolution: Array) -> Array:
     """R, with a row of zeros for each column that lies within rounding of the span of earlier ones."""
     least = _DEPENDENT_DOUBLE if resolution.dtype == jnp.float64 else _DEPENDENT_SINGLE
-    tolerance, most = jnp.maximum(least, _ROUNDING_MARGIN * lax.cummax(resolution)), columns.ranks()[fold]
+    tolerance, most = jnp.maximum(least, _ROUNDING_MARGIN * resolution), columns.ranks()[fold]
 
     def set_aside(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """Householder QR that skips dependent columns. Row j ends as column j's own row of R, or as zeros."""
