@@ -77,6 +77,13 @@ def test_a_sweep_over_the_power_of_a_bridge_settles():
     assert cv.converged.all() and cv.best.coef[:2].all()
 
 
+def test_a_constant_column_leaves_the_default_grid_of_a_bridge_as_it_is():
+    X, y = problem()
+    with_constant, without = (jr.path(jr.Bridge(q=0.5), Z, y, grid=5) for Z in (np.column_stack([X, 0 * y + 1]), X))
+    close(with_constant.grid, without.grid)
+    assert with_constant.df[0] == 0 and with_constant.df[-1] == 8
+
+
 def test_bridge_across_its_range():
     X, y = problem()
     close(jr.fit(jr.Bridge(0.1, q=1), X, y).coef, jr.fit(jr.Lasso(0.1), X, y).coef)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.linalg import epsilon, largest
+from jaxreg.core.linalg import divide, epsilon, largest
 from jaxreg.core.tree import Array, Node
 
 _DECADES = 12  # searched on each side of the gradient's size for the top of the path
@@ -104,7 +104,7 @@ class Penalty(Node):
         The largest is the first at which a proximal step from the null model goes nowhere. A penalty that
         never gets there starts where it cuts that step to a thousandth, and its grid is as much longer.
         """
-        step = 1 / self.prox_metric(metric)
+        step = divide(1, self.prox_metric(metric))  # a constant column has no curvature
         point = null - step * gradient
 
         def moved(log_lam: Array) -> Array:
