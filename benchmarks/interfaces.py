@@ -57,7 +57,7 @@ def milliseconds(call):
 
 def row(model, X):
     frame, compiled = pd.DataFrame(X), jax.jit(jr.fit)
-    fit, first = jr.fit(model, X, y), model.ranges().get(model.first)
+    fit, first = jr.fit(model, X, y), model.ranges().get(model.path_param)
     calls = [
         lambda: jr.fit(model, X, y),
         lambda: jr.fit(model, frame, y),

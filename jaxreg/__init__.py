@@ -3,7 +3,7 @@
 from jaxreg import basis, families, folds, penalties, solvers
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
 from jaxreg.data.dataset import Survival
-from jaxreg.engine.chunks import MemoryLimitError
+from jaxreg.engine.planning import MemoryLimitError
 from jaxreg.folds import Folds
 from jaxreg.formula import design
 from jaxreg.minimization import Minimum, minimize

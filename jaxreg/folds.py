@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_labels, one_column
 from jaxreg.data.dataset import Survival

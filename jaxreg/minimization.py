@@ -5,21 +5,24 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreg.core.boundary import Boundary, is_traced
+from jaxreg.core import progress
+from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import ConvergenceError, Status, nan_where, reason, status_where
 from jaxreg.core.lanes import lane_max
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.programs import compiled, frozen
+from jaxreg.core.tree import Array, Node, is_traced
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.engine.arguments import cast_floats, checked_accuracy, checked_solver
+from jaxreg.engine.grid import Grid
 from jaxreg.penalties import L1, Penalty
 from jaxreg.penalties.custom import Custom, checked_penalty
 from jaxreg.solvers import FunctionDataFit, Solver
 from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.base import State
 from jaxreg.solvers.choose import Workload, choose_solver
 from jaxreg.solvers.implicit import implicit_diff
-from jaxreg.solvers.path import SolverResult, solve_to_accuracy
+from jaxreg.solvers.path import Objective, SolverResult
 
 
 class Minimum(Node):
@@ -33,14 +36,6 @@ class Minimum(Node):
     @property
     def converged(self) -> Array:
         return self.status == np.int8(Status.OK)
-
-
-class _Task(Node):
-    datafit: FunctionDataFit
-    penalty: Penalty
-    x0: Array
-    accuracy: Accuracy
-    solver: Solver = static()
 
 
 def minimize(
@@ -77,12 +72,11 @@ def minimize(
     boundary, datafit = _traced(fun, x0, start, args, (penalty, tol))
     if closed_over := [value for value in datafit.inputs if is_traced(value) and not boundary.traced]:
         boundary, datafit = _traced(fun, x0, start, args, closed_over)
-    start, accuracy = boundary.cast(start), checked_accuracy(tol, max_steps, None, boundary)
+    start, accuracy = boundary.cast(start), checked_accuracy(tol, max_steps, Grid.empty(), boundary)
     work = Workload(start.size, start.size, "function", start.size**2, False, type(penalty))
     chosen = choose_solver(work, checked_solver(solver)).solver
-    result = boundary.run(
-        _minimize, _Task(datafit, cast_floats(penalty, boundary), start, accuracy, chosen), solver=True
-    )
+    with progress.shown(False):
+        result = boundary.call(_minimize, chosen, datafit, cast_floats(penalty, boundary), start, accuracy)
     if not boundary.traced and result.status == Status.BAD_INPUT.value:
         raise ValueError(
             "the objective or its gradient is not finite at x0; look for NaN or infinity in x0 and args, and for a "
@@ -98,7 +92,7 @@ def _traced(
 ) -> tuple[Boundary, FunctionDataFit]:
     """How the call meets its caller, and `fun` at that precision."""
     boundary = Boundary.of(data_type(x0, start), (start, args, others))
-    with boundary.precision():
+    with boundary.context():
         return boundary, FunctionDataFit.of(fun, boundary.cast(start), args)
 
 
@@ -120,19 +114,34 @@ def _why(status: Array) -> str:
     )
 
 
-def _minimize(task: _Task) -> Minimum:
-    datafit, penalty, x0, accuracy = lax.stop_gradient((task.datafit, task.penalty, task.x0, task.accuracy))
+def _minimize(solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy) -> Minimum:
+    objective, state, invalid = _begin(solver, *frozen((datafit, penalty, x0, accuracy)))
+    state = solver.solve(objective.datafit, objective.penalty, state)
+    return _finish(objective, state, invalid, datafit, penalty, x0.shape)
+
+
+@compiled
+def _begin(
+    solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy
+) -> tuple[Objective, State, Array]:
     start, origin = (datafit.at(penalty.feasible(x)) for x in (x0.reshape(1, 1, -1), jnp.zeros_like(datafit.scale)))
     invalid = ~jnp.isfinite(datafit.value(start) + start.gradient).all() | ~penalty.is_valid
     invalid |= accuracy.tol is not None and ~(accuracy.tol >= 0)
     null = SolverResult.given(start._with(gradient=jnp.fmax(jnp.abs(start.gradient), _finite(origin.gradient))))
     datafit = datafit.calibrated(start, lane_max(null.point.gradient))
     accuracy = accuracy._with(max_steps=jnp.where(invalid, 0, accuracy.max_steps))
-    solved, _ = solve_to_accuracy(task.solver, datafit, penalty, start, null, accuracy)
-    x = implicit_diff(task.datafit, task.penalty, solved.point, solved.lipschitz)[0].reshape(x0.shape)
+    objective = Objective(solver, datafit, penalty, null, accuracy)
+    return objective, objective.init(start), invalid
+
+
+@compiled
+def _finish(
+    objective: Objective, state: State, invalid: Array, datafit: FunctionDataFit, penalty: Penalty, shape: Any
+) -> Minimum:
+    solved = objective.result(state)
+    x = implicit_diff(datafit, penalty, solved.point, solved.lipschitz)[0].reshape(shape)
     status = jnp.maximum(solved.status.max(), status_where(invalid, Status.BAD_INPUT))
-    x = nan_where(x, status > 0, (task.datafit, task.penalty))
-    return Minimum(x, status, solved.n_steps.max(), solved.kkt.max())
+    return Minimum(nan_where(x, status > 0, (datafit, penalty)), status, solved.n_steps.max(), solved.kkt.max())
 
 
 def _finite(gradient: Array) -> Array:

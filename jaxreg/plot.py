@@ -27,17 +27,18 @@ def _axes(ax: Any) -> Any:
 
 def _one_target(fit: Fit, target: int | None) -> Any:
     """An index that picks one target from a result's arrays."""
-    if fit.form.targets and target is None and fit.status.shape[-1] > 1:
+    if fit.metadata.targets and target is None and fit.status.shape[-1] > 1:
         raise ValueError("this result has several targets; say which to draw with target=")
-    return (..., target or 0) if fit.form.targets else ...
+    return (..., target or 0) if fit.metadata.targets else ...
 
 
 def _along_setting(ax: Any, grid: Any, model: Any) -> tuple[Any, dict[str, Any]]:
     """Label the x axis with the swept setting, simplest model first. Returns its values, and the other settings."""
     settings = {
-        name: np.asarray(v) for name, v in (grid if isinstance(grid, dict) else {model.first or "point": grid}).items()
+        name: np.asarray(v)
+        for name, v in (grid if isinstance(grid, dict) else {model.path_param or "point": grid}).items()
     }
-    name = next((name for name in (model.first, *model.rivals) if name in settings), next(iter(settings)))
+    name = next((name for name in (model.path_param, *model.alternatives) if name in settings), next(iter(settings)))
     values = settings.pop(name)
     ax.set_xlabel(name)
     if values.dtype.kind == "i":
@@ -60,7 +61,7 @@ def path(result: Path | CrossValidation, x: str = "lam", *, ax: Any = None, targ
         raise TypeError('plot.path needs the Path of a linear model; cross_validate holds one with keep="path"')
     if isinstance(fits.grid, dict) and sum(len(np.unique(values)) > 1 for values in fits.grid.values()) > 1:
         raise ValueError("this path sweeps several settings; draw a slice of it, such as path[:100]")
-    if x not in ("lam", "df", "norm", fits.model.first):
+    if x not in ("lam", "df", "norm", fits.model.path_param):
         raise ValueError(f'x must be "lam", "df" or "norm"; got {x!r}')
     own, ax = _one_target(fits.fits, target), _axes(ax)
     coef = np.asarray(fits.coef)[own]
@@ -70,7 +71,7 @@ def path(result: Path | CrossValidation, x: str = "lam", *, ax: Any = None, targ
     else:
         values, _ = _along_setting(ax, fits.grid, fits.model)
     order = np.argsort(values if x not in ("df", "norm") else np.arange(len(values)), kind="stable")
-    sizes, names = np.nan_to_num(np.abs(coef)).max(0), text.column_names(fits.form.names, coef.shape[1])
+    sizes, names = np.nan_to_num(np.abs(coef)).max(0), text.column_names(fits.metadata.names, coef.shape[1])
     drawn = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     ax.axhline(0, color="0.8", linewidth=0.8)
     if len(drawn) > _MOST_LABELS:
@@ -116,7 +117,7 @@ def smooth(fit: Fit, x: Any = None, y: Any = None, *, level: float | None = 0.95
     >>> len(plot.smooth(jr.fit(jr.Loess(), X[:, 0], y), X[:, 0], y).collections)
     2
     """
-    if fit.origin.shape[1] != 1 or fit.form.targets:
+    if fit.origin.shape[1] != 1 or fit.metadata.targets:
         raise ValueError("plot.smooth draws a fit of one target to one predictor")
     if x is None and not hasattr(fit, "training_x"):
         raise ValueError("pass x, whose range the fit is drawn over")
@@ -135,7 +136,7 @@ def smooth(fit: Fit, x: Any = None, y: Any = None, *, level: float | None = 0.95
             linewidth=0,
         )
     ax.set(
-        xlabel=getattr(x, "name", None) or (fit.form.names or ["x"])[0],
+        xlabel=getattr(x, "name", None) or (fit.metadata.names or ["x"])[0],
         ylabel=getattr(y, "name", None) or "y",
     )
     return ax
@@ -159,7 +160,7 @@ def residuals(
     """
     if kind not in ("fitted", "qq", "leverage") or (kind == "leverage" and not hasattr(fit, "leverage")):
         raise ValueError(f'kind must be "fitted", "qq" or, for a fit that has it, "leverage"; got {kind!r}')
-    if not fit.given.response.has_intercept:
+    if not fit.given.family.separable:
         raise ValueError("a censored response has no plain residuals to draw")
     frames.check_aligned(X=X, y=y)
     own, fitted = _one_target(fit, target), np.asarray(fit.predict(X, offset=offset))

@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.boundary import is_traced, namespace
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, is_traced, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_matrix, whole_number
 from jaxreg.models.base import Model
@@ -55,7 +54,7 @@ def bias_variance(
     if sd.shape not in ((), (n,)) or (not is_traced(sd) and not np.all(sd >= 0)):
         raise ValueError(f"noise_sd must be one number or one for each row, and not negative; got {noise_sd}")
     draws = whole_number(draws, "draws", 2)
-    if isinstance(model, Model) and not model.response.shifts_with_y:
+    if isinstance(model, Model) and not model.family.shifts_with_y:
         raise ValueError("bias_variance adds Gaussian noise, which this family cannot take")
     mean = mean if mean.shape == (n,) else (values * mean).sum(1)
     shape = (n, (draws + 1) // 2)

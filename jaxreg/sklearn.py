@@ -13,7 +13,7 @@ from jaxreg.data import frames
 from jaxreg.data.dataset import Survival
 from jaxreg.engine.scores import concordance
 from jaxreg.extras import require
-from jaxreg.families import Binomial, Cox, Gaussian, Poisson
+from jaxreg.families import Binomial, Gaussian, Poisson
 from jaxreg.models.base import Model
 from jaxreg.models.net import Lasso
 from jaxreg.models.ridge import Ridge
@@ -124,7 +124,7 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
 
     @property
     def _is_censored(self) -> bool:
-        return isinstance(getattr(self.model, "family", None), Cox)
+        return isinstance(self.model, Model) and "concordance" in self.model.family.losses
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, offset: Any = None) -> Self:
         if self._is_censored:
@@ -145,7 +145,7 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
         _validation.check_consistent_length(prediction, y.time, y.event, weights)
         boundary = Boundary.of([], ())
         y = y._with(time=boundary.cast(y.time), event=boundary.cast(y.event))
-        return float(boundary.run(concordance, y, boundary.cast(prediction), boundary.cast(weights)))
+        return float(boundary.call(concordance, y, boundary.cast(prediction), boundary.cast(weights)))
 
     @property
     def coef_(self) -> Array:

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxreg.core.boundary import copy_host_arrays, is_traced, namespace
-from jaxreg.data.convert import as_labels, as_matrix, whole_number
+from jaxreg.core.boundary import copy_host_arrays
+from jaxreg.core.tree import is_traced, namespace
+from jaxreg.data.convert import as_labels, as_matrix, per_row, whole_number
 from jaxreg.engine import tuner
-from jaxreg.engine.arguments import check_model
-from jaxreg.engine.call import execute, require
-from jaxreg.engine.intake import Validation, intake
+from jaxreg.engine.arguments import Arguments, check_model
+from jaxreg.engine.call import execute
 from jaxreg.engine.scores import STEP_LOSS, moves_in_steps
-from jaxreg.engine.splits import reusable
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
@@ -56,19 +54,13 @@ def tune(
     (True, True)
     """
     check_model(model)
-    names, (n, p), folds = _names(model, params), as_matrix(X).shape, reusable(folds)
-    if moves_in_steps(loss, model.response, n):
+    names, (n, p) = _names(model, params), as_matrix(X).shape
+    if moves_in_steps(loss, model.family, n):
         raise ValueError(STEP_LOSS)
     max_updates = whole_number(max_updates, "max_updates", 2)
-    common = {
-        "weights": weights,
-        "offset": offset,
-        "tol": tol,
-        "max_steps": max_steps,
-        "max_memory": max_memory,
-        "solver": solver,
-    }
-    model, first = model.freed(), str(model.first)
+    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
+    common = {"offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory, "solver": solver}
+    model, first = model.unset(), str(model.path_param)
     model = model._with(**{name: model.in_effect(name, p) for name in names})
     follows = _blocks(model, names, blocks, p)
     counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
@@ -76,31 +68,38 @@ def tune(
     regularised = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY)
 
     second_start: Settings = {}
-    unset = all(getattr(model, name) is None for name in (first, *model.rivals))
+    unset = all(getattr(model, name) is None for name in (first, *model.alternatives))
     if first in names or (unset and not model.optional):
-        cv = cross_validate(model, X, y, folds=folds, loss=loss, key=key, keep=(), **common)
+        cv = cross_validate(model, X, y, folds=given.folds, loss=loss, key=key, weights=weights, keep=(), **common)
         model, second_start = _starts(model, cv, bool(regularised))
         names = tuple(dict.fromkeys((first, *names))) if regularised else names
     if missing := [name for name in names if getattr(model, name) is None]:
         raise ValueError(f"give {missing[0]} a value to start tuning from")
 
-    call = intake(model, X, y, **common, validation=Validation(folds, key, loss))
     shapes = tuple((name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names)
-    search = tuner.Search(
-        follows, jax.tree.map(call.boundary.cast, second_start), shapes, regularised, optimizer, max_updates
-    )
-    settings, value, status, history, count = execute(call, tuner.tune, search)
-    require(call, status, "a fold's fit")
-    tuned, used = model._with(**settings), call.job.splits.used()  # type: ignore[union-attr]
+    search = tuner.Search(follows, second_start, shapes, regularised, optimizer, max_updates)
+    outcome = execute(tuner.tune, model, given._replace(tuned=names), search)
+    settings, value, status, history, count, used = outcome.result
+    outcome.require(status, "a fold's fit")
+    tuned, used = model._with(**settings), used[:n]
     if is_traced(used) or not used.all():
-        common["weights"] = namespace(used, call.job.weights).where(used, 1 if weights is None else call.job.weights, 0)
-    refit = fit(tuned, X, y, **common)
-    return Tuned(copy_host_arrays(tuned), refit, value, history if call.boundary.traced else history[: int(count)])
+        weights = np.ones(n, bool) if weights is None else per_row(weights, "weights", n)
+        weights = namespace(used, weights).where(used, weights, 0)
+    refit = fit(tuned, X, y, weights=weights, **common)
+    return Tuned(
+        copy_host_arrays(tuned), refit, value, history if outcome.caller.boundary.traced else history[: int(count)]
+    )
 
 
 def _names(model: Model, params: Any) -> tuple[str, ...]:
     ranges = model.ranges()
-    names = (model.first,) if params is None else (params,) if isinstance(params, str) else tuple(dict.fromkeys(params))
+    names = (
+        (model.path_param,)
+        if params is None
+        else (params,)
+        if isinstance(params, str)
+        else tuple(dict.fromkeys(params))
+    )
     smooth = [name for name, within in ranges.items() if not within.fixed and within.low > -np.inf]
     for name in names or (None,):
         if name not in smooth:
@@ -128,9 +127,9 @@ def _blocks(model: Model, names: tuple[str, ...], blocks: Any, p: int) -> dict[s
 
 def _starts(model: Model, cv: CrossValidation, regularised: bool) -> tuple[Model, Settings]:
     """The model to start from, and any second value of its first setting to try."""
-    first = str(model.first)
+    first = str(model.path_param)
     best, own = cv.best.settings[first], getattr(model, first)
-    from_grid = model.freed(first).filled({first: best})
+    from_grid = model.unset(first).with_params({first: best})
     if regularised:
         # Many factors are eased from a sparser model, where the columns that only fit noise are out and stay out.
         return from_grid, {first: namespace(best).maximum(cv.best_1se.settings[first], _SPARSER * best)}

@@ -8,13 +8,13 @@ a row; `offset (n,)`; `tol`, the optimality violation allowed, as a share of the
 
 from typing import Any
 
-from jaxreg.core.boundary import namespace
+import numpy as np
+
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
-from jaxreg.engine.call import execute, execute_sweep, require, warn
-from jaxreg.engine.intake import Validation, intake
-from jaxreg.engine.splits import reusable
+from jaxreg.engine.arguments import Arguments
+from jaxreg.engine.call import execute
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
@@ -41,10 +41,9 @@ def fit(
     >>> fit.coef.round(1)[:4].tolist()
     [1.9, -0.9, 0.4, 0.0]
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, init=init)
-    result = execute(call, run.fit)
-    require(call, result.status, "the fit")
-    return result
+    outcome = execute(run.fit, model, Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, init))
+    outcome.require(outcome.result.status, "the fit")
+    return outcome.result
 
 
 def path(
@@ -65,10 +64,10 @@ def path(
     >>> jr.path(jr.Lasso(), X, y, grid=[3.0, 1.5, 0.1]).df.tolist()
     [0.0, 1.0, 3.0]
     """
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, grid=grid)
-    result = execute_sweep(call, run.path)
-    warn(call, result.status, "points")
-    return result
+    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep="path")
+    outcome = execute(run.path, model, given)
+    outcome.warn(outcome.result.status, "points")
+    return outcome.result
 
 
 def cross_validate(
@@ -99,14 +98,15 @@ def cross_validate(
     >>> cv.predictions.shape, cv.best.coef[:2].round().tolist()
     ((100, 200), [2.0, -1.0])
     """
-    validation = Validation(reusable(folds), key, loss, keep)
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, grid=grid, validation=validation)
-    cv = execute_sweep(call, run.cross_validate)
-    if not call.boundary.traced:
-        if not call.form.targets and cv.status.all():
-            raise ConvergenceError(f"every point of the sweep of {call.given!r} failed: {reason(cv.status)}")
-        refits = namespace(cv.status).maximum(cv.best.status, cv.best_1se.status)
-        warn(call, cv.status if cv.status.any() else refits, "points" if cv.status.any() else "chosen fits")
+    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep=keep)
+    outcome = execute(run.cross_validate, model, given.validating(folds, key, loss))
+    cv, caller = outcome
+    if not caller.boundary.traced:
+        status = np.asarray(cv.status)
+        if not caller.metadata.targets and status.all():
+            raise ConvergenceError(f"every point of the sweep of {caller.model!r} failed: {reason(status)}")
+        refits = np.maximum(np.asarray(cv.best.status), np.asarray(cv.best_1se.status))
+        outcome.warn(status if status.any() else refits, "points" if status.any() else "chosen fits")
     return cv
 
 
@@ -131,8 +131,8 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    validation = Validation(reusable(folds), key, loss)
-    call = intake(model, X, y, weights, offset, tol, max_steps, max_memory, solver, validation=validation)
-    value, status = execute(call, run.cv_loss)
-    require(call, status, "a fold's fit")
+    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
+    outcome = execute(run.cv_loss, model, given)
+    value, status = outcome.result
+    outcome.require(status, "a fold's fit")
     return value

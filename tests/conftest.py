@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import jax
 
@@ -7,6 +8,9 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 if jax.__version_info__[:2] == (0, 10):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["MPLBACKEND"] = "Agg"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so share their programs
+    PROGRAMS = tempfile.TemporaryDirectory()
+    os.environ["JAXREG_CACHE_DIR"] = PROGRAMS.name
 
 import pytest
 

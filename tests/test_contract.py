@@ -35,7 +35,7 @@ EACH_MODEL = pytest.mark.parametrize("model", MODELS, ids=repr)
 def data(model):
     if isinstance(model, jr.SmoothingSpline | jr.Loess | jr.LocalRegression):
         return curve(60)
-    family = type(model.response).__name__.lower()
+    family = type(model.family).__name__.lower()
     X, y = problem(family=family)
     return X, jr.Survival(y, np.arange(60) % 4 > 0) if family == "cox" else y
 
@@ -112,7 +112,7 @@ MISUSE = {
     r"grid=": lambda: jr.fit(jr.Lasso([0.1, 0.2]), X, y),
     r"grid can sweep": lambda: jr.path(jr.Lasso(), X, y, grid={"alpha": [1]}),
     r"folds must be from 2": lambda: jr.cross_validate(jr.Lasso(), X, y, folds=61),
-    r"needs a binomial": lambda: jr.cross_validate(jr.Lasso(), X, y, loss="auc"),
+    r"does not suit the Gaussian": lambda: jr.cross_validate(jr.Lasso(), X, y, loss="auc"),
     r"Survival": lambda: jr.fit(jr.Lasso(0.1, family="cox"), X, y),
     r"real numbers": lambda: jr.fit(jr.OLS(), X.astype(str), y),
     r"model must be": lambda: jr.fit(jr.Lasso, X, y),

@@ -42,7 +42,7 @@ def data(model, seed):
     rng = np.random.default_rng(seed)
     X = np.column_stack([rng.permutation(200)[:N] for _ in range(1 if model in SMOOTHERS else P)]).astype(float)
     y = (X[:, :3] - 100).sum(1) / 60 + rng.normal(size=N)
-    family = type(model.response).__name__
+    family = type(model.family).__name__
     return rng, X, {"Cox": jr.Survival(np.exp(-y), rng.random(N) < 0.8), "Binomial": y > 0}.get(family, y)
 
 

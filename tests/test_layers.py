@@ -18,6 +18,7 @@ SHARED_BY_MODELS = {
     "linear",
     "penalised",
     "penalised_problem",
+    "iterative",
     "spectral",
     "least_squares",
     "smoother",

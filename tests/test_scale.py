@@ -1,10 +1,11 @@
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -104,26 +105,21 @@ def test_chunks_do_not_change_results_and_too_little_memory_is_refused():
 
 
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals reach the main thread")
-def test_a_long_call_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
+def test_a_call_that_turns_out_slow_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    x = np.random.default_rng(0).random(150_000)
-    interrupt, started = threading.Timer(8, os.kill, (os.getpid(), signal.SIGINT)), time.monotonic()
+    X = np.random.default_rng(0).uniform(1, 3, (600, 1)) ** np.linspace(1, 10, 100)
+    model, options = jr.Lasso(), {"grid": np.geomspace(1e-7, 1e-9, 100), "solver": jr.solvers.FISTA(precise=False)}
+    with contextlib.suppress(jr.ConvergenceError), warnings.catch_warnings(action="ignore"):
+        jr.cross_validate(model, X, np.sin(9 * X[:, 0]), max_steps=1, **options)  # to compile
+    interrupt, threads = threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)), threading.active_count()
     interrupt.start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            jr.cross_validate(jr.Loess(), x, x)
+            jr.cross_validate(model, X, np.sin(9 * X[:, 0]), max_steps=10**9, **options)
     finally:
         interrupt.cancel()
-    assert time.monotonic() - started < 60 and "jaxreg [" in capsys.readouterr().err
-
-
-def test_watching_a_call_leaves_its_result_alone(monkeypatch):
-    X, y = problem()
-    Y = np.column_stack([y, -y])
-    expected = jr.cross_validate(jr.Lasso(), X, Y, grid=4), jr.tune(jr.Lasso(), X, y, max_updates=3)
-    monkeypatch.setattr("jaxreg.engine.intake._WATCHED_OPERATIONS", 0)
-    close(jr.cross_validate(jr.Lasso(), X, Y, grid=4).mean, expected[0].mean)
-    close(jr.tune(jr.Lasso(), X, y, max_updates=3).history, expected[1].history)
+        interrupt.join()
+    assert "jaxreg |" in capsys.readouterr().err and threading.active_count() == threads
 
 
 def devices(count):

@@ -13,7 +13,7 @@ from jaxreg.core.csr import sparse_product
 from jaxreg.data.columns import Columns
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.sparse import Sparse
-from jaxreg.data.training import Training
+from jaxreg.data.splits import Splits
 from jaxreg.penalties import L1, Group
 from jaxreg.solvers import ADMM, FISTA, ActiveSet, Hybrid
 from jaxreg.solvers.choose import Workload, choose_solver
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def on_rows(X, y, family):
-    training = Training.of_all_rows(jnp.ones(len(X)), len(X))
+    training = Splits.without_folds(len(X), len(X)).training(jnp.ones(len(X)))
     columns = Columns.of(Matrix(jnp.asarray(X)), training, centred=True, gram=False)
     return RowDataFit.of(columns, jnp.ones((1, 1, X.shape[1])), family, jnp.asarray(y))
 
@@ -109,7 +109,7 @@ def test_sweeping_pivoting_and_replacing_rows_agree_with_the_inverse():
 
 def test_a_sparse_product_batches_transposes_and_takes_columns():
     X = sparse.random_array((30, 50), density=0.2, rng=0)
-    matrix = jax.tree.map(jnp.asarray, Sparse.of(X, np.ones(30, bool), [], np.float64)[0])
+    matrix = jax.tree.map(jnp.asarray, Sparse.of(X, X.shape, np.ones(30, bool), [], np.float64)[0])
     vectors, X = np.random.default_rng(0).normal(size=(3, 50)), X.toarray()
     close(jax.vmap(matrix.times)(vectors), vectors @ X.T)
     close(jax.jacrev(lambda v: sparse_product(matrix.values, matrix.transposed, v))(vectors[0]), X)

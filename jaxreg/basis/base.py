@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
+from jaxreg.core.programs import compiled
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.centring import in_two_parts, measured_from, narrows, split, typical_row
 from jaxreg.data.convert import as_array, data_type
@@ -26,7 +27,7 @@ class Basis(Node):
     def __call__(self, x: Any) -> Array:
         values = _vector(x, "x")
         boundary = Boundary.of([self.origin.dtype], (self, values))
-        return boundary.run(_evaluate, self, in_two_parts(values, boundary))
+        return boundary.call(_evaluate, self, in_two_parts(values, boundary))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} basis of {self(np.zeros(0)).shape[1]} columns"
@@ -39,11 +40,13 @@ def _vector(value: Any, name: str) -> Array:
     return values.reshape(-1)
 
 
+@compiled
 def _evaluate(basis: Basis, parts: Any) -> Array:
     x = measured_from(basis.origin, parts)
     return basis._rows(x) + jnp.where(jnp.isfinite(x), 0, jnp.nan)[:, None]
 
 
+@compiled
 def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
     x = measured_from(blank.origin, parts)
     basis, faults = blank._learn(x, given and measured_from(blank.origin, given))
@@ -63,7 +66,7 @@ def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:
     boundary = Boundary.of(data_type(x, values), (values, given))
     origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
     blank = blank._with(origin=np.stack(split(np.asarray(origin), boundary.dtype)))
-    basis, faults = boundary.run(
+    basis, faults = boundary.call(
         _learn,
         blank,
         in_two_parts(values, boundary),

@@ -1,55 +1,30 @@
-"""The line between the caller's arrays and compiled code: host data in, NumPy out; JAX in, JAX out."""
+"""The line between the caller's arrays and the engine: host data in, NumPy out; JAX in, JAX out."""
 
 import contextlib
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from jaxreg.core.device import on_cpu
-from jaxreg.core.linalg import for_cpu_alone
-from jaxreg.core.sharding import explicit_mesh, with_automatic_axes
-from jaxreg.core.tree import Array, Tree
+from jaxreg.core.programs import Mode, as_one_program, mode, refuse_forked_process
+from jaxreg.core.sharding import explicit_mesh
+from jaxreg.core.tree import Array, Tree, is_jax, is_traced, to_host
+
+Result = TypeVar("Result")
 
 _ALIGNMENT = 64
-_HOST_TYPES = (np.ndarray, np.generic, float, int)
 LARGE_BYTES = 1 << 18
 
-
-@jax.jit
-def _probe() -> Array:
-    return jnp.zeros(())
-
-
-def _compile(
-    function: Callable[..., Any], structure: Any, shapes: Any, outermost: bool, mesh: Any
-) -> Callable[..., Any]:
-    def jaxreg(*leaves: Array) -> Any:
-        with for_cpu_alone(outermost and on_cpu()):
-            return function(*structure.unflatten(leaves))
-
-    traceable = jaxreg if mesh is None else with_automatic_axes(jaxreg, mesh)
-    # JAX 0.10 compiles for the CPU in half the time without its new emitters. Only an outermost jit takes options.
-    old_emitters = outermost and jax.__version_info__[:2] == (0, 10)
-    return jax.jit(traceable, compiler_options={"xla_cpu_use_fusion_emitters": False} if old_emitters else None)
-
-
-# A compiled solver holds about a thousand memory mappings, and Linux ends a process that passes 65,530.
-# JAX's own cache would get there after a hundred shapes, so programs are kept here, and the oldest let go.
-_solver_program = functools.lru_cache(maxsize=40)(_compile)
-_small_program = functools.lru_cache(maxsize=128)(_compile)
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def is_jax(value: Any) -> bool:
-    """The first test is much the quicker, which shows on small calls."""
-    return not isinstance(value, _HOST_TYPES) and isinstance(value, jax.Array)
+# It gives a tracer under `jit`, even where no argument is one, and needs no compiling outside.
+_probe = Primitive("jaxreg_probe")
+_probe.def_impl(lambda: np.False_)
+_probe.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
+mlir.register_lowering(_probe, mlir.lower_fun(lambda: jnp.zeros((), bool), multiple_results=False))
 
 
 class Boundary(NamedTuple):
@@ -58,38 +33,69 @@ class Boundary(NamedTuple):
     dtype: np.dtype[Any]
     on_host: bool  # no JAX array came in, so none goes out
     traced: bool  # values are unknown, so failure is NaN and not an exception
+    sharded: bool  # an array lies on several devices
+    device: Any  # where the caller's arrays lie, if on one
 
     @classmethod
     def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> "Boundary":
         """The boundary for data of these types, given everything else that may be a JAX array."""
+        refuse_forked_process()
         arrays = [leaf for leaf in jax.tree.leaves(arguments) if is_jax(leaf)]
-        traced = any(map(is_traced, arrays)) or is_traced(_probe())
+        traced = any(map(is_traced, arrays)) or is_traced(_probe.bind())
         on_host = not (traced or arrays)
         widths = [kind.itemsize for kind in data_types if kind.kind not in "biu"]
         double = max(widths, default=8) > 4 and (on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
-        return cls(np.dtype(np.float64 if double else np.float32), on_host, traced)
+        devices = set() if traced else {device for array in arrays if array.committed for device in array.devices()}
+        sharded = len(devices) > 1 or explicit_mesh(arrays) is not None
+        return cls(np.dtype(np.float64 if double else np.float32), on_host, traced, sharded, next(iter(devices), None))
+
+    @property
+    def in_python(self) -> bool:
+        """Whether the engine runs in Python. Otherwise the whole call is one program."""
+        return not (self.traced or self.sharded)
+
+    def fetch(self, tree: Tree) -> Tree:
+        """On the host, if the engine runs in Python."""
+        return to_host(tree) if self.in_python and not self.on_host else tree
 
     def cast(self, value: Any) -> Array:
         """One dtype for `1`, `1.0` and a float32 scalar, so that they share a compiled program."""
-        if is_jax(value):
+        if is_jax(value) and not self.in_python:
             return jnp.asarray(value, self.dtype)
         return np.asarray(value, self.dtype)
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """The call's precision and device, and the rules of promotion that this code is written for."""
         double = self.dtype == np.float64
-        return jax.enable_x64(double) if self.on_host or (double and not self.traced) else contextlib.nullcontext()
+        x64 = double if self.in_python else jax.enable_x64.value
+        device = self.device if self.in_python and self.device else jax.default_device.value
+        with (
+            jax.enable_x64(x64),
+            jax.default_device(device),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            np.errstate(all="ignore"),
+        ):
+            yield
 
-    def run(self, function: Callable[..., Any], *arguments: Any, solver: bool = False) -> Any:
-        """Call `function` compiled. It must be hashable, and the same object from call to call."""
-        leaves, structure = jax.tree.flatten(arguments)
-        shapes = (self.dtype, *[getattr(leaf, "shape", ()) for leaf in leaves])
-        mesh = None if self.on_host else explicit_mesh(leaves)
-        program = (_solver_program if solver else _small_program)(
-            function, structure, shapes, not self.traced, mesh and mesh.abstract_mesh
-        )
-        with self.precision():
-            result = program(*leaves)
-            return jax.tree.map(lambda leaf: np.array(leaf)[()], result) if self.on_host else result
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `function`, which is `@compiled` or drives such functions. It must be the same from call to call."""
+        with self.context():
+            if self.in_python:
+                with mode(Mode.PYTHON):
+                    return function(*arguments)
+            mesh = explicit_mesh(jax.tree.leaves(arguments))
+            return as_one_program(function, arguments, not self.traced, mesh and mesh.abstract_mesh)
+
+    def hand_back(self, result: Tree) -> Tree:
+        """In the caller's kind of array. NumPy results are writable, and share no memory with anything else."""
+        if not self.on_host:
+            return jax.device_put(result, self.device) if self.in_python else result
+        return jax.tree.map(lambda leaf: np.require(leaf, requirements=("WRITEABLE", "OWNDATA"))[()], to_host(result))
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self.hand_back(self.run(function, *arguments))
 
 
 def copy_host_arrays(tree: Tree) -> Tree:
@@ -99,12 +105,7 @@ def copy_host_arrays(tree: Tree) -> Tree:
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """A host array that JAX's CPU backend uses in place; it copies any other, several times more slowly."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
     return buffer[start : start + size].view(dtype).reshape(shape)
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy, unless one of the arrays is JAX's."""
-    return jnp if any(map(is_jax, arrays)) else np

@@ -1,6 +1,8 @@
 """How every model fails: an exception in a plain call, NaN and a false flag under a transform."""
 
 import enum
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.programs import Mode, mode
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Node, Tree, static
+from jaxreg.core.tree import Array, Node, Tree, namespace, static
 
 
 class ConvergenceError(RuntimeError):
@@ -48,11 +51,11 @@ REASONS = {
 
 
 def status_where(condition: Array, status: Status) -> Array:
-    return jnp.where(condition, np.int8(status), np.int8(Status.OK))
+    return namespace(condition).where(condition, np.int8(status), np.int8(Status.OK))
 
 
 def reason(status: Array) -> str:
-    return REASONS[Status(int(status.max()))]
+    return REASONS[Status(int(np.max(np.asarray(status))))]
 
 
 class Fault(Node):
@@ -63,8 +66,14 @@ class Fault(Node):
     axes: tuple[str, ...] = static(default=())
 
 
+def not_finite(values: Array) -> Array:
+    """A mask of NaN and infinity; or on the host just False, if a quick sum shows that there is none."""
+    xp = namespace(values)
+    return np.False_ if xp is np and np.isfinite(values.sum()) else ~xp.isfinite(values)
+
+
 def any_fault(faults: Iterable[Fault]) -> Array:
-    return jnp.stack([jnp.any(fault.bad) for fault in faults]).any()
+    return functools.reduce(operator.or_, (namespace(fault.bad).any(fault.bad) for fault in faults), np.False_)
 
 
 def raise_first(faults: Iterable[Fault], column_names: tuple[str, ...] | None = None) -> None:
@@ -88,13 +97,14 @@ def nan_where(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
 
     Their derivatives in `inputs` become NaN too, even those that would be 0, which looks like an optimum.
     """
-    witness = sum(tangent_of(leaf.sum()) for leaf in jax.tree.leaves(inputs) if is_float(leaf))
+    inputs = jax.tree.leaves(inputs) if mode.value is Mode.TRANSFORM else []
+    tangent = sum(tangent_of(leaf.sum()) for leaf in inputs if is_float(leaf))
 
-    def spoil_leaf(leaf: Array) -> Array:
+    def mark_leaf(leaf: Array) -> Array:
         if not is_float(leaf):
             return leaf
-        mark = jnp.where(failed, jnp.nan, 0).astype(leaf.dtype)
+        mark = namespace(failed).where(failed, np.nan, 0).astype(leaf.dtype)
         mark = mark.reshape(mark.shape + (1,) * (leaf.ndim - mark.ndim))
-        return leaf * (1 + mark) + mark * witness
+        return leaf * (1 + mark) + mark * tangent if inputs else leaf * (1 + mark)
 
-    return jax.tree.map(spoil_leaf, tree)
+    return jax.tree.map(mark_leaf, tree)

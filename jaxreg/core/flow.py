@@ -1,6 +1,8 @@
-"""Branches and chunked loops that stay cheap under `vmap`."""
+"""Branches and loops that stay cheap under `vmap`. `scan` and `while_loop` run in Python in a plain call."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,8 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core import progress
 from jaxreg.core.device import on_cpu
-from jaxreg.core.tree import Array, Tree, index, join
+from jaxreg.core.programs import compiled, in_python
+from jaxreg.core.tree import Array, Tree, index, join, to_host
+
+_SECONDS_PER_RUN = 0.5  # of a compiled loop, between two returns to Python
+_MAX_TURNS_PER_RUN, _GROWTH = 64, 8
+_ENTRIES_PER_RUN = 1 << 24  # turns times the entries of the loop's arrays, in its first run
 
 
 @jax.custom_batching.custom_vmap
@@ -60,10 +68,47 @@ def unpadded(chunks: Array, length: int) -> Array:
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
     """`lax.scan`, without the loop and its copies when there is one turn. `inputs` of None make one turn."""
+    if inputs is not None and in_python():
+        outputs = []
+        for turn in progress.parts(len(jax.tree.leaves(inputs)[0])):
+            carry, output = step(carry, index(inputs, turn))
+            outputs.append(to_host(output))
+        return carry, jax.tree.map(lambda *parts: np.array(parts), *outputs)
     if inputs is not None and len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(step, carry, inputs)
     carry, output = step(carry, index(inputs, 0))
     return carry, index(output, None)
+
+
+def while_loop(
+    share_done: Callable[[Any, Tree], Array], step: Callable[[Any, Tree], Tree], constants: Any, state: Tree
+) -> Tree:
+    """Apply `step(constants, state)` until `share_done(constants, state)` is 1. The first `state` is overwritten.
+
+    In a plain call the compiled loop returns to Python about twice a second, so that Ctrl-C ends the work.
+    """
+    if not in_python():
+        return lax.while_loop(
+            lambda state: batch_max(share_done(constants, state) < 1), partial(step, constants), state
+        )
+    entries = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves((constants, state)))
+    turns, share = float(_ENTRIES_PER_RUN / entries), 0.0
+    while share < 1:
+        turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
+        state, reached = _some_turns(share_done, step, constants, np.int32(turns), state)
+        share = float(to_host(reached))
+        turns *= min(_SECONDS_PER_RUN / max(time.monotonic() - started, 1e-6), _GROWTH)
+        progress.report(share)
+    return state
+
+
+@partial(compiled, donates=True)
+def _some_turns(share_done: Any, step: Any, constants: Any, turns: Array, state: Tree) -> tuple[Tree, Array]:
+    def unfinished(carry: tuple[Array, Tree]) -> Array:
+        return (carry[0] > 0) & (share_done(constants, carry[1]) < 1)
+
+    _, state = lax.while_loop(unfinished, lambda carry: (carry[0] - 1, step(constants, carry[1])), (turns, state))
+    return state, share_done(constants, state)
 
 
 def each(function: Callable[[Any], Any], inputs: Any) -> Any:

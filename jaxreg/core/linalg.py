@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, namespace
 
 _RUN = 32
 _HALVE_FROM = 256  # below this width, three small products are slower than one
@@ -69,17 +69,19 @@ def largest(a: Array) -> Array:
 
 def divide(a: Array, b: Array) -> Array:
     """`a / b`, and 0 where `b` is 0."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    xp = namespace(a, b)
+    return xp.where(b == 0, 0, a / xp.where(b == 0, 1, b))
 
 
 def safe_sqrt(a: Array) -> Array:
     """The square root, and 0 with slope 0 where `a` is not positive."""
-    return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+    xp = namespace(a)
+    return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
 
 
 def log_spaced(start: Array, end: Array, count: int) -> Array:
     """`count` values from exactly `start`, in equal ratios. Arrays of ends must have a last axis of 1."""
-    return start * (end / start) ** jnp.linspace(0, 1, count, dtype=start.dtype)
+    return start * (end / start) ** namespace(start, end).linspace(0, 1, count, dtype=start.dtype)
 
 
 def scrambled(shape: tuple[int, ...], dtype: Any) -> Array:

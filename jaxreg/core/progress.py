@@ -1,80 +1,73 @@
-"""A progress bar and Ctrl-C for long plain calls.
+"""A progress bar for plain calls that turn out long. Each loop in Python divides up the part of it that it is in."""
 
-Compiled code cannot be interrupted, so it runs in a thread and calls back between pieces of work. Traced
-calls and short ones are compiled without any callback.
-"""
-
+import contextlib
 import contextvars
-import logging
+import dataclasses
 import sys
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-_QUIET_SECONDS = 2.0
-_BAR_WIDTH = 30
-_reporting = contextvars.ContextVar("reporting", default=False)
-_one_at_a_time = threading.Lock()  # callbacks are compiled in, so they all report to the one `_watch`
+_QUIET_SECONDS = 1.0
+_FORMAT = "{desc} |{bar}| {percentage:3.0f}% {elapsed}"
 
 
-class _Watch:
-    done = 0
-    stopped = False
+@dataclasses.dataclass
+class _Progress:
+    shown_from: float
+    start: float = 0.0  # of the current part
+    width: float = 1.0
+    done: float = 0.0
+    bar: Any = None
 
 
-_watch = _Watch()
+_current = contextvars.ContextVar[_Progress | None]("progress", default=None)
 
 
-def _report(finished: int) -> None:
-    _watch.done += int(finished)
-    if _watch.stopped:
-        raise InterruptedError("stopped by Ctrl-C")
+@contextlib.contextmanager
+def shown(at_once: bool) -> Iterator[None]:
+    """A bar on a terminal or in a notebook: after a second, or `at_once` for a call that is known to be long."""
+    visible = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    progress = _Progress(time.monotonic() + (0 if at_once else _QUIET_SECONDS))
+    token = _current.set(progress if visible else None)
+    try:
+        report(0)
+        yield
+    finally:
+        _current.reset(token)
+        if progress.bar is not None:
+            progress.bar.close()
 
 
-def checkpoint() -> None:
-    """While tracing: a place where a watched call may be stopped."""
-    if _reporting.get():
-        jax.debug.callback(_report, 0)
+def report(share: float, label: str = "jaxreg") -> None:
+    """This share of the current part is done."""
+    if (progress := _current.get()) is None:
+        return
+    progress.done = max(progress.done, min(progress.start + share * progress.width, 1))
+    if time.monotonic() < progress.shown_from:
+        return
+    if progress.bar is None:
+        from tqdm import tqdm  # slow to import
+
+        unmonitored = type("Bar", (tqdm,), {"monitor_interval": 0})  # tqdm would start a thread
+        progress.bar = unmonitored(total=1, desc=label, leave=False, bar_format=_FORMAT, miniters=0)
+    progress.bar.set_description_str(label, refresh=label != progress.bar.desc)
+    progress.bar.update(progress.done - progress.bar.n)
 
 
-def advance() -> None:
-    """While tracing: one more piece of a watched call is done."""
-    if _reporting.get():
-        jax.debug.callback(_report, 1)
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    report(0, "jaxreg (compiling)")
+    yield
+    report(0)
 
 
-def run_watched(call: Callable[[], Any], pieces: int) -> Any:
-    result: Future[Any] = Future()
-
-    def work() -> None:
-        _reporting.set(True)
-        try:
-            result.set_result(jax.block_until_ready(call()))
-        except BaseException as error:
-            result.set_exception(error)
-
-    with _one_at_a_time:
-        _watch.done, _watch.stopped = 0, False
-        visible, started, drawn = sys.stderr.isatty() or "ipykernel" in sys.modules, time.monotonic(), False
-        threading.Thread(target=contextvars.copy_context().run, args=(work,)).start()
-        try:
-            while not wait([result], timeout=0.2).done:
-                if visible and (elapsed := time.monotonic() - started) > _QUIET_SECONDS:
-                    share, drawn = min(_watch.done / pieces, 1), True
-                    bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
-                    print(f"\rjaxreg [{bar}] {share:4.0%} {elapsed:5.0f} s", end="", file=sys.stderr, flush=True)
-        except KeyboardInterrupt:
-            _watch.stopped = True
-            level = logging.root.manager.disable
-            logging.disable(logging.ERROR)  # JAX would log the exception that stops it
-            wait([result])
-            logging.disable(level)
-            raise
-        finally:
-            if drawn:
-                print("\r" + " " * (_BAR_WIDTH + 24) + "\r", end="", file=sys.stderr, flush=True)
-    return result.result()
+def parts(count: int) -> Iterator[int]:
+    """`range(count)`, in which each turn is an equal part of the current one."""
+    progress = _current.get() or _Progress(0)
+    start, width = progress.start, progress.width
+    for turn in range(count):
+        progress.start, progress.width = start + width * turn / count, width / count
+        yield turn
+        report(1)
+    progress.start, progress.width = start, width

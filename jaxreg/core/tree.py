@@ -6,9 +6,30 @@ from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Array: TypeAlias = Any  # a JAX array, or a NumPy one on the host side of a call
 Tree = TypeVar("Tree")
+_HOST_TYPES = (np.ndarray, np.generic, float, int)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_jax(value: Any) -> bool:
+    """The first test is much the quicker, which shows on small calls."""
+    return not isinstance(value, _HOST_TYPES) and isinstance(value, jax.Array)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, unless one of the arrays is JAX's."""
+    return jnp if any(map(is_jax, arrays)) else np
+
+
+def to_host(tree: Tree) -> Tree:
+    """Read-only views. Ctrl-C can interrupt the wait for the values, which it could not in `asarray`."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf, tree)
 
 
 def static(**options: Any) -> Any:

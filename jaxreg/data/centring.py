@@ -1,15 +1,14 @@
 """Move the data's origin to a typical row, so that a timestamp keeps its digits in every later product."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty, is_traced, namespace
-from jaxreg.core.device import comfortable_bytes
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty
+from jaxreg.core.padding import resized
+from jaxreg.core.tree import Array, is_traced, namespace
 from jaxreg.data.compact import Compact
 from jaxreg.data.convert import is_sparse
 from jaxreg.data.matrix import Matrix
@@ -50,19 +49,14 @@ def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
     return (high - origin[0]) + (-origin[1] if low is None else low - origin[1])
 
 
-def in_runs(values: Array, origin: Array, dtype: Any) -> Iterator[tuple[Array, slice, slice]]:
-    """Equal runs of host rows less `origin`, each in the same buffer: a whole copy would cost more than its use.
-
-    With each come its place among the rows, and its part that no earlier run held.
-    """
-    (n, p), origin = values.shape, origin.sum(0, dtype=np.result_type(values.dtype, origin.dtype))
-    size = min(n, max(comfortable_bytes() // 32 // (p * np.dtype(dtype).itemsize), 128))
-    buffer = aligned_empty((size, p), dtype)
-    for done in range(0, n, size):
-        start = min(done, n - size)
-        with np.errstate(over="ignore"):
-            np.subtract(values[start : start + size], origin, out=buffer)
-        yield buffer, np.s_[start : start + size], np.s_[done - start :]
+def subtract_into(buffer: Array, values: Array, origin: Array) -> Array:
+    """Fill the leading corner of `buffer` with host `values` less `origin`, and the rest with 0."""
+    with np.errstate(over="ignore"):
+        np.subtract(values, origin, out=buffer[tuple(map(slice, values.shape))])
+    buffer[len(values) :] = 0
+    if values.ndim == 2:
+        buffer[:, values.shape[1] :] = 0
+    return buffer
 
 
 def is_compact(values: Array) -> bool:
@@ -70,64 +64,49 @@ def is_compact(values: Array) -> bool:
     return narrow and not is_sparse(values) and values.size > LARGE_BYTES
 
 
-def pack(values: Array, live: Array, typical: Array | None, boundary: Boundary) -> tuple[Matrix, Array] | None:
-    """X and its origin, if it is to stay sparse or narrow."""
+def pack(
+    values: Array, shape: tuple[int, int], live: Array, typical: Array | None, boundary: Boundary
+) -> tuple[Matrix, Array] | None:
+    """X padded to `shape`, and its origin, if it is to stay sparse or narrow."""
+    n = values.shape[0]
     if is_sparse(values):
         if boundary.traced:
             raise TypeError("a SciPy sparse X works in plain calls only; call the verb outside jit, vmap and grad")
-        return Sparse.of(values, np.asarray(live), np.flatnonzero(() if typical is None else typical), boundary.dtype)
+        return Sparse.of(values, shape, live[:n], np.flatnonzero(() if typical is None else typical), boundary.dtype)
     if not is_compact(values):
         return None
-    if isinstance(values, np.ndarray) and (values.ctypes.data % 64 or not values.flags.c_contiguous):
-        values, source = aligned_empty(values.shape, values.dtype), values
-        values[...] = source
+    if isinstance(values, np.ndarray):
+        values, source = aligned_empty(shape, values.dtype), values
+        values[:n, : source.shape[1]], values[n:], values[:, source.shape[1] :] = source, 0, 0
     origin = np.zeros(values.shape[1], values.dtype) if typical is None else typical_row(values, typical)
     return Compact(values, origin.astype(values.dtype), boundary.dtype), origin
 
 
-class Staged(Node):
-    """An array on its way into compiled code, with whatever centring the host has done.
+def centre_on_host(
+    values: Array, shape: tuple[int, ...], live: Array, typical: Array | None, boundary: Boundary
+) -> tuple[Array, Array]:
+    """A copy that is padded to `shape`, 0 in rows that are not `live`, and measured from an origin `(2, ...)`.
 
-    Rows that are not `live` become 0. The origin is taken from the `typical` rows, or left at 0 if that is None.
+    The origin comes from the `typical` rows, or is 0 if that is None. Whatever is not known on the host is left
+    to `centre_in_program`.
     """
+    if not isinstance(values, np.ndarray):
+        return boundary.cast(values), np.zeros((2, *shape[1:]), boundary.dtype)
 
-    values: Array
-    origin: Array | None = None  # (2, ...), two terms that add up to what was subtracted
-    live: Array | None = None  # these two are None once the centring is final
-    typical: Array | None = None
+    def known(rows: Array) -> Array:
+        return np.ones(len(values), bool) if is_traced(rows) else np.asarray(rows)[: len(values)]
 
-    @classmethod
-    def of(cls, values: Array, live: Array, typical: Array | None, boundary: Boundary) -> Self:
-        """Centre on the host what would be rounded first, or is large and must be copied anyway."""
-        large = isinstance(values, np.ndarray) and values.nbytes > LARGE_BYTES
-        if not (large or narrows(values, boundary.dtype)):
-            return cls(boundary.cast(values), None, live, typical)
+    origin = np.zeros(values.shape[1:], np.promote_types(values.dtype, boundary.dtype))
+    origin += 0 if typical is None else typical_row(values, known(typical))
+    centred = subtract_into(aligned_empty(shape, boundary.dtype), values, origin)
+    centred[np.flatnonzero(~known(live))] = 0
+    origin = np.stack(split(origin, boundary.dtype))
+    return centred, origin if values.ndim == 1 else resized(origin, shape[1], 1)
 
-        def known(rows: Array) -> Array:
-            return np.ones(len(values), bool) if is_traced(rows) else np.asarray(rows)
 
-        origin = np.zeros(values.shape[1:], np.promote_types(values.dtype, boundary.dtype))
-        origin += 0 if typical is None else typical_row(values, known(typical))
-        centred = aligned_empty(values.shape, boundary.dtype)
-        with np.errstate(over="ignore"):
-            np.subtract(values, origin, out=centred)
-        centred[~known(live)] = 0
-        return cls(centred, np.stack(split(origin, boundary.dtype)), *((live, typical) if is_traced(live) else ()))
-
-    @classmethod
-    def of_matrix(cls, values: Array, live: Array, typical: Array | None, boundary: Boundary) -> Self:
-        """As `of`, but sparse and narrow-integer matrices keep their form."""
-        if packed := pack(values, live, typical, boundary):
-            return cls(packed[0], namespace(packed[1]).stack(split(packed[1], boundary.dtype)))
-        return cls.of(values, live, typical, boundary)
-
-    def finish(self) -> tuple[Array, Array]:
-        """The values, 0 in deleted rows, and their origin `(2, ...)`."""
-        values = self.values
-        origin = jnp.zeros((2, *values.shape[1:]), values.dtype) if self.origin is None else self.origin
-        if self.live is None:
-            return values, origin
-        if self.typical is not None:
-            shift = lax.stop_gradient(typical_row(values, self.typical))
-            values, origin = values - shift, jnp.stack([origin[0], origin[1] + shift])
-        return jnp.where(self.live.reshape(-1, *[1] * (values.ndim - 1)), values, 0), origin
+def centre_in_program(values: Array, origin: Array, live: Array, typical: Array | None) -> tuple[Array, Array]:
+    """As `centre_on_host`, for traced or sharded arrays."""
+    if typical is not None:
+        shift = lax.stop_gradient(typical_row(values, typical))
+        values, origin = values - shift, jnp.stack([origin[0], origin[1] + shift])
+    return jnp.where(live.reshape(-1, *[1] * (values.ndim - 1)), values, 0), origin

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
 from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, Node, static
-from jaxreg.data.dataset import Design
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
 from jaxreg.data.training import Training, at_rows
@@ -88,14 +88,14 @@ class Columns(Node):
         """The most columns that each training set can support, `(K,)`."""
         return self.training.counts() - self.centred if self.rank is None else self.rank
 
-    def resolution(self, design: Design) -> Array:
+    def resolution(self, data: Dataset) -> Array:
         """The rounding in each unit column, `(K, p)`. A combination of columns that is smaller than this is 0.
 
         A column far from 0 was rounded more coarsely than its spread suggests.
         """
-        n, p = self.X.shape
-        of_sums = max(epsilon(self.centre) * max(8 * p**0.5, n**0.5), _FINEST_RESOLUTION)
-        of_values = design.x_epsilon * jnp.abs(self.centre + design.origin.sum(0)) * self.inverse_scale
+        terms = jnp.maximum(64 * data.n_columns, data.count)
+        of_sums = jnp.maximum(epsilon(self.centre) * jnp.sqrt(terms), _FINEST_RESOLUTION)
+        of_values = data.x_epsilon * jnp.abs(self.centre + data.origin.sum(0)) * self.inverse_scale
         return jax.lax.stop_gradient(jnp.clip(of_values, of_sums, _COARSEST_RESOLUTION))
 
     def last(self) -> Self:

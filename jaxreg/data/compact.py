@@ -58,8 +58,8 @@ class Compact(Matrix):
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         return self._by_tiles(lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0)
 
-    def bad_cells(self, locate: bool) -> Array:
-        return jnp.array(False)
+    def bad_cells(self) -> Array:
+        return np.False_
 
     def single_precision(self, scale: Array) -> Scaled:
         return Scaled(self._with(wide_type=np.dtype(np.float32)), scale)

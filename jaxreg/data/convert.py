@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, is_traced
 from jaxreg.data import frames
 from jaxreg.data.variables import read_variable
 

@@ -1,13 +1,16 @@
-"""The data of one call, inside compiled code."""
+"""The data of one call."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.programs import frozen
+from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_durations
 from jaxreg.data.matrix import Matrix
+from jaxreg.data.splits import Splits
+from jaxreg.data.training import Training
 
 
 class Survival(Node):
@@ -48,20 +51,52 @@ class Survival(Node):
         return self._with(time=time, event=self.event[rows], row_index=index)
 
 
-class Target(Node):
-    """One response, or several along a last axis. `origin` has been subtracted from y, or from its times."""
+class Dataset(Node):
+    """The data of one call. Rows and columns that pad it to a size class have weight 0, or hold 0.
 
-    y: Array | Survival
-    offset: Array | None
-    origin: Array
-
-
-class Design(Node):
-    """The rows that all targets share. `origin (2, p)`, summed, has been subtracted from X."""
+    With several targets, `y`, `y_origin`, `status` and perhaps `offset` have a last axis of them.
+    """
 
     X: Matrix
-    origin: Array
-    weights: Array  # (n,), of mean 1 over the rows that count
-    weight_scale: Array  # what the caller's weights were divided by
-    count: Array  # the rows that count, as a float
-    x_epsilon: float = static()  # the relative rounding of X as the caller held it; 0 for integers
+    origin: Array  # (2, p); their sum has been subtracted from X
+    x_epsilon: Array  # the relative rounding of X as the caller held it; 0 for integers
+    n_columns: Array  # without the padding
+    y: Any  # as its family reads it
+    y_origin: Array  # (2,)
+    offset: Array | None
+    weights: Array  # (n,); once `normalised`, of mean 1 over the rows that count
+    weight_scale: Array  # what the caller's weights have been divided by
+    splits: Splits
+    status: Array  # not 0 if the input breaks a rule
+
+    @property
+    def count(self) -> Array:
+        """The rows that count, as a float."""
+        return (self.weights > 0).sum().astype(self.weights.dtype)
+
+    @property
+    def live(self) -> Array:
+        """The rows that have weight and are in some fold."""
+        return (self.weights != 0) & self.splits.used()
+
+    @property
+    def training(self) -> Training:
+        return self.splits.training(self.weights)
+
+    @property
+    def test_weights(self) -> Array:
+        return self.splits.test_weights(self.weights)
+
+    @property
+    def y_less_offset(self) -> Array:
+        """For a loss that depends on no more."""
+        return self.y if self.offset is None else self.y - self.offset
+
+    def normalised(self) -> Self:
+        live = self.live
+        xp = namespace(live, self.offset)
+        weights = xp.where(live, self.weights, 0)
+        scale = frozen(weights.max())
+        scale *= (weights / scale).sum() / live.sum().astype(weights.dtype)
+        offset = None if self.offset is None else xp.where(live, self.offset.T, 0).T
+        return self._with(weights=weights / scale, weight_scale=scale, offset=offset)

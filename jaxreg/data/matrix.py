@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.failure import not_finite
 from jaxreg.core.linalg import contract, times_rows, unfused
 from jaxreg.core.tree import Array, Node, static
 
@@ -48,11 +49,9 @@ class Matrix(Node):
         """`(..., n) -> (..., p)`, with every entry of the matrix raised to `power`."""
         return contract("...n,np->...p", residual, self.values**power)
 
-    def bad_cells(self, locate: bool) -> Array:
-        """Where NaN or infinity is: by cell if `locate`, else by row, which needs no `(n, p)` array."""
-        if locate:
-            return ~jnp.isfinite(self.values)
-        return ~jnp.isfinite(self.times(jnp.full(self.shape[1], 2.0**-30, self.dtype)))
+    def bad_cells(self) -> Array:
+        """Where NaN or infinity is."""
+        return not_finite(self.values)
 
     def single_precision(self, scale: Array) -> "Scaled":
         """`X * scale` in float32, laid out for the many products of a solver."""

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxreg.core.boundary import aligned_empty
 from jaxreg.core.csr import CSR, sparse_product
-from jaxreg.core.tree import Array, static
+from jaxreg.core.failure import not_finite
+from jaxreg.core.padding import resized, size_class
+from jaxreg.core.tree import Array, namespace, static
 from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
-
-_SIZES_PER_DOUBLING = 32  # entries are padded to one of these sizes, so that like matrices share one program
 
 
 class Sparse(Matrix):
@@ -24,15 +24,17 @@ class Sparse(Matrix):
     is_sparse = True
 
     @classmethod
-    def of(cls, matrix: Any, live: Array, typical: Array, dtype: Any) -> tuple[Self, Array]:
-        """The matrix, and what was subtracted from each column: nothing, unless it has no zeros to lose."""
+    def of(cls, matrix: Any, shape: tuple[int, int], live: Array, typical: Array, dtype: Any) -> tuple[Self, Array]:
+        """The matrix padded to `shape`, and each column's origin: 0, unless it has no zeros to lose."""
         matrix = matrix.tocsc()
         if not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
         data, origin = _shifted(matrix, live, typical, np.diff(matrix.indptr) == matrix.shape[0])
-        by_columns = type(matrix)((data.astype(dtype, copy=False), matrix.indices, matrix.indptr), matrix.shape)
-        return cls(_padded(by_columns.tocsr()), _padded(by_columns), _fullest_share(matrix)), origin
+        indptr = resized(matrix.indptr, shape[1] + 1, fill=matrix.nnz)
+        by_columns = type(matrix)((data.astype(dtype, copy=False), matrix.indices, indptr), shape)
+        padded = cls(_padded(by_columns.tocsr()), _padded(by_columns), _fullest_share(by_columns))
+        return padded, resized(origin, shape[1])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,9 +66,13 @@ class Sparse(Matrix):
         forward, backward = (part._with(data=part.data**power) for part in (self.transposed, self.values))
         return sparse_product(forward, backward, residual)
 
-    def bad_cells(self, locate: bool) -> Array:
+    def bad_cells(self) -> Array:
         """By row alone, since cells would make it dense."""
-        return super().bad_cells(False)
+        bad = not_finite(self.values.data)
+        if not bad.ndim:
+            return bad
+        xp = namespace(bad)
+        return xp.diff(xp.append(0, xp.cumsum(bad))[self.values.indptr]) > 0
 
     def single_precision(self, scale: Array) -> Scaled:
         by_rows = self.values._with(data=(self.values.data * scale[self.values.indices]).astype(np.float32))
@@ -82,8 +88,7 @@ def _fullest_share(by_columns: Any) -> float:
 
 
 def _padded(matrix: Any) -> CSR:
-    grain = max(2 ** int(matrix.nnz).bit_length() // (2 * _SIZES_PER_DOUBLING), 1)
-    length = (matrix.nnz // grain + 1) * grain
+    length = size_class(int(matrix.nnz) + 1)
     data, indices = aligned_empty((length,), matrix.dtype), aligned_empty((length,), np.int32)
     data[: matrix.nnz], indices[: matrix.nnz] = matrix.data, matrix.indices
     data[matrix.nnz :], indices[matrix.nnz :] = 0, 0

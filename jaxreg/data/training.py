@@ -8,12 +8,17 @@ import numpy as np
 
 from jaxreg.core.flow import even_size
 from jaxreg.core.linalg import divide
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.padding import resized
+from jaxreg.core.tree import Array, Node, namespace, static
 
 
 def at_rows(values: Array, rows: Array | None) -> Array:
     """Entries along the last axis, with 0 at the padding position n. None stands for all rows."""
-    return values if rows is None else values.at[..., rows].get(mode="fill", fill_value=0)
+    if rows is None:
+        return values
+    if namespace(values, rows) is np:
+        return resized(values, values.shape[-1] + 1, -1)[..., rows]
+    return jnp.asarray(values).at[..., rows].get(mode="fill", fill_value=0)
 
 
 def response_at(y: Any, rows: Array | None) -> Any:
@@ -45,11 +50,6 @@ class Training(Node):
     chunk_rows: Array | None  # (M, m), each within one cell; None if the cells are too many to be worth it
     chunk_cell: Array | None  # (M,)
     chunk_limit: int = static()
-
-    @classmethod
-    def of_all_rows(cls, weights: Array, chunk_limit: int) -> Self:
-        one = jnp.ones((1, 1), weights.dtype)
-        return cls(weights, jnp.zeros(len(weights), np.int32), one, None, None, chunk_limit)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg.core import progress
 from jaxreg.core.linalg import contract, divide, whitener
 from jaxreg.core.tree import Array, Node
 
@@ -57,7 +56,6 @@ def leaps_and_bounds(
         return (next_wanted[fixed + 1] <= size) & (fixed < size) & (bound > to_beat[fixed + 1])
 
     def expand(tree: _Tree) -> _Tree:
-        progress.checkpoint()
         floor = jnp.maximum(tree.height - _NODES, 0)
         keys, fixed, size, bound = (
             lax.dynamic_slice_in_dim(a, floor, _NODES) for a in (tree.keys, tree.fixed, tree.size, tree.bound)
@@ -136,7 +134,6 @@ def enumerate_subsets(gram: Array, reference: Array, with_residual: Array, size:
     batch = min(max(_SUBSETS * 64 // p, 1), total)
 
     def try_batch(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        progress.checkpoint()
 
         def next_column(rank: Array, table: Array) -> tuple[Array, Array]:
             column = (table <= rank[:, None]).sum(-1) - 1

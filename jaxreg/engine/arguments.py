@@ -1,18 +1,16 @@
 """Check each argument of a verb, and cast it."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxreg.core.boundary import Boundary, is_jax, is_traced, namespace
-from jaxreg.core.tree import Array, Tree
-from jaxreg.data import frames
-from jaxreg.data.convert import as_array, as_matrix, one_column, per_row, whole_number
-from jaxreg.data.dataset import Survival
-from jaxreg.data.variables import Variable, read_variable
+from jaxreg.core.boundary import Boundary
+from jaxreg.core.tree import Array, Tree, is_traced
+from jaxreg.data.convert import as_array, whole_number
 from jaxreg.engine.grid import Grid
-from jaxreg.families import Binomial, Cox
+from jaxreg.folds import Folds
 from jaxreg.models.base import Model
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS, PRECISE_BELOW, Accuracy
@@ -21,66 +19,41 @@ from jaxreg.solvers.base import Solver
 _KEEPABLE = ("path", "predictions")
 
 
-class Rows(NamedTuple):
-    """The arguments that have an entry for each row."""
+class Arguments(NamedTuple):
+    """A verb's arguments beside the model, as the caller gave them."""
 
-    X: Array
-    y: Array  # the times, for a censored response
-    event: Array | None
-    weights: Array | None
-    offset: Array | None
+    X: Any
+    y: Any
+    weights: Any
+    offset: Any
+    tol: Any
+    max_steps: Any
+    max_memory: Any
+    solver: Any
+    init: Any = None
+    sweeps: bool = False
+    grid: Any = None
+    validates: bool = False
+    folds: Any = None
+    key: Any = None
+    loss: Any = None
+    keep: Any = ()
+    tuned: tuple[str, ...] = ()  # the settings that the call differentiates in
 
-    @classmethod
-    def of(cls, model: Model, X: Any, y: Any, weights: Any, offset: Any) -> tuple[Self, tuple[Any, Any] | None]:
-        """Also the two classes of y, if it was given as labels."""
-        values = as_matrix(X)
-        n, p = values.shape
-        if not n or not p:
-            raise ValueError(f"X must have at least one row and one column; got shape {values.shape}")
-        response, event, classes = _response(y, model, n)
-        weights = None if weights is None else per_row(weights, "weights", n)
-        offset = None if offset is None else per_row(offset, "offset", n, response.shape)
-        return cls(values, response, event, weights, offset), classes
+    def validating(self, folds: Any, key: Any, loss: Any) -> Self:
+        """Labels or splits that come as a generator or the like become a list, since they may be read twice."""
+        is_sequence = isinstance(folds, Iterable) and not isinstance(folds, str) and not hasattr(folds, "__array__")
+        return self._replace(validates=True, folds=list(folds) if is_sequence else folds, key=key, loss=loss)
+
+    def arrays(self) -> list[Any]:
+        """Beside the rows, those that decide whether results are JAX arrays. A key does so only if it is traced."""
+        grids = list(self.grid.values()) if isinstance(self.grid, dict) else [self.grid]
+        return [*grids, self.tol, isinstance(self.folds, Folds) and self.folds, is_traced(self.key) and self.key]
 
 
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxreg model, such as jr.Lasso(0.1); got {model!r}")
-
-
-def _response(y: Any, model: Model, n: int) -> tuple[Array, Array | None, tuple[Any, Any] | None]:
-    """y or its times, its events, and its two classes if it was given as labels."""
-    if isinstance(y, Survival) != isinstance(model.response, Cox):
-        raise TypeError('y must be jr.Survival(time, event) for family="cox", and for no other')
-    if isinstance(y, Survival):
-        return per_row(y.time, "y.time", n), per_row(y.event, "y.event", n), None
-    classes = None
-    if isinstance(model.response, Binomial) and not any(map(is_traced, jax.tree.leaves(y))):
-        y, classes = _two_labels(y)
-    values = as_array(y, "y")
-    if values.ndim not in (1, 2) or len(values) != n or not values.size:
-        raise ValueError(f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}")
-    return values, None, classes
-
-
-def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
-    """Any two labels become 0 and 1, in their declared order or else sorted. Shares stay as they are."""
-    column = one_column(y)
-    if frames.is_frame(column) or np.ndim(column) != 1 or not len(column):
-        return y, None
-    variable = Variable("number", column) if is_jax(column) else read_variable(column)
-    if variable.kind == "number":
-        xp, values = namespace(column), variable.values
-        known = xp.isfinite(values)
-        low, high = xp.where(known, values, np.inf).min(), xp.where(known, values, -np.inf).max()
-        if (low >= 0 and high <= 1) or low >= high or (known & (values != low) & (values != high)).any():
-            return y, None
-        return xp.where(known, values == high, values), tuple(np.array([low, high], values.dtype).tolist())
-    if len(variable.levels) != 2:
-        found = f"{len(variable.levels)}: {list(variable.levels[:5])}" if variable.levels else variable.describe()
-        raise ValueError(f"y must hold two labels for the binomial family; got {found}")
-    codes = np.where(variable.missing, np.nan, variable.values) if variable.missing.any() else variable.values
-    return codes, variable.levels
 
 
 def checked_start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array | None:
@@ -133,13 +106,12 @@ def checked_solver(solver: Any) -> Solver | None:
     return solver
 
 
-def checked_accuracy(tol: Any, max_steps: Any, sweep: Grid | None, boundary: Boundary) -> Accuracy:
+def checked_accuracy(tol: Any, max_steps: Any, grid: Grid, boundary: Boundary) -> Accuracy:
     max_steps = DEFAULT_MAX_STEPS if max_steps is None else whole_number(max_steps, "max_steps", 1)
     if tol is not None and as_array(tol, "tol").ndim:
         raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
-    precise = sweep is None or (tol is not None and (is_traced(tol) or float(tol) < PRECISE_BELOW))
-    lam = None if sweep is None else sweep.given.get("lam")
+    precise = not grid.axes or (tol is not None and (is_traced(tol) or float(tol) < PRECISE_BELOW))
+    lam = grid.given.get("lam")
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
-    steps = np.int32(min(max_steps, 2**30))
-    return Accuracy(None if tol is None else boundary.cast(tol), steps, precise)
+    return Accuracy(None if tol is None else boundary.cast(tol), np.int32(min(max_steps, 2**30)), np.bool_(precise))

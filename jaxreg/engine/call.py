@@ -1,90 +1,129 @@
-"""Run a job, and report its failures as the caller's context demands."""
+"""Run a verb's job, and hand back its result and its failures as the caller's context demands."""
 
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxreg.core import progress
 from jaxreg.core.boundary import copy_host_arrays
+from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
-from jaxreg.core.tree import Array
-from jaxreg.engine.arguments import cast_floats
-from jaxreg.engine.intake import Call
-from jaxreg.engine.targets import put_back_common, set_aside_common
-from jaxreg.results.fit import map_fits
+from jaxreg.core.programs import in_python
+from jaxreg.core.tree import Array, index
+from jaxreg.engine.arguments import Arguments, cast_floats
+from jaxreg.engine.inputs import Caller, make_job
+from jaxreg.engine.job import Job
+from jaxreg.engine.planning import OPERATIONS_PER_SECOND
+from jaxreg.models.base import Model
+from jaxreg.results.cross_validation import CrossValidation
+from jaxreg.results.fit import Fit, map_fits, put_back_common, set_aside_common
 from jaxreg.results.path import Path
 
+Result = TypeVar("Result")
+
 _SINGLE_PRECISION_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
+_LONG_SECONDS = 5  # a job that is expected to take so long shows its progress from the start
 
 
-def execute(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
-    """The result of `compiled(job)`. A plain call that float32 cannot solve is finished in float64."""
-    result = _run(call, compiled, *more)
-    if call.boundary.traced or call.boundary.dtype == np.float64 or not call.given.iterates(call.job.plan.sizes):
-        return result
-    statuses = [leaf for leaf in jax.tree.leaves(result) if getattr(leaf, "dtype", None) == np.int8]
-    if not any(np.isin(status, _SINGLE_PRECISION_FAILURES).any() for status in statuses):
-        return result
+class Outcome(NamedTuple, Generic[Result]):
+    result: Result
+    caller: Caller
+
+    def require(self, status: Array, what: str) -> None:
+        """In a plain call: raise if the one thing asked for failed, or warn once if some of several did."""
+        if not self.caller.boundary.traced and np.size(status) == 1 and np.any(np.asarray(status)):
+            raise ConvergenceError(f"{what} of {self.caller.model!r} failed: {reason(status)}")
+        self.warn(status, "targets")
+
+    def warn(self, status: Array, noun: str) -> None:
+        if not self.caller.boundary.traced and (failed := np.count_nonzero(np.asarray(status))):
+            message = (
+                f"{failed} of {np.size(status)} {noun} of {self.caller.model!r} failed and are NaN: {reason(status)}"
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))
+
+
+def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: Any) -> Outcome[Result]:
+    """`body(job, *more)`. A plain call that float32 cannot solve is finished in float64."""
+    job, caller = make_job(model, given)
+    boundary, result = caller.boundary, _run(body, job, caller, more)
+    if boundary.traced:
+        return Outcome(result, caller)
+    n, p = caller.shape
+    if job.data.splits.row_by_row and not model.leaves_out_cheaply(p) and _has_status(result, (Status.UNSCORED,)):
+        return execute(body, model, given._replace(folds=np.arange(n)))  # a row has leverage 1, so refit
+    if boundary.dtype == np.float32 and model.iterates(job.plan) and _has_status(result, _SINGLE_PRECISION_FAILURES):
+        with jax.enable_x64(True):
+            finished = _run(body, *make_job(model, given, double=True), more)
+        result = finished if boundary.on_host or jax.enable_x64.value else _narrowed(finished, result)
+    if isinstance(result, Path | CrossValidation) and job.grid.counted and not job.grid.named:
+        length = _useful_length(result, model)
+        if length == job.grid.size and model.ragged and result.grid[-1] == 0 and (longer := model.with_longer_grid()):
+            return execute(body, longer, given._replace(grid=None))
+        result = result.up_to(length) if length < job.grid.size else result
+    return Outcome(boundary.hand_back(result), caller)
+
+
+def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any, ...]) -> Result:
+    boundary, names = caller.boundary, caller.metadata.names
+    seconds = job.model.cost(job.plan).operations / OPERATIONS_PER_SECOND
+    with progress.shown(boundary.in_python and seconds > _LONG_SECONDS):
+        more = cast_floats(more, boundary)
+        result = boundary.run(_checked, body, job, names if boundary.in_python else None, more)
+    if boundary.sharded and not boundary.traced and _has_status(result, (Status.BAD_INPUT,)):
+        raise_first(boundary.run(_faults, job), names)
+    return _as_asked_for(result, job, caller)
+
+
+def _checked(body: Callable[..., Result], job: Job, names: tuple[str, ...] | None, more: tuple[Any, ...]) -> Result:
+    """A plain call looks at the values before it compiles anything. Any other marks bad input in the results."""
+    job = job.centred()
+    if in_python():
+        raise_first(job.faults(), names)
+        if not on_cpu():  # so that X is sent once, and not to each program
+            job = job._with(data=job.data._with(X=jax.device_put(job.data.X)))
+    return body(job.ready(), *more)
+
+
+def _faults(job: Job) -> Any:
+    return list(job.centred().faults())
+
+
+def _has_status(result: Any, statuses: tuple[Status, ...]) -> bool:
+    leaves = [leaf for leaf in jax.tree.leaves(result) if getattr(leaf, "dtype", None) == np.int8]
+    return any(np.isin(leaf, statuses).any() for leaf in leaves)
+
+
+def _as_asked_for(result: Any, job: Job, caller: Caller) -> Any:
+    """Without the padding, and with each fit told what it came from."""
+    (n, p), model = caller.shape, copy_host_arrays(caller.model)
+
+    def finish(fit: Fit) -> Fit:
+        metadata = caller.metadata._replace(swept=fit.status.ndim > caller.metadata.targets)
+        return fit._with(given=model, metadata=metadata)._grown(row=n - job.plan.n, column=p - job.plan.p)
+
+    if isinstance(result, CrossValidation) and n < job.plan.n:
+        fold_loss = result.fold_loss[:n] if job.data.splits.row_by_row else result.fold_loss
+        result = result._with(fold_loss=fold_loss, predictions=index(result.predictions, np.s_[:, :n]))
+    return map_fits(finish, result)
+
+
+def _narrowed(double: Any, single: Any) -> Any:
+    """JAX arrays follow the caller's setting. The origins are those of the first run, which holds them in two parts."""
+    own, common = set_aside_common(single)
     with jax.enable_x64(True):
-        double = call.again(call.given, double=True)
-        finished = _run(double, compiled, *cast_floats(more, double.boundary))
-    if call.boundary.on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
-        return finished
-    # JAX arrays follow the caller's setting. The origins are those of the first run, which holds them in two parts.
-    with jax.enable_x64(True):
-        own, common = set_aside_common(result)
-        narrowed = jax.tree.map(lambda new, old: new.astype(old.dtype), set_aside_common(finished)[0], own)
+        narrowed = jax.tree.map(lambda new, old: new.astype(old.dtype), set_aside_common(double)[0], own)
     return put_back_common(narrowed, common)
 
 
-def _run(call: Call, compiled: Callable[..., Any], *more: Any) -> Any:
-    """With each fit in the result told what it came from."""
-    job, boundary, plan = call.job, call.boundary, call.job.plan
-    run = partial(boundary.run, compiled, job, *more, solver=True)
-    result, flagged = progress.run_watched(run, plan.chunking.pieces(plan.sizes)) if plan.watched else run()
-    if not boundary.traced and flagged:
-        with boundary.precision():
-            raise_first(jax.tree.map(jax.numpy.asarray, job).open().faults(locate=True), call.form.names)
-
-    given = copy_host_arrays(call.given)
-    return map_fits(
-        lambda fit: fit._with(given=given, form=call.form._replace(swept=fit.status.ndim > call.form.targets)),
-        result,
-    )
-
-
-def execute_sweep(call: Call, compiled: Callable[..., Any]) -> Any:
-    """As `execute`. Where values are known, a default grid of unknown length comes back whole and without padding."""
-    result, grid = execute(call, compiled), call.job.grid
-    if call.boundary.traced or not (grid and grid.counted and not grid.named):
-        return result
-    length = grid.size
-    if call.given.ragged:
-        length = int(np.argmax(np.asarray(result.grid) == result.grid[-1])) + 1
-        if length == grid.size and result.grid[-1] == 0 and (longer := call.given.with_longer_grid()):
-            return execute_sweep(call.again(longer, grid=None), compiled)
-    elif call.given.ends_at_failure:
-        length -= int(np.argmax(np.flip(np.asarray(result.status == 0).reshape(length, -1).any(1))))
-    if length == grid.size:
-        return result
-    return result[:length] if isinstance(result, Path) else result.up_to(length)
-
-
-def require(call: Call, status: Array, what: str) -> None:
-    """In a plain call: raise if the one thing asked for failed, or warn once if some of several did."""
-    if call.boundary.traced or not status.any():
-        return
-    if np.size(status) == 1:
-        raise ConvergenceError(f"{what} of {call.given!r} failed: {reason(status)}")
-    warn(call, status, "targets")
-
-
-def warn(call: Call, status: Array, noun: str) -> None:
-    if not call.boundary.traced and status.any():
-        share = f"{int((status > 0).sum())} of {np.size(status)} {noun}"
-        message = f"{share} of {call.given!r} failed and are NaN: {reason(status)}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))
+def _useful_length(result: Path | CrossValidation, model: Model) -> int:
+    """Of a default grid, without the points that only pad it or that lie beyond what the rows support."""
+    grid = np.asarray(result.grid)
+    if model.ragged:
+        return int(np.argmax(grid == grid[-1])) + 1
+    if model.ends_at_failure:
+        return len(grid) - int(np.argmax(np.flip(np.asarray(result.status) == 0, 0).reshape(len(grid), -1).any(1)))
+    return len(grid)

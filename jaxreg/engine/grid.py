@@ -1,18 +1,21 @@
 """The settings that a sweep visits."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import Boundary, is_traced
+from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, raise_first
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.programs import compiled, fetched
+from jaxreg.core.tree import Array, Node, is_traced, namespace, static
 from jaxreg.data.convert import as_array
 from jaxreg.models.base import Model, Range
 from jaxreg.models.problem import Problem, Settings
+
+_MAX_POINTS = 1_000_000
 
 
 class Grid(Node):
@@ -24,14 +27,19 @@ class Grid(Node):
     in_order: bool = static()  # known to run from the simplest model up, so results need no second copy
 
     @classmethod
+    def empty(cls) -> Self:
+        """For a call at the model's own settings."""
+        return cls({}, (), False, True)
+
+    @classmethod
     def of(cls, grid: Any, model: Model, n: int, p: int, boundary: Boundary) -> Self:
-        ranges, first = model.ranges(), model.first
+        ranges, first = model.ranges(), model.path_param
         if first is None and grid is None:
             return cls({"point": np.zeros(1, np.int32)}, (("point", 1),), False, True)
         if first is None and not isinstance(grid, Mapping):
             raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
         entries = dict(grid) if isinstance(grid, Mapping) else {first: grid}
-        group = [name for name in (first, *model.rivals) if name]
+        group = [name for name in (first, *model.alternatives) if name]
         settled = any(name in entries or getattr(model, name) is not None for name in group)
         if group and not model.optional and not settled:
             entries[first] = None
@@ -43,8 +51,8 @@ class Grid(Node):
                 sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
                 raise ValueError(f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}")
             if name == first and (values is None or isinstance(values, int | np.integer)):
-                if values is not None and values < 1:
-                    raise ValueError(f"grid must have at least 1 point; got {values}")
+                if values is not None and not 1 <= values <= _MAX_POINTS:
+                    raise ValueError(f"grid must have at least 1 point, and at most {_MAX_POINTS:,}; got {values}")
                 values = model.default_values(n, p, None if values is None else int(values))
                 if isinstance(values, int):
                     axes.append((name, values))
@@ -60,6 +68,8 @@ class Grid(Node):
                 raise_first([Fault(bad, f"{name} in grid must be {ranges[name].describe()}", ("position",))])
             given[name] = values.astype(np.int32) if ranges[name].whole else boundary.cast(values)
             axes.append((name, len(values)))
+        if (size := math.prod(length for _, length in axes)) > _MAX_POINTS:
+            raise ValueError(f"grid must have at most {_MAX_POINTS:,} points; its axes multiply to {size:,}")
         in_order = len(axes) == 1 and all(
             not is_traced(values) and bool(np.all(ranges[name].simpler * np.diff(np.asarray(values)) <= 0))
             for name, values in given.items()
@@ -72,19 +82,22 @@ class Grid(Node):
 
     @property
     def size(self) -> int:
-        return int(np.prod([length for _, length in self.axes]))
+        return math.prod(length for _, length in self.axes)
 
     @property
     def counted(self) -> str | None:
         return next((name for name in self.names if name not in self.given), None)
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
-        """The model with some value for each swept setting: the largest, if it is compiled in."""
-        values = {
-            name: given.max().item() if model.ranges().get(name, Range()).fixed else given[0]
-            for name, given in self.given.items()
-        }
-        return model._with(**values, **({self.counted: np.ones((), dtype)} if self.counted else {}))
+        """The model with the least value of each swept setting, or 0 if unknown; the largest if it is compiled in."""
+        values = {name: np.zeros((), dtype) for name in self.settings_of(model)}
+        for name in values.keys() & self.given:
+            values[name] = self.given[name].max().item() if model.ranges()[name].fixed else self.given[name].min()
+        return model._with(**values)
+
+    def settings_of(self, model: Model) -> list[str]:
+        """The swept names. The one point of a model without settings has none."""
+        return [name for name in self.names if name in model.ranges()]
 
     def faults(self, model: Model) -> Iterator[Fault]:
         for name, values in self.given.items():
@@ -95,16 +108,16 @@ class Grid(Node):
         """The counted axis, `(M, count)`, for each of the M combinations of the other axes."""
         others = self._flat([axis for axis in self.axes if axis[0] in self.given])
         count = dict(self.axes)[str(self.counted)]
-        if not others:
-            return problem.default_grid(problem.model, count)[None]
-        return jax.vmap(lambda settings: problem.default_grid(problem.model._with(**settings), count))(others)
+        return fetched(_default_values(problem, others, count))
 
     def settings(self, default_values: Array | None) -> dict[str, Array]:
         """Each swept setting at each point, `(L,)`, in row-major order."""
         settings = self._flat(list(self.axes))
         if self.counted:
             shape = [length for name, length in self.axes if name != self.counted]
-            values = jnp.moveaxis(default_values.reshape(*shape, -1), -1, self.names.index(self.counted))
+            values = namespace(default_values).moveaxis(
+                default_values.reshape(*shape, -1), -1, self.names.index(self.counted)
+            )
             settings[self.counted] = values.reshape(-1)
         return settings
 
@@ -116,7 +129,15 @@ class Grid(Node):
         return settings if self.named else settings[self.names[0]]
 
 
+@compiled
+def _default_values(problem: Problem, others: Settings, count: int) -> Array:
+    def at(settings: Settings) -> Array:
+        return problem.default_grid(problem.model._with(**settings), count)
+
+    return jax.vmap(at)(others) if others else at({})[None]
+
+
 def simplicity(model: Model, settings: Settings) -> list[Array]:
     """Keys that rise with a model's simplicity, the weightiest first."""
-    names = sorted(settings, key=lambda name: name not in (model.first, *model.rivals))
+    names = sorted(settings, key=lambda name: name not in (model.path_param, *model.alternatives))
     return [model.ranges().get(name, Range()).simpler * settings[name] for name in names]

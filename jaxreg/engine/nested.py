@@ -8,15 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreg.core.flow import zeros_for
-from jaxreg.core.tree import Array
-from jaxreg.engine.job import OpenJob
+from jaxreg.core.flow import scan, zeros_for
+from jaxreg.core.programs import in_python
+from jaxreg.core.tree import Array, namespace
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.splits import Splits
 from jaxreg.engine.selection import mean_and_se
-from jaxreg.engine.splits import Splits
 
 _PRIOR_SDS = (0.5, 1.0)  # of each log factor; beside these, 0 leaves the factors as they are
 _OUTER_GROUPS = 5
@@ -34,11 +33,9 @@ class Trial(NamedTuple):
     max_updates: Array
 
     @classmethod
-    def on_all_folds(cls, opened: OpenJob, max_updates: int) -> Self:
-        splits, weights = opened.job.splits, opened.design.weights
-        return cls(
-            splits, weights, splits.fold_weights(weights), jnp.asarray(_PRIOR_SDS[0], weights.dtype), max_updates
-        )
+    def on_all_folds(cls, data: Dataset, max_updates: int) -> Self:
+        prior_sd = np.asarray(_PRIOR_SDS[0], data.weights.dtype)
+        return cls(data.splits, data.weights, data.splits.fold_weights(data.weights), prior_sd, np.int32(max_updates))
 
     def without(self, outer: Array) -> Self:
         """The test rows of the `outer` folds are used for nothing else, and those folds do not count."""
@@ -54,29 +51,32 @@ def with_chosen_prior(descend: Callable[[Trial], tuple[Array, Array, Any]], plai
 
     `descend` returns each fold's loss before tuning, the same after it, and its result.
     """
-    folds, sds = len(plain.splits), jnp.asarray(_PRIOR_SDS, plain.prior_sd.dtype)
+    folds, dtype = len(plain.splits), plain.prior_sd.dtype
     if folds < _FEWEST_FOLDS:
         return descend(plain)[2]
-    groups, descend = min(folds, _OUTER_GROUPS), jax.jit(descend)
-    group_of_fold = np.arange(folds) % groups
+    xp, groups, result = np if in_python() else jax.numpy, min(folds, _OUTER_GROUPS), None
+    sds, group_of_fold = xp.asarray(_PRIOR_SDS, dtype), np.arange(folds) % groups
+    if not in_python():
+        descend = jax.jit(descend)
+        result = zeros_for(jax.eval_shape(descend, plain)[2])
 
-    def next_trial(turn: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def next_trial(state: tuple[Array, Any], turn: Array) -> tuple[tuple[Array, Any], None]:
         """The last turn, which has no outer folds, is in the same loop so that the optimiser is compiled once."""
         changes, (group, level) = state[0], divmod(turn, len(sds))
         outer, is_last = group_of_fold == group, group == groups
         trial = plain.without(outer)._replace(
-            prior_sd=jnp.where(is_last, _best_sd(changes, plain.fold_weights, sds), sds[level]),
-            max_updates=jnp.where(is_last, plain.max_updates, min(plain.max_updates, _UPDATES_IN_TRIAL)),
+            prior_sd=xp.where(is_last, _best_sd(changes, plain.fold_weights, sds), sds[level]),
+            max_updates=xp.minimum(plain.max_updates, xp.where(is_last, plain.max_updates, _UPDATES_IN_TRIAL)),
         )
         before, after, result = descend(trial)
-        return changes.at[:, level].add(jnp.where(outer & jnp.isfinite(before), after - before, 0)), result
+        change = xp.where(outer & xp.isfinite(before), after - before, 0)
+        return (changes + xp.where(np.arange(len(sds)) == level, change[:, None], 0), result), None
 
-    start = jnp.zeros((folds, len(sds)), sds.dtype), zeros_for(jax.eval_shape(descend, plain)[2])
-    return lax.fori_loop(0, groups * len(sds) + 1, next_trial, start)[1]
+    return scan(next_trial, (xp.zeros((folds, len(sds)), dtype), result), np.arange(groups * len(sds) + 1))[0][1]
 
 
 def _best_sd(changes: Array, fold_weights: Array, sds: Array) -> Array:
     """The one that lowers the outer loss most, among those that do so by over a standard error; or else 0."""
-    mean, se = mean_and_se(changes, fold_weights)
+    xp, (mean, se) = namespace(changes), mean_and_se(changes, fold_weights)
     clear = mean + se < 0
-    return jnp.where(clear.any(), sds[jnp.where(clear, mean, 0).argmin()], 0)
+    return xp.where(clear.any(), sds[xp.where(clear, mean, 0).argmin()], 0)

@@ -1,79 +1,146 @@
-"""The compiled body of each verb."""
+"""What each verb does with its job. In a plain call this runs in Python; under a transform it is traced."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 
-from jaxreg.core import progress
 from jaxreg.core.failure import Status, nan_where, status_where
 from jaxreg.core.linalg import divide
-from jaxreg.core.tree import Array, index
-from jaxreg.engine.fold_loop import Outcome, Poser, Scores, along_grid, fits_on_all_rows, over_groups, score_folds
+from jaxreg.core.programs import compiled, fetched
+from jaxreg.core.tree import Array, index, namespace
+from jaxreg.data.splits import Splits
+from jaxreg.engine.fold_loop import Scores, along_grid, fits_on_all_rows, over_groups, score_folds
 from jaxreg.engine.grid import simplicity
-from jaxreg.engine.job import Job, OpenJob
-from jaxreg.engine.scores import find_score, without_derivative
+from jaxreg.engine.job import Job
+from jaxreg.engine.scores import without_derivative
 from jaxreg.engine.selection import choose, mean_and_se
-from jaxreg.engine.splits import Splits
-from jaxreg.engine.targets import Task, for_each_target
+from jaxreg.engine.targets import for_each_target
+from jaxreg.models.base import Model
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import Fit, map_fits
 from jaxreg.results.path import Path
 
 
-def _sweep(opened: OpenJob, pose: Poser, function: Callable[[Task, Problem, Settings], Any]) -> tuple[Any, Any]:
-    """The grid, which all targets share, and `function` of each target."""
-    grid: Any = opened.job.grid
-    if not opened.job.plan.several_targets:
-
-        def alone(task: Task) -> tuple[Settings, Any]:
-            problem = pose(task)
-            settings = grid.settings(grid.counted and grid.default_values(problem))
-            return grid.public(settings), function(task, problem, settings)
-
-        return for_each_target(opened, alone)
-    values = None
-    if grid.counted:
-        values = for_each_target(opened, lambda task: nan_where(grid.default_values(pose(task)), task.status > 0))
-        values = opened.job.model.shared_grid(values)
-    settings = grid.settings(values)
-    return grid.public(settings), for_each_target(opened, lambda task: function(task, pose(task), settings))
+def fit(job: Job) -> Fit:
+    prepared = job.prepare()
+    return _with_shared_fields(for_each_target(_fit, job, prepared), job.model, prepared)
 
 
-def fit(job: Job) -> Outcome:
-    opened = job.open()
-    pose = Poser(opened, None)
-
-    def of_target(task: Task) -> Fit:
-        problem = pose(task)
-        solution = problem.solve({}, None if task.start is None else task.start[None, None])
-        progress.advance()
-        return fits_on_all_rows(opened, problem, solution, {}, task.status)._point(0)
-
-    return pose.finish(for_each_target(opened, of_target))
+def _fit(job: Job, prepared: Any) -> Fit:
+    problem = job.problem(prepared)
+    solution = problem.solve({}, index(job.start, np.s_[None, None]))
+    return fetched(fits_on_all_rows(problem, solution, {}))._point(0)
 
 
-def path(job: Job) -> Outcome:
-    opened = job.open()
-
-    def of_target(task: Task, problem: Problem, settings: Settings) -> Fit:
-        return along_grid(
-            opened,
-            problem,
-            settings,
-            lambda solution, chunk: fits_on_all_rows(opened, problem, solution, chunk, task.status),
-        )
-
-    pose = Poser(opened, None)
-    return pose.finish(Path(*_sweep(opened, pose, of_target)))
+def path(job: Job) -> Path:
+    return Path(*_sweep(_path, job))
 
 
-def cv_loss(job: Job) -> Outcome:
-    opened = job.open()
-    held_out = held_out_loss(opened)
-    smooth = find_score(job.plan.loss, opened.family).smooth
-    return (held_out.mean if smooth else without_derivative(held_out.mean), held_out.status), opened.flagged()
+def _path(job: Job, problem: Problem, settings: Settings) -> Fit:
+    return along_grid(job, problem, settings, lambda solution, chunk: fits_on_all_rows(problem, solution, chunk))
+
+
+def cross_validate(job: Job) -> CrossValidation:
+    grid, (fields, fits) = _sweep(_cross_validate, job)
+    return CrossValidation(grid=grid, path=None if fits is None else Path(grid, fits), **fields)
+
+
+def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dict[str, Any], Fit | None]:
+    """The fields of one target's `CrossValidation`, and its path if that is kept."""
+
+    def sweep(problem: Problem, summarises: bool = True) -> tuple[Any, Scores]:
+        def visit(solution: Solution, chunk: Settings) -> tuple[Any, Scores]:
+            scores = score_folds(problem, solution, chunk, job.score, "predictions" in job.keep)
+            summarise = _whole_fits if "path" in job.keep else _what_a_refit_needs
+            return summarise(problem, solution, chunk) if summarises else None, scores
+
+        return along_grid(job, problem, settings, visit)
+
+    if job.plan.is_grouped:
+        all_rows, scores = over_groups(job, lambda some, keeps: sweep(some.problem(some.prepare()), keeps))
+    else:
+        all_rows, scores = sweep(problem)
+    fits, fit_status, starts = all_rows
+    xp, fold_weight = namespace(scores.loss), job.fold_weights()
+    status = xp.maximum(xp.maximum(scores.status, fit_status), status_where(~fold_weight.any(), Status.UNSCORED))
+    mean, se = nan_where(mean_and_se(scores.loss.T, fold_weight), status > 0)
+    index_min, index_1se, at_edge = choose(mean, se, simplicity(job.model, settings))
+
+    chosen = xp.stack([index_1se, index_min])
+    best = fits and fits._map(lambda values: values[chosen])
+    if best is None or not problem.is_exact(best):
+        refit = problem.refit(index(settings, chosen), index(starts, np.s_[None, chosen]))
+        best = fetched(fits_on_all_rows(problem, *refit))._map(lambda values: values[:2])
+    best = best._marked(status[chosen], job.model)
+    fields = {
+        "fold_loss": xp.where(fold_weight[:, None] > 0, scores.loss.T, np.nan),
+        "mean": mean,
+        "se": se,
+        "status": status,
+        "index_min": index_min,
+        "index_1se": index_1se,
+        "at_edge": at_edge,
+        "best": best._point(1),
+        "best_1se": best._point(0),
+        "predictions": _mean_predictions(job, scores.predictions, status),
+    }
+    return fields, fits
+
+
+def _whole_fits(problem: Problem, solution: Solution, settings: Settings) -> tuple[Fit | None, Array, Array | None]:
+    fits = fits_on_all_rows(problem, solution, settings)
+    return fits, fits.status, fits._warm_start() if problem.model.iterates(problem.plan) else None
+
+
+@compiled
+def _what_a_refit_needs(problem: Problem, solution: Solution, settings: Settings) -> tuple[None, Array, Array | None]:
+    return None, *_whole_fits(problem, solution, settings)[1:]
+
+
+def _mean_predictions(job: Job, sums: Array | None, status: Array) -> Array | None:
+    if sums is None:
+        return None
+    xp, splits = namespace(sums), job.data.splits
+    tested = job.data.weights * xp.asarray(splits.test.sum(0))[splits.cell].astype(sums.dtype)
+    return nan_where(xp.where(tested > 0, divide(sums, tested), np.nan), status > 0)
+
+
+def _sweep(function: Callable[[Job, Problem, Settings], Any], job: Job) -> tuple[Any, Any]:
+    """The grid, which all targets share, and `function` of each target.
+
+    If the training sets come in groups, the problem that `function` gets is that of all rows alone.
+    """
+    grid, splits = job.grid, job.data.splits
+    own_splits = Splits.without_folds(len(splits.cell), splits.chunk_limit) if job.plan.is_grouped else splits
+    prepared = job.with_splits(own_splits).prepare()
+    if job.has_targets:
+        values = for_each_target(_default_values, job.with_splits(own_splits), prepared) if grid.counted else None
+        settings = grid.settings(None if values is None else fetched(_shared_grid(job.model, values)))
+        results = for_each_target(_on_problem, job, function, own_splits, prepared, settings)
+    else:
+        problem = job.with_splits(own_splits).problem(prepared)
+        settings = grid.settings(grid.default_values(problem) if grid.counted else None)
+        results = function(job, problem, settings)
+    return grid.public(settings), _with_shared_fields(results, job.model, prepared)
+
+
+def _default_values(job: Job, prepared: Any) -> Array:
+    return nan_where(job.grid.default_values(job.problem(prepared)), job.data.status > 0)
+
+
+@compiled
+def _shared_grid(model: Model, values: Array) -> Array:
+    return model.shared_grid(values)
+
+
+def _on_problem(job: Job, function: Callable[..., Any], splits: Splits, prepared: Any, settings: Settings) -> Any:
+    return function(job, job.with_splits(splits).problem(prepared), settings)
+
+
+def _with_shared_fields(results: Any, model: Model, prepared: Any) -> Any:
+    return map_fits(lambda fit: fit._with(**fetched(model.shared_fields(prepared))), results)
 
 
 class HeldOutLoss(NamedTuple):
@@ -85,71 +152,30 @@ class HeldOutLoss(NamedTuple):
     coef: Array | None  # of each fold, if there were `starts` to replace
 
 
-def held_out_loss(opened: OpenJob, prepared: Any = None, starts: Array | None = None) -> HeldOutLoss:
-    splits: Any = opened.job.splits
-    pose = None if opened.job.plan.grouped else Poser(opened, splits, False, prepared)
+def cv_loss(job: Job) -> tuple[Array, Array]:
+    """And its status."""
+    held_out = held_out_loss(job, None if job.plan.is_grouped else job.prepare(), None)
+    return held_out.mean if job.score.smooth or not job.plan.traced else without_derivative(
+        held_out.mean
+    ), held_out.status
 
-    def of_target(task: Task) -> HeldOutLoss:
-        def score(some: Splits, pose: Poser) -> tuple[Array | None, Scores]:
-            problem = pose(task)
-            solution: Any = problem.solve({}, starts)
-            progress.advance()
-            return None if starts is None else solution.coef, score_folds(opened, problem, solution, {}, some, task)
 
-        coef, scores = score(splits, pose) if pose else over_groups(opened, score)
-        fold_weight = opened.fold_weights(splits, task.target)
-        status = jnp.maximum(scores.status[0], status_where(~fold_weight.any(), Status.UNSCORED))
-        return HeldOutLoss(mean_and_se(scores.loss.T, fold_weight)[0][0], scores.loss[0], status, coef)
-
-    held_out = for_each_target(opened, of_target)
+def held_out_loss(job: Job, prepared: Any, starts: Array | None) -> HeldOutLoss:
+    """`prepared` is None if the training sets come in groups."""
+    held_out = for_each_target(_held_out_loss, job, prepared, starts)
     by_fold = held_out.by_fold.reshape(len(held_out.by_fold), -1).mean(-1)
     return held_out._replace(mean=held_out.mean.mean(), by_fold=by_fold)
 
 
-def cross_validate(job: Job) -> Outcome:
-    opened = job.open()
-    splits: Any = job.splits
+def _held_out_loss(job: Job, prepared: Any, starts: Array | None) -> HeldOutLoss:
+    def score(problem: Problem) -> tuple[Array | None, Scores]:
+        solution: Any = problem.solve({}, starts)
+        return None if starts is None else solution.coef, fetched(score_folds(problem, solution, {}, job.score, False))
 
-    def of_target(task: Task, problem: Problem, settings: Settings) -> CrossValidation:
-        def sweep(some: Splits, problem: Problem) -> tuple[Fit, Scores]:
-            def visit(solution: Solution, chunk: Settings) -> tuple[Fit, Scores]:
-                fits = fits_on_all_rows(opened, problem, solution, chunk, task.status)
-                return fits, score_folds(opened, problem, solution, chunk, some, task)
-
-            return along_grid(opened, problem, settings, visit)
-
-        if job.plan.grouped:
-            fits, scores = over_groups(opened, lambda some, pose: sweep(some, pose(task)))
-        else:
-            fits, scores = sweep(splits, problem)
-        fold_weight = opened.fold_weights(splits, task.target)
-        status = jnp.maximum(scores.status, fits.status)
-        status = jnp.maximum(status, status_where(~fold_weight.any(), Status.UNSCORED))
-        mean, se = nan_where(mean_and_se(scores.loss.T, fold_weight), status > 0)
-        index_min, index_1se, at_edge = choose(mean, se, simplicity(problem.model, settings))
-        chosen, everything = jnp.stack([index_min, index_1se]), problem.last()
-        start = fits._warm_start()
-        solution = everything.solve(index(settings, chosen), None if start is None else start[chosen][None])
-        best = fits_on_all_rows(opened, everything, solution, index(settings, chosen), status[chosen])
-        predictions = scores.predictions
-        if predictions is not None:
-            seen = opened.design.weights * splits.test.sum(0)[splits.cell]
-            predictions = nan_where(jnp.where(seen > 0, divide(predictions, seen), jnp.nan), status > 0)
-        return CrossValidation(
-            grid=None,
-            fold_loss=jnp.where(fold_weight[:, None] > 0, scores.loss.T, jnp.nan),
-            mean=mean,
-            se=se,
-            status=status,
-            index_min=index_min,
-            index_1se=index_1se,
-            at_edge=at_edge,
-            best=best._point(0),
-            best_1se=best._point(1),
-            path=Path(None, fits) if "path" in job.plan.keep else None,
-            predictions=predictions,
-        )
-
-    pose = Poser(opened, None if job.plan.grouped else splits)
-    grid, cv = _sweep(opened, pose, of_target)
-    return pose.finish(cv._with(grid=grid, path=None if cv.path is None else cv.path._with(grid=grid)))
+    if job.plan.is_grouped:
+        coef, scores = over_groups(job, lambda some, _: score(some.problem(some.prepare())))
+    else:
+        coef, scores = score(job.problem(prepared))
+    fold_weight = job.fold_weights()
+    status = namespace(scores.status).maximum(scores.status[0], status_where(~fold_weight.any(), Status.UNSCORED))
+    return HeldOutLoss(mean_and_se(scores.loss.T, fold_weight)[0][0], scores.loss[0], status, coef)

@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.linalg import divide
+from jaxreg.core.programs import compiled, fetched
 from jaxreg.core.tree import Array
-from jaxreg.data.dataset import Survival, Target
+from jaxreg.data.dataset import Dataset, Survival
 from jaxreg.data.training import response_at
-from jaxreg.families import Binomial, Cox, Family
+from jaxreg.families import Cox, Family
 from jaxreg.families.cox import RiskSets
 
-_CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
 _PROBE_SPREAD = 20.0  # the log of the largest prediction at which a loss is probed
 
 
@@ -23,14 +23,15 @@ class HeldOut(NamedTuple):
     """One fold's test rows."""
 
     family: Family
-    target: Target  # of all rows
+    all_y: Any  # of all rows, less `y_origin`
+    y_origin: Array
     rows: Array | None
     weights: Array  # of the test rows
-    train_weights: Callable[[], Array]  # of all rows
+    train_weights: Array | None = None  # of all rows, for a family that is not separable
 
     @property
     def y(self) -> Any:
-        return response_at(self.target.y, self.rows)
+        return response_at(self.all_y, self.rows)
 
     def average(self, values: Array) -> Array:
         return divide(jnp.where(self.weights > 0, self.weights * values, 0).sum(-1), self.weights.sum())
@@ -39,29 +40,29 @@ class HeldOut(NamedTuple):
         """Values of the test rows, placed among all rows."""
         if self.rows is None:
             return values
-        n = len(jax.tree.leaves(self.target.y)[0])
+        n = len(self.all_y)
         return (jnp.zeros((*values.shape[:-1], n), values.dtype) + fill).at[..., self.rows].set(values, mode="drop")
 
 
 class Score(NamedTuple):
-    function: Callable[[HeldOut, Array], Array]
-    all_rows: bool = False  # it needs predictions at the training rows too
+    function: Callable[..., Array]
     smooth: bool = True
     pairs: Callable[[HeldOut], Array] | None = None  # the weight of the pairs that it compares
+    all_rows: bool = False  # it needs predictions at the training rows too
+    own: Callable[..., Array] | None = None  # the caller's loss, which `function` takes first
+
+    def __call__(self, held: HeldOut, eta: Array) -> Array:
+        return self.function(held, eta) if self.own is None else self.function(self.own, held, eta)
+
+    @property
+    def is_squared_error(self) -> bool:
+        """For the Gaussian family."""
+        return self.function in (_deviance, _squared_error)
 
 
 def _deviance(held: HeldOut, eta: Array) -> Array:
-    if isinstance(held.family, Binomial):
-        eta = jnp.clip(eta, -_CLIPPED_LOGIT, _CLIPPED_LOGIT)
-    return 2 * divide(held.family.total(held.y, eta, held.weights)[:, 0], held.weights.sum())
-
-
-def _cox_deviance(held: HeldOut, eta: Array) -> Array:
-    sets, train = held.family.arrange(held.target.y), held.train_weights()
-    both = jnp.maximum(train, held.everywhere(held.weights))
-    return 2 * divide(
-        (held.family.total(sets, eta, both) - held.family.total(sets, eta, train))[:, 0], held.weights.sum()
-    )
+    y, weights = (held.y, held.weights) if held.family.separable else (held.all_y, held.everywhere(held.weights))
+    return 2 * divide(held.family.held_out_loss(y, eta, weights, held.train_weights)[:, 0], held.weights.sum())
 
 
 def _squared_error(held: HeldOut, eta: Array) -> Array:
@@ -126,15 +127,15 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
     return (1 - divide(total, _survival_pairs(held))) / 2
 
 
+@compiled
 def concordance(y: Survival, eta: Array, weights: Array) -> Array:
     """Harrell's C of one linear predictor on all rows, or NaN if no pair can be compared."""
-    held = HeldOut(Cox(), Target(y, None, None), None, weights, None)
+    held = HeldOut(Cox(), y, jnp.zeros(2), None, weights)
     return jnp.where(_survival_pairs(held) > 0, 1 - _concordance(held, eta[None])[0], jnp.nan)
 
 
 def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
-    y, shift = held.target.y, held.target.origin.sum(0)
-    y = y._with(time=y.time + shift) if isinstance(y, Survival) else y + shift
+    y = held.family.with_values(held.all_y, held.family.values(held.all_y) + held.y_origin.sum(0))
     weights = held.everywhere(held.weights)
 
     def of_point(prediction: Array) -> Array:
@@ -168,8 +169,7 @@ def moves_in_steps(loss: Any, family: Family, n: int) -> bool:
     if not callable(loss):
         return not find_score(loss, family).smooth
     random = np.random.RandomState(0)
-    flags, weights = np.arange(n) % 2.0, np.ones(n)
-    y = Survival(random.exponential(size=n), flags) if isinstance(family, Cox) else flags
+    y, weights = family.example(n), np.ones(n)
     probes = random.uniform(size=n), np.sinh(_PROBE_SPREAD * random.uniform(-1, 1, n))
     try:
         with jax.ensure_compile_time_eval():
@@ -181,27 +181,39 @@ def moves_in_steps(loss: Any, family: Family, n: int) -> bool:
 
 
 def response_scale(held: HeldOut, eta: Array) -> Array:
-    return held.family.mean(eta + held.target.origin.sum(0) * held.family.shifts_with_y)
+    return held.family.mean(eta + held.y_origin.sum(0) * held.family.shifts_with_y)
 
 
-_BY_NAME: dict[str, tuple[Score, str]] = {
-    "deviance": (Score(_deviance), "any"),
-    "mse": (Score(_squared_error), "uncensored"),
-    "mae": (Score(_absolute_error), "uncensored"),
-    "misclassification": (Score(_misclassification, smooth=False), "binomial"),
-    "auc": (Score(_auc, smooth=False, pairs=_class_pairs), "binomial"),
-    "concordance": (Score(_concordance, smooth=False, pairs=_survival_pairs), "cox"),
+_BY_NAME = {
+    "deviance": Score(_deviance),
+    "mse": Score(_squared_error),
+    "mae": Score(_absolute_error),
+    "misclassification": Score(_misclassification, smooth=False),
+    "auc": Score(_auc, smooth=False, pairs=_class_pairs),
+    "concordance": Score(_concordance, smooth=False, pairs=_survival_pairs),
 }
 
 
 def find_score(loss: Any, family: Family) -> Score:
     if callable(loss):
-        return Score(lambda held, eta: _custom(loss, held, eta))
+        return Score(_custom, own=loss)
     name = "deviance" if loss is None else loss
     if not isinstance(name, str) or name not in _BY_NAME:
         raise ValueError(f"loss must be one of {', '.join(map(repr, _BY_NAME))} or a function; got {loss!r}")
-    score, suits = _BY_NAME[name]
-    censored = isinstance(family, Cox)
-    if not {"any": True, "uncensored": not censored, "binomial": isinstance(family, Binomial), "cox": censored}[suits]:
-        raise ValueError(f"loss={name!r} needs a{'n' * (suits == 'uncensored')} {suits} family, not {family!r}")
-    return Score(_cox_deviance, all_rows=True) if censored and name == "deviance" else score
+    if name not in family.losses:
+        raise ValueError(
+            f"loss={name!r} does not suit the {family!r} family; use {' or '.join(map(repr, family.losses))}"
+        )
+    return _BY_NAME[name]._replace(all_rows=name == "deviance" and not family.separable)
+
+
+def has_pairs(score: Score, family: Family, data: Dataset) -> Array:
+    """Whether each fold has a pair of test rows that `score` can compare."""
+    return (
+        fetched(_pair_weights(score.pairs, family, data.y, data.y_origin, data.splits.test_rows, data.test_weights)) > 0
+    )
+
+
+@compiled
+def _pair_weights(pairs: Any, family: Family, y: Any, origin: Array, rows: Array | None, weights: Array) -> Array:
+    return jax.vmap(lambda rows, weights: pairs(HeldOut(family, y, origin, rows, weights)))(rows, weights)

@@ -1,95 +1,101 @@
 """The loop over targets: in chunks, side by side within a chunk, and device by device if y is sharded."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.failure import Status, any_fault, status_where
+from jaxreg.core import progress
 from jaxreg.core.flow import even_size, zeros_for
-from jaxreg.core.tree import Array, index
-from jaxreg.data.dataset import Target
-from jaxreg.engine.job import OpenJob
-from jaxreg.models.base import Model
-from jaxreg.models.problem import Settings
-from jaxreg.results.fit import map_fits
+from jaxreg.core.programs import compiled, fetched, in_python
+from jaxreg.core.tree import Array, index, to_host
+from jaxreg.engine.job import Job
+from jaxreg.results.fit import put_back_common, set_aside_common
+
+Targets = dict[str, dict[str, Array]]  # the arrays of a job that have a last axis of targets, by where they belong
 
 
-class Task(NamedTuple):
-    """One target's share of a job."""
-
-    model: Model
-    target: Target
-    start: Array | None
-    status: Array  # failed already, if the input is bad
-
-
-def for_each_target(opened: OpenJob, function: Callable[[Task], Any]) -> Any:
-    """Call `function` for each target. With several, every array that is a target's own gains a last axis."""
-    job, model = opened.job, opened.job.model
-    if not job.plan.several_targets:
-        return function(Task(model, opened.target, job.start, status_where(opened.invalid, Status.BAD_INPUT)))
-    own_settings = {
-        name: value
-        for name, within in model.ranges().items()
-        if not (within.per or within.fixed) and np.ndim(value := getattr(model, name))
+def for_each_target(function: Callable[..., Any], job: Job, *shared: Any) -> Any:
+    """`function(job, *shared)` for each target. With several, every array that is a target's own gains a last axis."""
+    if not job.has_targets:
+        return function(job, *shared)
+    data = job.data
+    targets = {
+        "job": {"start": job.start} if np.ndim(job.start) == 2 else {},
+        "model": {name: getattr(job.model, name) for name in job.settings_by_target},
+        "data": {"y": data.y, "y_origin": data.y_origin, "status": data.status},
     }
-
-    shards, count = job.plan.target_shards, job.plan.sizes.targets
-    own, shared = (opened.target, job.start), jax.tree.map(lambda a: a.ndim < 2, (opened.target, job.start))
-
-    def of_target(own: Any, settings: Settings) -> Any:
-        target, start = own
-        bad = opened.invalid | any_fault(opened.target_faults(target))
-        task = Task(model._with(**settings), target, start, status_where(bad, Status.BAD_INPUT))
-        return set_aside_common(function(task))
-
-    def of_shard(arrays: Any, settings: Settings) -> Any:
-        def of_column(column: Array) -> Any:
-            own = jax.tree.map(lambda a, is_shared: a if is_shared else a[:, column], arrays, shared)
-            return of_target(own, index(settings, column))
-
-        length = count // shards
-        size = even_size(length, job.plan.chunking.targets)
-
-        @jax.jit  # traced once, for its shapes and for the loop
-        def of_chunk(start: Array) -> Any:
-            columns = start + jnp.arange(size, dtype=np.int32)
-            results, common = jax.vmap(of_column)(columns) if size > 1 else index(of_column(start), None)
-            return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results), index(common, 0)
-
-        def write_chunk(state: Any, start: Array) -> tuple[Any, None]:
-            """Results go straight to their place, since stacking and transposing them would hold them twice."""
-            results, common = of_chunk(start)
-            written = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, -1), state[0], results)
-            return (written, common), None
-
-        starts = np.minimum(np.arange(0, length, size, dtype=np.int32), length - size)
-        if len(starts) == 1:
-            return of_chunk(starts[0])
-        results, common = of_chunk.eval_shape(starts[0])
-        results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], length), a.dtype), results)
-        return lax.scan(write_chunk, (results, zeros_for(common)), starts)[0]
-
+    targets["data"] |= {"offset": data.offset} if np.ndim(data.offset) == 2 else {}
+    arguments = function, _with_target(job, jax.tree.map(lambda _: None, targets)), shared
+    if in_python():
+        return put_back_common(*_loop_in_python(arguments, targets, len(data.status), job.plan.chunk_targets))
+    shards, size = job.plan.target_shards, job.plan.chunk_targets
     if shards == 1:
-        return put_back_common(*of_shard(own, own_settings))
+        return put_back_common(*_loop_in_program(arguments, targets, size))
     # Each device walks through its own targets.
-    arrays = jax.tree.map(lambda a, is_shared: a if is_shared else a.reshape(len(a), shards, -1), own, shared)
-    axes = jax.tree.map(lambda is_shared: None if is_shared else 1, shared)
-    settings = {name: value.reshape(shards, -1) for name, value in own_settings.items()}
-    results, common = jax.vmap(of_shard, (axes, 0), (-2, 0))(arrays, settings)
-    return put_back_common(jax.tree.map(lambda a: a.reshape(*a.shape[:-2], count), results), index(common, 0))
+    by_shard = jax.tree.map(lambda a: a.reshape(*a.shape[:-1], shards, -1), targets)
+    results, common = jax.vmap(lambda own: _loop_in_program(arguments, own, size), -2, (-2, 0))(by_shard)
+    return put_back_common(jax.tree.map(lambda a: a.reshape(*a.shape[:-2], -1), results), index(common, 0))
 
 
-def set_aside_common(tree: Any) -> tuple[Any, list[dict[str, Any]]]:
-    common: list[dict[str, Any]] = []
-    map_fits(lambda fit: common.append(fit._parts()[1]), tree)
-    return map_fits(lambda fit: fit._parts()[0], tree), common
+def _with_target(job: Job, target: Targets) -> Job:
+    return job._with(**target["job"], model=job.model._with(**target["model"]), data=job.data._with(**target["data"]))
 
 
-def put_back_common(tree: Any, common: list[dict[str, Any]]) -> Any:
-    parts = iter(common)
-    return map_fits(lambda fit: fit._with(**next(parts)), tree)
+def _alone(arguments: Any, targets: Targets) -> Any:
+    """For a chunk of one target, which in a plain call runs as a single target does."""
+    function, job, shared = arguments
+    results, common = set_aside_common(function(_with_target(job, index(targets, np.s_[..., 0])), *shared))
+    return index(fetched(results), np.s_[..., None]), common
+
+
+@compiled
+def _side_by_side(arguments: Any, targets: Targets) -> Any:
+    function, job, shared = arguments
+    results, common = jax.vmap(
+        lambda target: set_aside_common(function(_with_target(job, target), *shared)), -1, (-1, 0)
+    )(targets)
+    return results, index(common, 0)
+
+
+def _loop_in_python(arguments: Any, targets: Targets, count: int, size: int) -> Any:
+    results = None
+    for turn in progress.parts(-(-count // size)):
+        columns = np.s_[..., turn * size : (turn + 1) * size]
+        chunk, length = index(targets, columns), min(size, count - turn * size)
+        if length < size:
+            chunk = index(chunk, np.s_[..., np.minimum(np.arange(size), length - 1)])
+        own, common = to_host((_side_by_side if size > 1 else _alone)(arguments, chunk))
+        if results is None:
+            results = jax.tree.map(lambda a: np.empty((*a.shape[:-1], count), a.dtype), own)
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(own)):
+            whole[columns] = part[..., :length]
+    return results, common
+
+
+def _loop_in_program(arguments: Any, targets: Targets, limit: int) -> Any:
+    count = len(targets["data"]["status"])
+    size = even_size(count, limit)
+
+    @jax.jit  # traced once, for its shapes and for the loop
+    def of_chunk(start: Array) -> Any:
+        chunk = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, -1), targets)
+        return (_side_by_side if size > 1 else _alone)(arguments, chunk)
+
+    def write_chunk(state: Any, start: Array) -> tuple[Any, None]:
+        """Results go straight to their place, since stacking and transposing them would hold them twice."""
+        own, common = of_chunk(start)
+        return (
+            jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, -1), state[0], own),
+            common,
+        ), None
+
+    starts = np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
+    if len(starts) == 1:
+        return of_chunk(starts[0])
+    own, common = of_chunk.eval_shape(starts[0])
+    results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], count), a.dtype), own)
+    return lax.scan(write_chunk, (results, zeros_for(common)), starts)[0]

@@ -1,4 +1,4 @@
-"""The compiled loop of `tune`: descend the cross-validation loss in the settings."""
+"""The loop of `tune`: descend the cross-validation loss in the settings."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxreg.core.flow import while_loop
 from jaxreg.core.linalg import divide
+from jaxreg.core.programs import Mode, compiled, fetched, mode
 from jaxreg.core.tree import Array, Node, select, static
 from jaxreg.engine import nested, run
 from jaxreg.engine.coordinates import Coordinates
-from jaxreg.engine.fold_loop import Outcome, Poser
-from jaxreg.engine.job import Job, OpenJob
+from jaxreg.engine.job import Job
 from jaxreg.engine.selection import mean_and_se
+from jaxreg.models.base import Model
 
 _FIRST_STEP, _LONGEST_STEP = 0.5, 1.5  # in the position that moves most
 _BACKTRACKING = 3  # a step that is refused is divided by this
@@ -54,27 +55,6 @@ class _State(NamedTuple):
     first_by_fold: Array
 
 
-def _objective(
-    opened: OpenJob, search: Search, space: Coordinates, trial: nested.Trial
-) -> Callable[..., tuple[Array, run.HeldOutLoss]]:
-    """What the optimiser lowers, as a function of a position; and beside it the held-out loss."""
-    job, names, prepared = opened.job, [name for name, _ in search.sizes], None
-    if not job.plan.grouped and set(names).isdisjoint(job.model.prepares_with):
-        prepared = Poser(opened.at(dict.fromkeys(names)), job.splits, False).prepared
-
-    def objective(position: Array, starts: Array | None) -> tuple[Array, run.HeldOutLoss]:
-        held_out = run.held_out_loss(opened.at(space.settings(position)), prepared, starts)
-        loss = mean_and_se(held_out.by_fold[:, None], trial.fold_weights)[0][0]
-        if search.optimizer is not None:
-            return loss, held_out._replace(mean=loss)
-        # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
-        prior = divide(sum((space.parts(position)[name] ** 2).sum() for name in search.regularised), trial.prior_sd**2)
-        log_loss = jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss)))
-        return log_loss + prior / opened.design.count, held_out._replace(mean=loss)
-
-    return objective
-
-
 def _with_gradient(function: Callable[[Array], tuple[Array, Any]], position: Array) -> tuple[Array, Array, Any]:
     """Forward mode holds nothing for a backward pass, so it is the quicker for one number."""
     if position.size == 1:
@@ -91,42 +71,120 @@ def _clipped_descent_step(update: Array, gradient: Array, first: Array) -> Array
     return jnp.where(first, divide(_FIRST_STEP * update, longest), update / jnp.maximum(longest / _LONGEST_STEP, 1))
 
 
-def tune(job: Job, search: Search) -> Outcome:
-    """The best settings, their loss, its status, the loss at each evaluation, and how many there were."""
-    opened, dtype = job.open(), job.y.values.dtype
-    space = Coordinates(job.model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
+def tune(job: Job, search: Search) -> tuple[Any, ...]:
+    """The best settings, their loss, its status, the loss at each evaluation, their count, and the rows in a fold."""
+    names = [name for name, _ in search.sizes]
 
-    def descend(trial: nested.Trial) -> tuple[Array, Array, Any]:
-        end = _descend(opened._replace(job=job._with(splits=trial.splits)), search, space, trial)
-        return end.first_by_fold, end.best.by_fold, (end.best, end.first_status, end.history, end.count)
+    def descend(trial: nested.Trial) -> tuple[Array, Array, _State]:
+        own, prepared = job.with_splits(trial.splits), None
+        if not job.plan.is_grouped and set(names).isdisjoint(job.model.prepares_with):
+            prepared = own._with(model=job.model._with(**dict.fromkeys(names))).prepare()
+        descent = _Descent(own, search, trial, prepared)
+        end = fetched(while_loop(_Descent.share_done, _Descent.advance, descent, descent.start()))
+        return end.first_by_fold, end.best.by_fold, end
 
-    plain = nested.Trial.on_all_folds(opened, search.max_updates)
-    best, status, history, count = nested.with_chosen_prior(descend, plain) if search.regularised else descend(plain)[2]
-    found = jnp.isfinite(best.loss)
-    history = history[jnp.minimum(jnp.arange(search.max_updates), count - 1)]
-    result = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (space.settings(best.position), best.loss))
-    return (*result, jnp.where(found, 0, status), history, count), opened.flagged()
+    plain = nested.Trial.on_all_folds(job.data, search.max_updates)
+    end = nested.with_chosen_prior(descend, plain) if search.regularised else descend(plain)[2]
+    return *fetched(_best(job.model, search, end)), job.data.splits.used()
 
 
-def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.Trial) -> _State:
-    import optax  # slow to import, and needed only here
+def _coordinates(model: Model, search: Search, dtype: Any) -> Coordinates:
+    return Coordinates(model, {name: jnp.zeros(shape, dtype) for name, shape in search.sizes}, search.blocks)
 
-    job, model, dtype, by_default = opened.job, opened.job.model, space.origin.dtype, search.optimizer is None
-    objective, flagged, low, high = _objective(opened, search, space, trial), opened.flagged(), space.low, space.high
-    second = space.flat({name: jnp.log(value / getattr(model, name)) for name, value in search.second_start.items()})
-    has_prior = bool(search.regularised) & (trial.prior_sd > 0)
-    if search.regularised:
-        second *= trial.prior_sd
-    # Under a prior the first setting stays at its second start. A prior of sd 0 fixes the factors instead.
-    fixed = dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.regularised, ~has_prior)
-    frozen = space.flat(fixed) > 0
-    n_starts = 1 + bool(search.second_start)  # evaluations before the first step
-    lbfgs = optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
-    optimizer = optax.with_extra_args_support(lbfgs if by_default else search.optimizer)
 
-    def advance(s: _State) -> _State:
-        value, gradient, (loss, by_fold, status, coef) = _with_gradient(lambda at: objective(at, s.starts), s.candidate)
-        blocked = frozen | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
+@compiled
+def _best(model: Model, search: Search, end: _State) -> tuple[Any, ...]:
+    found, settings = (
+        jnp.isfinite(end.best.loss),
+        _coordinates(model, search, end.history.dtype).settings(end.best.position),
+    )
+    history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
+    settings, loss = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (settings, end.best.loss))
+    return settings, loss, jnp.where(found, 0, end.first_status), history, end.count
+
+
+class _Descent(Node):
+    """One run of the optimiser."""
+
+    job: Job
+    search: Search
+    trial: nested.Trial
+    prepared: Any  # None if it depends on the settings
+
+    @property
+    def space(self) -> Coordinates:
+        return _coordinates(self.job.model, self.search, self.trial.prior_sd.dtype)
+
+    @property
+    def optimizer(self) -> Any:
+        import optax  # slow to import, and needed only here
+
+        return optax.with_extra_args_support(
+            self.search.optimizer or optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
+        )
+
+    @property
+    def n_starts(self) -> int:
+        """The evaluations before the first step."""
+        return 1 + bool(self.search.second_start)
+
+    def objective(self, position: Array, starts: Array | None) -> tuple[Array, run.HeldOutLoss]:
+        """What the optimiser lowers, and beside it the held-out loss."""
+        space, search = self.space, self.search
+        with mode(Mode.TRANSFORM):
+            job = self.job._with(model=self.job.model._with(**space.settings(position)))
+            prepared = job.prepare() if self.prepared is None and not job.plan.is_grouped else self.prepared
+            held_out = run.held_out_loss(job, prepared, starts)
+        loss = mean_and_se(held_out.by_fold[:, None], self.trial.fold_weights)[0][0]
+        if search.optimizer is not None:
+            return loss, held_out._replace(mean=loss)
+        # The log of the loss has no units, and is in proportion to the log likelihood of the held-out rows.
+        squares = sum((space.parts(position)[name] ** 2).sum() for name in search.regularised)
+        log_loss = jnp.sign(loss) * jnp.log(jnp.where(loss == 0, 1, jnp.abs(loss)))
+        return log_loss + divide(squares, self.trial.prior_sd**2) / job.data.count, held_out._replace(mean=loss)
+
+    @compiled
+    def start(self) -> _State:
+        job, space, by_fold = self.job, self.space, jnp.full_like(self.trial.fold_weights, jnp.inf)
+        unknown, dtype = by_fold[0], by_fold.dtype
+        nowhere = _Point(space.origin, unknown, by_fold, unknown, space.origin)
+        warm = job.model.iterates(job.plan) and not job.has_targets and not job.plan.is_grouped
+        return _State(
+            candidate=jnp.clip(space.origin, space.low, space.high),
+            current=nowhere,
+            best=nowhere,
+            optimizer=self.optimizer.init(space.origin),
+            starts=jnp.zeros((job.plan.sets, 1, job.plan.p), dtype) if warm else None,
+            history=jnp.zeros(self.search.max_updates, dtype),
+            stale=np.int32(0),
+            count=np.int32(0),
+            first_status=np.int8(0),
+            first_by_fold=by_fold,
+        )
+
+    def share_done(self, s: _State) -> Array:
+        moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
+        patience = _PATIENCE if self.search.optimizer is None else _PATIENCE_OF_OWN_OPTIMIZER
+        going = (s.count < self.n_starts) | (moving & (s.stale < patience))
+        going &= (s.count < self.trial.max_updates) & ~self.job.data.status.any()
+        return jnp.where((s.count == 0) | going, s.count / (self.trial.max_updates + 1), 1)
+
+    def advance(self, s: _State) -> _State:
+        """Evaluate the candidate, and propose the next."""
+        search, space, trial, n_starts = self.search, self.space, self.trial, self.n_starts
+        by_default, low, high = search.optimizer is None, space.low, space.high
+        ratios = {name: value / getattr(self.job.model, name) for name, value in search.second_start.items()}
+        second = space.flat(jax.tree.map(jnp.log, ratios)) * (trial.prior_sd if search.regularised else 1)
+        has_prior = bool(search.regularised) & (trial.prior_sd > 0)
+        # Under a prior the first setting stays at its second start. A prior of sd 0 fixes the factors instead.
+        fixed = space.flat(
+            dict.fromkeys(search.second_start, has_prior) | dict.fromkeys(search.regularised, ~has_prior)
+        )
+
+        value, gradient, (loss, by_fold, status, coef) = _with_gradient(
+            lambda at: self.objective(at, s.starts), s.candidate
+        )
+        blocked = (fixed > 0) | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
         point = _Point(s.candidate, loss, by_fold, value, jnp.where(blocked, 0, gradient))
         usable, at_start = jnp.isfinite(loss + point.gradient.sum()), s.count < n_starts
         # Only the default backtracks. Under the prior it takes the second start, even though its loss is higher.
@@ -137,13 +195,13 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
         accepted = usable & (may_climb | ~(fall < 0))
         gain = fall if by_default else divide(s.best.loss - loss, jnp.abs(loss))
         current = select(accepted, point, s.current)
-        update, state = optimizer.update(
+        update, state = self.optimizer.update(
             current.gradient,
             s.optimizer,
             current.position,
             value=current.objective,
             grad=current.gradient,
-            value_fn=lambda position: objective(position, s.starts)[0],
+            value_fn=lambda position: self.objective(position, s.starts)[0],
         )
         update = _clipped_descent_step(update, current.gradient, at_start) if by_default else update
         steps_on = (s.count >= n_starts - 1) & (accepted | (s.count == n_starts - 1))
@@ -160,25 +218,3 @@ def _descend(opened: OpenJob, search: Search, space: Coordinates, trial: nested.
             first_status=jnp.where(s.count == 0, status.max(), s.first_status),
             first_by_fold=jnp.where(s.count == 0, by_fold, s.first_by_fold),
         )
-
-    def unfinished(s: _State) -> Array:
-        moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
-        going = (s.count < n_starts) | (moving & (s.stale < (_PATIENCE if by_default else _PATIENCE_OF_OWN_OPTIMIZER)))
-        return (s.count == 0) | (~flagged & going & (s.count < trial.max_updates))
-
-    unknown, by_fold = jnp.array(jnp.inf, dtype), jnp.full_like(trial.fold_weights, jnp.inf)
-    nowhere = _Point(space.origin, unknown, by_fold, unknown, space.origin)
-    warm = model.iterates(job.plan.sizes) and not job.plan.several_targets and not job.plan.grouped
-    start = _State(
-        candidate=jnp.clip(space.origin, low, high),
-        current=nowhere,
-        best=nowhere,
-        optimizer=optimizer.init(space.origin),
-        starts=jnp.zeros((job.plan.sizes.sets, 1, job.plan.sizes.p), dtype) if warm else None,
-        history=jnp.zeros(search.max_updates, dtype),
-        stale=0,
-        count=0,
-        first_status=np.int8(0),
-        first_by_fold=by_fold,
-    )
-    return lax.while_loop(unfinished, advance, start)

@@ -1,7 +1,7 @@
 """What a solver needs to know about a loss."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,12 @@ import numpy as np
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import contract, inner
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.programs import compiled, fetched, frozen
+from jaxreg.core.tree import Array, Node, namespace
+from jaxreg.data.convert import as_array, data_type
+from jaxreg.data.dataset import Survival
 
+SURVIVAL_IS_FOR_COX = 'y must be jr.Survival(time, event) for family="cox", and for no other'
 _PROBED_LOG_ETA, _PROBED_INTERVALS = 15.0, 61  # an odd count keeps 0 inside an interval
 _LEAST_JUMP = 1e-3  # of the slope, that counts as a kink
 
@@ -33,6 +37,13 @@ class Curvature(Node):
         return contract("in,jn->ij", weighted, weighted)
 
 
+class Response(NamedTuple):
+    y: Any
+    data_types: list[np.dtype[Any]]  # the precision that it asks for
+    classes: tuple[Any, Any] | None = None  # if it came as two labels
+    in_days: bool = False  # it came as durations
+
+
 class Family(Node):
     """A loss that is smooth and convex in the linear predictor `eta`, and a sum over rows.
 
@@ -46,8 +57,10 @@ class Family(Node):
     True
     """
 
-    has_intercept: ClassVar[bool] = True
     shifts_with_y: ClassVar[bool] = False  # the loss depends on y - eta alone
+    shift_invariant: ClassVar[bool] = False  # a shift of eta or of y leaves it as it is, so there is no intercept
+    separable: ClassVar[bool] = True  # it is a sum over rows
+    losses: ClassVar[tuple[str, ...]] = ("deviance", "mse", "mae")  # that can score its held-out rows
 
     def loss(self, y: Array, eta: Array) -> Array:
         """Each row's loss, elementwise. Twice this is the deviance, so make it 0 at a perfect fit."""
@@ -57,6 +70,39 @@ class Family(Node):
         """The prediction on the response scale."""
         return eta
 
+    def read(self, y: Any, n: int) -> Response:
+        """The caller's y, for n rows of X."""
+        if isinstance(y, Survival):
+            raise TypeError(SURVIVAL_IS_FOR_COX)
+        values = as_array(y, "y")
+        if values.ndim not in (1, 2) or len(values) != n or not values.size:
+            raise ValueError(f"y must have shape ({n},) or ({n}, targets), to match the rows of X; got {values.shape}")
+        return Response(values, data_type(y, values))
+
+    def values(self, y: Any) -> Array:
+        """The part of a response that is measured on a scale, and may be centred."""
+        return y
+
+    def with_values(self, y: Any, values: Array) -> Any:
+        return values
+
+    def fill_deleted(self, y: Any, live: Array) -> Any:
+        """A deleted row takes a real response, since a loss may be undefined at 0."""
+        xp = namespace(y, live)
+        return y if xp is np and live.all() else xp.where(live, y.T, frozen(y[live.argmax()])[..., None]).T
+
+    def example(self, n: int) -> Any:
+        """Some response that it accepts."""
+        return np.arange(n) % 2.0
+
+    def held_out_loss(self, y: Any, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+        """The `total` of the test rows. The arguments are at those rows if it is `separable`, and else at all rows."""
+        return self.total(y, eta, test_weights)
+
+    def baseline_hazard(self, y: Any, eta: Array, weights: Array) -> dict[str, Array] | None:
+        """For a survival model, the fields that `SurvivalFit` adds."""
+        return None
+
     def faults(self, y: Any) -> Iterator[Fault]:
         """Rules about the response and the family's own parameters."""
         return iter(())
@@ -65,12 +111,13 @@ class Family(Node):
         """The solvers take Newton steps, so the slope of a user's `loss` must not jump."""
         if type(self).slopes is Family.slopes and type(self).derivatives is Family.derivatives:
             yield Fault(
-                jax.lax.stop_gradient(self)._has_kink(dtype),
+                fetched(frozen(self)._has_kink(np.dtype(dtype).name)),
                 f"the loss of family {type(self).__name__} is not smooth: its slope jumps. Round the corner off, as "
                 "jr.families.Huber does for the absolute error",
             )
 
-    def _has_kink(self, dtype: Any) -> Array:
+    @compiled
+    def _has_kink(self, dtype: str) -> Array:
         """Halve intervals of `eta`, keeping the half whose change in slope the curvature explains least.
 
         y is 1, which lies in the range of every usual family.

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import contract, divide, inner, inverse_order, running_sum
-from jaxreg.core.tree import Array, Node, index, static
+from jaxreg.core.tree import Array, Node, index, namespace, static
+from jaxreg.data.convert import per_row
 from jaxreg.data.dataset import Survival
-from jaxreg.families.base import Curvature, Family
+from jaxreg.families.base import SURVIVAL_IS_FOR_COX, Curvature, Family, Response
 
 
 class RiskSets(Node):
@@ -104,11 +106,38 @@ class Cox(Family):
 
     ties: str = static(default="efron")
 
-    has_intercept = False
+    shift_invariant = True
+    separable = False
+    losses = ("deviance", "concordance")
 
     def __post_init__(self) -> None:
         if self.ties not in ("efron", "breslow"):
             raise ValueError(f'ties must be "efron" or "breslow", not {self.ties!r}')
+
+    def read(self, y: Any, n: int) -> Response:
+        if not isinstance(y, Survival):
+            raise TypeError(SURVIVAL_IS_FOR_COX)
+        checked = y._with(time=per_row(y.time, "y.time", n), event=per_row(y.event, "y.event", n))
+        return Response(checked, [], in_days=y.in_days)
+
+    def values(self, y: Survival) -> Array:
+        return y.time
+
+    def with_values(self, y: Survival, values: Array) -> Survival:
+        return y._with(time=values)
+
+    def fill_deleted(self, y: Survival, live: Array) -> Survival:
+        """A deleted row is censored, so that it ties with no event."""
+        return y._with(event=namespace(y.event, live).where(live, y.event, 0))
+
+    def example(self, n: int) -> Survival:
+        return Survival(np.random.RandomState(0).exponential(size=n), super().example(n))
+
+    def held_out_loss(self, y: Survival, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+        """That of all rows less that of the training rows, as in Verweij and van Houwelingen (1993)."""
+        weights = jnp.stack([jnp.maximum(train_weights, test_weights), train_weights])[:, None]
+        both, train = self.total(self.arrange(y), eta, weights)
+        return both - train
 
     def faults(self, y: Survival) -> Iterator[Fault]:
         yield Fault((y.event != 0) & (y.event != 1), "y.event must be 0 or 1, or boolean", ("row",))
@@ -132,11 +161,11 @@ class Cox(Family):
         curvature = CoxCurvature(expected, y, risk, inverse_total, deaths, removed)
         return expected - weights * y.unsort(y.event), curvature
 
-    def log_hazard(self, y: RiskSets, eta: Array, weights: Array) -> Array:
-        """The log of the cumulative hazard of a row with `eta` 0, at each row's time, in rising time."""
+    def baseline_hazard(self, y: RiskSets, eta: Array, weights: Array) -> dict[str, Array]:
+        """Each row's time, rising, and there the log of the cumulative hazard of a row with `eta` 0."""
         _, risk, deaths, _, removed = self._terms(y, eta, weights)
         jumps = divide(deaths, y.at_risk(risk, removed))
-        return jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights)
+        return {"times": y.time[::-1], "log_hazard": jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights)}
 
     def log_likelihood(self, y: RiskSets, deviance: Array, weights: Array, count: Array) -> Array:
         deaths = y.sort(weights) * y.event

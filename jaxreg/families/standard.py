@@ -1,17 +1,24 @@
 """Families whose loss is a sum over rows."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import inner
-from jaxreg.core.tree import Array
-from jaxreg.families.base import Family
+from jaxreg.core.tree import Array, is_jax, is_traced, namespace
+from jaxreg.data import frames
+from jaxreg.data.convert import data_type, one_column
+from jaxreg.data.dataset import Survival
+from jaxreg.data.variables import Variable, read_variable
+from jaxreg.families.base import Family, Response
 
 ROW_AXES = ("row", "target")
+_CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
 
 
 def _x_log_x(x: Array) -> Array:
@@ -59,8 +66,40 @@ class Huber(Family):
         yield Fault(~(self.delta > 0), "delta of the Huber family must be positive")
 
 
+def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
+    """Any two labels become 0 and 1, in their declared order or else sorted. Shares stay as they are."""
+    column = one_column(y)
+    if frames.is_frame(column) or np.ndim(column) != 1 or not len(column):
+        return y, None
+    variable = Variable("number", column) if is_jax(column) else read_variable(column)
+    if variable.kind == "number":
+        xp, values = namespace(column), variable.values
+        known = xp.isfinite(values)
+        low, high = xp.where(known, values, np.inf).min(), xp.where(known, values, -np.inf).max()
+        if (low >= 0 and high <= 1) or low >= high or (known & (values != low) & (values != high)).any():
+            return y, None
+        return xp.where(known, values == high, values), tuple(np.array([low, high], values.dtype).tolist())
+    if len(variable.levels) != 2:
+        found = f"{len(variable.levels)}: {list(variable.levels[:5])}" if variable.levels else variable.describe()
+        raise ValueError(f"y must hold two labels for the binomial family; got {found}")
+    codes = np.where(variable.missing, np.nan, variable.values) if variable.missing.any() else variable.values
+    return codes, variable.levels
+
+
 class Binomial(Family):
     """Logistic loss, for a response between 0 and 1."""
+
+    losses = (*Family.losses, "misclassification", "auc")
+
+    def read(self, y: Any, n: int) -> Response:
+        if isinstance(y, Survival) or any(map(is_traced, jax.tree.leaves(y))):
+            return super().read(y, n)
+        codes, classes = _two_labels(y)
+        response = super().read(codes, n)
+        return response._replace(data_types=data_type(y, response.y), classes=classes)
+
+    def held_out_loss(self, y: Array, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+        return self.total(y, jnp.clip(eta, -_CLIPPED_LOGIT, _CLIPPED_LOGIT), test_weights)
 
     def loss(self, y: Array, eta: Array) -> Array:
         tail = jnp.log1p(jnp.exp(-jnp.where(eta > 0, eta, -eta)))

@@ -3,24 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import log_spaced
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.tree import Array, Node, is_traced, static
 from jaxreg.data.convert import as_array
-from jaxreg.data.dataset import Design, Target
-from jaxreg.data.training import Training
+from jaxreg.data.dataset import Dataset
 from jaxreg.families import Family, Gaussian
-from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
+from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.results import text
-
-_GAUSSIAN = Gaussian()
+from jaxreg.solvers.accuracy import Accuracy
 
 
 class Range(NamedTuple):
@@ -62,15 +59,17 @@ def option(*, default: Any) -> Any:
 class Model(Node):
     """An immutable description of what to fit. `replace` gives a changed copy."""
 
-    first: ClassVar[str | None] = None  # the setting that a path runs along
-    rivals: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
+    path_param: ClassVar[str | None] = None  # the setting that a path runs along
+    alternatives: ClassVar[tuple[str, ...]] = ()  # other ways to fix the first setting
     optional: ClassVar[bool] = False  # the model can choose the first setting itself
     ragged: ClassVar[bool] = False  # the default grid is padded by repeating its last point
     ends_at_failure: ClassVar[bool] = False  # the default grid may run past what the rows support, and is cut there
     selects_columns: ClassVar[bool] = False  # it sets the coefficients of some to exactly 0
     prepares_with: ClassVar[tuple[str, ...]] = ()  # the continuous settings that `prepare` cannot do without
+    pads_columns: ClassVar[bool] = False  # columns of zeros change neither the fit nor its program
 
-    solved: bool = static(default=False, init=False)  # the first setting was worked out from a rival
+    family = cast(Family, Gaussian())  # a field, in the models that take one
+    solved: bool = static(default=False, init=False)  # the first setting was worked out from an alternative
 
     def __post_init__(self) -> None:
         for name, within in self.ranges().items():
@@ -91,39 +90,39 @@ class Model(Node):
         return {f.name: f.metadata["range"] for f in dataclasses.fields(cls) if "range" in f.metadata}  # type: ignore[arg-type]
 
     @property
-    def response(self) -> Family:
-        return _GAUSSIAN
-
-    @property
     def has_intercept(self) -> bool:
-        return getattr(self, "intercept", True) and self.response.has_intercept
+        return getattr(self, "intercept", True) and not self.family.shift_invariant
 
     @property
     def centres(self) -> bool:
         """Whether a shift of X leaves the fit as it is."""
-        return self.has_intercept or not self.response.has_intercept
+        return self.has_intercept or self.family.shift_invariant
 
     @property
     def centres_y(self) -> bool:
-        """The same for y. Censored times count only through their order."""
-        return (self.response.shifts_with_y and self.has_intercept) or not self.response.has_intercept
+        """The same for y."""
+        return (self.family.shifts_with_y and self.has_intercept) or self.family.shift_invariant
 
-    def iterates(self, sizes: Sizes) -> bool:
+    def iterates(self, plan: Plan) -> bool:
         """Whether it uses the shared solver, which gains from a guess and can run out of steps."""
         return False
 
+    def method(self, plan: Plan) -> tuple[Any, ...]:
+        """The choices of algorithm that follow from the sizes. Padding must leave them as they are."""
+        return plan.is_tall, plan.p <= plan.n, plan.p + 1 < plan.n, self.iterates(plan)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed. Setting `lam` clears `bound` or `df`, and the reverse."""
-        return dataclasses.replace(self.freed(*changes), **changes)  # type: ignore[type-var]
+        return dataclasses.replace(self.unset(*changes), **changes)  # type: ignore[type-var]
 
-    def freed(self, *names: str) -> Self:
+    def unset(self, *names: str) -> Self:
         """Without a first setting that was solved for, nor anything that would compete with `names`."""
-        group = (self.first, *self.rivals)
+        group = (self.path_param, *self.alternatives)
         if any(name in group for name in names):
             return self._with(**{name: None for name in group if name}, solved=False)
-        return self._with(**{str(self.first): None}, solved=False) if self.solved else self
+        return self._with(**{str(self.path_param): None}, solved=False) if self.solved else self
 
-    def filled(self, settings: Settings) -> Self:
+    def with_params(self, settings: Settings) -> Self:
         ranges = self.ranges()
         known = {
             name: value.item() if ranges[name].fixed and not (value.ndim or is_traced(value)) else value
@@ -131,7 +130,7 @@ class Model(Node):
             if name in ranges
         }
         model = self._with(**known)
-        return model._with(solved=any(getattr(model, name) is not None for name in self.rivals))
+        return model._with(solved=any(getattr(model, name) is not None for name in self.alternatives))
 
     def in_effect(self, name: str, p: int) -> Array | None:
         """A setting's value, with its default written out."""
@@ -142,11 +141,11 @@ class Model(Node):
 
     def check(self, n: int, p: int) -> None:
         """Raise if the settings do not suit each other, or data of this shape."""
-        chosen = [name for name in (self.first, *self.rivals) if name and getattr(self, name) is not None]
+        chosen = [name for name in (self.path_param, *self.alternatives) if name and getattr(self, name) is not None]
         if len(chosen) > 1:
             raise ValueError(f"give only one of {' and '.join(chosen)}")
-        if self.first and not chosen and not self.optional:
-            ways = " or ".join((self.first, *self.rivals))
+        if self.path_param and not chosen and not self.optional:
+            ways = " or ".join((self.path_param, *self.alternatives))
             raise ValueError(f"{type(self).__name__} needs a value of {ways} here; path and cross_validate sweep it")
         for name, within in self.ranges().items():
             value = getattr(self, name)
@@ -155,15 +154,19 @@ class Model(Node):
                     f"{name} must have one entry for each of the {p} columns of X; got shape {np.shape(value)}"
                 )
 
-    def faults(self, design: Design) -> Iterator[Fault]:
+    def faults(self) -> Iterator[Fault]:
         """Rules about the values of the settings."""
         for name, within in self.ranges().items():
             if not within.fixed and (value := getattr(self, name)) is not None:
-                axes = (within.per or "position",) * jnp.ndim(value)
+                axes = (within.per or "position",) * np.ndim(value)
                 yield Fault(within.excludes(value), f"{name} must be {within.describe()}", axes)
 
     def leaves_out_cheaply(self, p: int) -> bool:
-        """Whether its problem can predict each row from all the others in one pass, if the brief asks."""
+        """Whether its problem can predict each row from all the others in one pass, if its splits are `row_by_row`."""
+        return False
+
+    def leaves_out_by_leverage(self, weighted: bool) -> bool:
+        """Whether the fit without a row follows exactly from that row's residual and leverage."""
         return False
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
@@ -179,18 +182,18 @@ class Model(Node):
         top, bottom = jnp.nanmax(values[..., :1, :], -1), jnp.nanmin(values[..., -1:, :], -1)
         return log_spaced(top, bottom, values.shape[-2])
 
-    def cost(self, sizes: Sizes) -> Cost:
+    def cost(self, plan: Plan) -> Cost:
         raise NotImplementedError
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
         """The work on X that every target and every point of the grid shares."""
         raise NotImplementedError
 
-    def attachments(self, prepared: Any) -> dict[str, Any]:
+    def shared_fields(self, prepared: Any) -> dict[str, Any]:
         """Large fields that all its fits share, which are added after the loops so that they are held once."""
         return {}
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
         raise NotImplementedError
 
     def __repr__(self) -> str:

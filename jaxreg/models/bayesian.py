@@ -3,18 +3,18 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import divide, gram, safe_sqrt
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns, Scaling
-from jaxreg.data.dataset import Design
+from jaxreg.data.dataset import Dataset
 from jaxreg.direct.posterior import Posterior
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Settings, Sizes, lanes
+from jaxreg.models.problem import Cost, Plan, Settings, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.uncertain import CovarianceFit, covariance_fields
 
@@ -49,28 +49,30 @@ class BayesianRidge(LeastSquaresModel):
     prior_var: Array | None = setting(open=True, simpler=-1)
     standardize: bool = option(default=True)
 
-    def uses_gram(self, sizes: Sizes) -> bool:
+    pads_columns = True
+
+    def uses_gram(self, plan: Plan) -> bool:
         """Products of rows would lose the digits of small columns, unless all have one size."""
-        return sizes.p <= sizes.n or not (self.standardize and self.intercept)
+        return plan.p <= plan.n or not (self.standardize and self.intercept)
 
-    def cost(self, sizes: Sizes) -> Cost:
-        n, p, fits = sizes.n, sizes.p, sizes.points * sizes.targets
-        short = p if self.uses_gram(sizes) else n
-        operations = 2 * n * p * short + sizes.sets * (10 + fits) * short**3 + 2 * fits * p**3
-        return Cost(6 * short**2, 3 * short**2 + 3 * p * p / sizes.sets, operations, 2 * p * p, (short < p) * 3 * n * p)
+    def cost(self, plan: Plan) -> Cost:
+        n, p, fits = plan.n, plan.p, plan.points * plan.targets
+        short = p if self.uses_gram(plan) else n
+        operations = 2 * n * p * short + plan.sets * (100 + fits) * short**3 + 2 * fits * p**3
+        return Cost(6 * short**2, 3 * short**2 + 3 * p * p / plan.sets, operations, 2 * p * p, (short < p) * 3 * n * p)
 
-    def factorise(self, columns: Columns, design: Design) -> Any:
+    def factorise(self, columns: Columns, data: Dataset) -> Any:
         """Each training set's scales of the unit columns, its product, and the eigenvalues and vectors of that."""
-        spread = Scaling.of(columns, self.standardize).scale[:, 0]
+        scale = Scaling.of(columns, self.standardize).scale[:, 0]
 
         def of_set(fold: Array) -> tuple[Array, Any]:
             if columns.gram is None:
-                product = gram((columns.weighted_rows(fold, None) * spread[fold]).T)
+                product = gram((columns.weighted_rows(fold, None) * scale[fold]).T)
             else:
-                product = columns.gram[fold] * spread[fold] * spread[fold, :, None]
-            return product, jnp.linalg.eigh(lax.stop_gradient(product))
+                product = columns.gram[fold] * scale[fold] * scale[fold, :, None]
+            return product, jnp.linalg.eigh(frozen(product))
 
-        return spread, *each(of_set, jnp.arange(len(spread)))
+        return scale, *each(of_set, jnp.arange(len(scale)))
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return BayesianProblem
@@ -78,12 +80,12 @@ class BayesianRidge(LeastSquaresModel):
 
 class BayesianProblem(LeastSquaresProblem):
     def _posterior(self, fold: Array, variances: Settings) -> Posterior:
-        columns, (spread, product, _) = self.columns, index(self.factors, fold)
+        columns, (scale, product, _) = self.columns, index(self.factors, fold)
         if columns.gram is None:
-            seen = safe_sqrt(self.datafit.weights[fold, 0]) * (self.response - self.null.intercept[fold, 0])
-            rows, mean_square = columns.weighted_rows(fold, None) * spread, (seen**2).sum()
+            seen = safe_sqrt(self.datafit.weights[fold, 0]) * (self.data.y_less_offset - self.null.intercept[fold, 0])
+            rows, mean_square = columns.weighted_rows(fold, None) * scale, (seen**2).sum()
         else:
-            seen, rows, mean_square = self.products[fold] * spread, None, self.datafit.mean_square[fold, 0, 0]
+            seen, rows, mean_square = self.products[fold] * scale, None, self.datafit.mean_square[fold, 0, 0]
         count = columns.training.counts()[fold].astype(seen.dtype)
         given = (variances.get(name) for name in _VARIANCES)
         return Posterior(product, seen, rows, mean_square, count, count - self.model.intercept, *given)
@@ -91,32 +93,33 @@ class BayesianProblem(LeastSquaresProblem):
     def _given(self, settings: Settings) -> Settings:
         return {name: self.values(name, settings) for name in _VARIANCES if getattr(self.model, name) is not None}
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         def one(fold: Array, variances: Settings) -> tuple[Array, Settings]:
-            posterior, (spread, _, eigen) = self._posterior(fold, variances), index(self.factors, fold)
+            posterior, (scale, _, eigen) = self._posterior(fold, variances), index(self.factors, fold)
             lam = posterior.lam(*eigen)
             noise = posterior.judge(lam)[1]
             best = {"noise_var": noise, "prior_var": noise / (posterior.count * lam)}
-            return posterior.mean(lam) * spread, {name: best[name] for name in _VARIANCES if name not in variances}
+            return posterior.mean(lam) * scale, {name: best[name] for name in _VARIANCES if name not in variances}
 
         given = self._given(settings), jnp.arange(lanes(settings))
         unit, found = each(lambda fold: each(lambda lane: one(fold, lane[0]), given), jnp.arange(len(self.products)))
         return self.coefficients(unit, 0, **found)
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
-        design, columns, intercept = self.design, self.columns, self.model.intercept
-        constant = jnp.log(jnp.where(design.weights > 0, design.weights, 1)).sum() - intercept * jnp.log(design.count)
-        to_caller = self.factors[0][-1] * columns.inverse_scale[-1] / jnp.sqrt(design.count)
-        level_ratio = divide(1, design.count) if intercept else None
+        data, columns, intercept = self.data, self.columns, self.model.intercept
+        constant = jnp.log(jnp.where(data.weights > 0, data.weights, 1)).sum() - intercept * jnp.log(data.count)
+        to_caller = self.factors[0][-1] * columns.inverse_scale[-1] / jnp.sqrt(data.count)
+        level_ratio = divide(1, data.count) if intercept else None
 
         def one(variances: Settings) -> dict[str, Array]:
             posterior, sigma = self._posterior(-1, variances), jnp.sqrt(variances["noise_var"])
-            lam = variances["noise_var"] / (design.count * variances["prior_var"])
+            lam = variances["noise_var"] / (data.count * variances["prior_var"])
             cov_root, df = posterior.root_and_df(lam)
             fields = covariance_fields(
-                sigma, cov_root * to_caller[:, None], columns.centre[-1], design.origin, level_ratio
+                sigma, cov_root * to_caller[:, None], columns.centre[-1], data.origin, level_ratio
             )
             return fields | {"log_evidence": (constant - posterior.judge(lam)[0]) / 2, "df": df}
 
         own = each(one, self._given(settings) | (solution.found or {}))
-        return BayesianFit(**self.linear_fields(solution._with(df=own["df"])) | own)
+        return BayesianFit(**self.linear_fields(solution._with(df=own["df"]), settings) | own)

@@ -21,6 +21,7 @@ class Bridge(PenalisedModel):
     q: Array = setting(high=2.0, simpler=-1, tuned_above=1.01)
 
     penalty_type = Power
+    pads_columns = True
 
     def check(self, n: int, p: int) -> None:
         super().check(n, p)

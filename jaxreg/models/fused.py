@@ -5,20 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
 from jaxreg.core.linalg import divide, largest
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array
-from jaxreg.data.centring import Staged
+from jaxreg.data.centring import centre_in_program, centre_on_host
 from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.models.base import Range, option, setting
+from jaxreg.models.iterative import BoundProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.penalised import PenalisedModel
-from jaxreg.models.penalised_problem import PenalisedProblem
 from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
@@ -42,7 +42,7 @@ class FusedLasso(PenalisedModel):
     bound: Array | None = setting(per="position", finite=False)
     standardize: bool = option(default=False)
 
-    rivals = ("bound",)
+    alternatives = ("bound",)
     penalty_type = Fused
     selects_columns = True
 
@@ -58,7 +58,7 @@ class FusedLasso(PenalisedModel):
     def make_penalty(self, scaling: Scaling) -> Fused:
         return Fused(self.lam, self.l1_ratio)
 
-    def problem_type(self) -> type[PenalisedProblem]:
+    def bound_problem(self) -> type[BoundProblem]:
         return FusedProblem
 
 
@@ -66,23 +66,22 @@ def _settings(sparsity: Array, fusion: Array) -> dict[str, Array]:
     return {"lam": sparsity + fusion, "l1_ratio": divide(sparsity, sparsity + fusion)}
 
 
-class FusedProblem(PenalisedProblem):
-    def solve_bounded(self, settings: Settings, begin: SolverResult) -> Coefficients:
+class FusedProblem(BoundProblem):
+    def search(self, settings: Settings, begin: SolverResult) -> Coefficients:
         """Find both multipliers: for each trial of the second, the first that meets its own bound."""
-        frozen = lax.stop_gradient(self)
-        bound, top = frozen.model.bound, largest(frozen.null.point.gradient) + jnp.zeros_like(begin.lipschitz)
+        bound, top = frozen(self.model.bound), largest(self.null.point.gradient) + jnp.zeros_like(begin.lipschitz)
         top = jnp.where(top > 0, top, 1)
 
         def with_fusion(fusion: Array, state: tuple[Array, SolverResult]) -> tuple[Array, Array, Any]:
             def with_sparsity(sparsity: Array, begin: SolverResult) -> tuple[Array, Array, SolverResult]:
-                solved = frozen.minimize(frozen.penalty({}, **_settings(sparsity, fusion)), begin.point)
+                solved = self.minimize(begin.point, **_settings(sparsity, fusion))
                 return fused_sizes(solved.point.coef)[0], solved.status, solved
 
             sparsity, solved = meet_bound(with_sparsity, bound[0], top, state[1])
             return fused_sizes(solved.point.coef)[1], solved.status, (sparsity, solved)
 
         fusion, (sparsity, solved) = meet_bound(with_fusion, bound[1], top, (top, begin))
-        return self.finish(solved, settings, **_settings(*self._following(solved, sparsity, fusion)))
+        return self.coefficients(solved, settings, **_settings(*self._following(solved, sparsity, fusion)))
 
     def _following(self, solved: SolverResult, *multipliers: Array) -> list[Array]:
         """The multipliers, with the derivatives that keep the binding bounds met."""
@@ -95,7 +94,7 @@ class FusedProblem(PenalisedProblem):
         binds = jnp.stack(multipliers) > 0
         value, slope = jax.linearize(excess, *multipliers)
         one, zero = jnp.ones_like(multipliers[0]), jnp.zeros_like(multipliers[0])
-        (a, c), (b, d) = lax.stop_gradient(jax.vmap(slope)(jnp.stack([one, zero]), jnp.stack([zero, one])))
+        (a, c), (b, d) = frozen(jax.vmap(slope)(jnp.stack([one, zero]), jnp.stack([zero, one])))
         a, d, b, c = jnp.where(binds[0], a, 1), jnp.where(binds[1], d, 1), b * binds.all(0), c * binds.all(0)
         first, second = jnp.where(binds, value, 0)
         shifts = divide(d * first - b * second, a * d - b * c), divide(a * second - c * first, a * d - b * c)
@@ -114,12 +113,12 @@ def fused_signal(y: Any, fusion: Any, sparsity: Any = 0.0) -> Array:
     if weights[0].ndim or weights[1].ndim:
         raise ValueError("fusion and sparsity must each be one number; use jax.vmap for several")
     boundary = Boundary.of(data_type(y, values), (values, weights))
-    every_row = np.ones(len(values), bool)
-    staged = Staged.of(values, every_row, every_row, boundary)
-    signal, invalid = boundary.run(_fused_signal, staged, *map(boundary.cast, weights))
-    if not boundary.traced and invalid:
+    values, weights = boundary.fetch((values, weights))
+    if not boundary.traced:
         raise_first(_signal_faults(values, *weights))
-    return signal
+    every_row = np.ones(len(values), bool)
+    centred = centre_on_host(values, values.shape, every_row, every_row, boundary)
+    return boundary.call(_fused_signal, *centred, *map(boundary.cast, weights))
 
 
 def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
@@ -131,9 +130,11 @@ def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
     ]
 
 
-def _fused_signal(staged: Staged, fusion: Array, sparsity: Array) -> tuple[Array, Array]:
-    y, origin = staged.finish()
+@compiled
+def _fused_signal(y: Array, origin: Array, fusion: Array, sparsity: Array) -> Array:
+    every_row = np.ones(len(y), bool)
+    y, origin = centre_in_program(y, origin, every_row, every_row)
     invalid = any_fault(_signal_faults(y, fusion, sparsity))
     width = jnp.where(invalid, jnp.nan, fusion)
     signal = soft_threshold(total_variation_prox(y, width, local_guess(y, width)) + origin.sum(), sparsity)
-    return nan_where(signal, invalid, (y, fusion, sparsity)), invalid
+    return nan_where(signal, invalid, (y, fusion, sparsity))

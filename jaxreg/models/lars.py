@@ -10,6 +10,7 @@ from jax import lax
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.linalg import divide
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, static
 from jaxreg.data.columns import Gram, Scaling
@@ -41,9 +42,10 @@ class Lars(LeastSquaresModel):
     standardize: bool = option(default=True)
     knot_room: int = static(default=1, init=False)  # times the usual number of knots
 
-    first = "lam"
+    path_param = "lam"
     selects_columns = True
     ragged = True
+    pads_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,20 +82,19 @@ class LarsProblem(LeastSquaresProblem):
         return self.columns.grams().each(of_set, self.products, self._factor, self.columns.ranks(), *arguments)
 
     def _first_knots(self, differentiable: bool) -> Knots:
-        (n, p), brief = self.design.X.shape, self.brief
-        stop = lax.stop_gradient(0 if brief.needs_grid else brief.grid.get("lam", self.model.lam).min())
-        stop, capacity = jnp.where(brief.accuracy.max_steps > 0, stop, jnp.inf), self.model.knot_capacity(n, p)
+        (n, p), least_lam = self.data.X.shape, frozen(self.model.lam)
+        stop, capacity = jnp.where(self.accuracy.max_steps > 0, least_lam, jnp.inf), self.model.knot_capacity(n, p)
         return self._for_each_set(lambda path: path.follow(*path.start(min(n, p)), stop, capacity, differentiable))
 
     def worked_out(self) -> Self:
-        knots = lax.stop_gradient(self)._first_knots(False)
+        knots = frozen(self)._first_knots(False)
         if self.model.kind == "stagewise":  # resting coefficients remember the whole path
             through = self._first_knots(True)
             knots = knots._with(lam=knots.lam + tangent_of(through.lam), coef=knots.coef + tangent_of(through.coef))
         return self._with(factors=knots)
 
     def default_grid(self, model: Any, count: int) -> Array:
-        knots = lax.stop_gradient(self.factors.lam[-1])
+        knots = frozen(self.factors.lam[-1])
         if count == len(knots):
             return knots.at[-1].set(0)
         return knots[0] * TALL_END ** jnp.linspace(0, 1, count, dtype=knots.dtype)
@@ -119,17 +120,18 @@ class LarsProblem(LeastSquaresProblem):
                 unit = jnp.where(reached[:, None], unit, found)
                 return more.basis, more.end, unit, reached | arrived, more.end.tau < end.tau
 
-            state = (knots.basis, knots.end, unit, reached, self.brief.accuracy.max_steps > 0)
+            state = (knots.basis, knots.end, unit, reached, self.accuracy.max_steps > 0)
             return lax.while_loop(lambda s: batch_max(s[4] & ~s[3].all()), next_stretch, state)[2:4]
 
         return self._for_each_set(of_set, self.factors, unit, reached)
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         lam, kind = self.values("lam", settings), self.model.kind
         unit, reached = jax.vmap(self._between_knots, (0, None))(self.factors, lam)
         if kind in ("lasso", "stagewise"):  # only these drop columns, and so have no bound on their knots
-            frozen, first = lax.stop_gradient((self, (lam, unit, reached)))
-            further, arrived = if_any(~reached, lambda: frozen._past_first_knots(*first), lambda: first[1:])
+            constant, first = frozen((self, (lam, unit, reached)))
+            further, arrived = if_any(~reached, lambda: constant._past_first_knots(*first), lambda: first[1:])
             # A stagewise path is differentiated along its first stretch alone.
             unknown = tangent_of(jnp.where(reached, 0, jnp.nan) * (lam + self.products.sum()))[..., None]
             unit, reached = jnp.where(reached[..., None], unit, further) + unknown, arrived
@@ -137,6 +139,6 @@ class LarsProblem(LeastSquaresProblem):
         if kind == "stepwise":
             unit = self.on_chosen(unit, mask)
         elif kind != "stagewise":
-            signs = jnp.sign(lax.stop_gradient(-self.datafit.at(unit).gradient if kind == "lar" else unit))
+            signs = jnp.sign(frozen(-self.datafit.at(unit).gradient if kind == "lar" else unit))
             unit = self.on_chosen(unit, mask, lam[:, None], signs * self._factor[:, None])
         return self.coefficients(unit, mask.sum(-1), status_where(~reached, Status.OUT_OF_STEPS))

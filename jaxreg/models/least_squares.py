@@ -4,19 +4,19 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.linalg import contract
+from jaxreg.core.programs import frozen
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
-from jaxreg.data.dataset import Design, Target
-from jaxreg.data.training import Training
+from jaxreg.data.dataset import Dataset
 from jaxreg.direct.triangular import with_rank
 from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, make_datafit, squares_by_gram
-from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, lanes
+from jaxreg.models.problem import Cost, Plan, Problem, Settings, lanes
 from jaxreg.penalties.chosen import Chosen
+from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.implicit import implicit_diff
 
@@ -30,29 +30,29 @@ class LeastSquaresModel(Model):
     def problem_type(self) -> type["LeastSquaresProblem"]:
         raise NotImplementedError
 
-    def uses_gram(self, sizes: Sizes) -> bool:
-        return self.always_gram or sizes.is_tall
+    def uses_gram(self, plan: Plan) -> bool:
+        return self.always_gram or plan.is_tall
 
-    def cost(self, sizes: Sizes) -> Cost:
-        n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
-        held = 4 * p * (p if self.uses_gram(sizes) else short)
-        return Cost(held, 3 * p, 2 * n * p * short + 10 * sizes.sets * sizes.targets * held * short, p, per_task=held)
+    def cost(self, plan: Plan) -> Cost:
+        n, p, short = plan.n, plan.p, min(plan.n, plan.p)
+        held = 4 * p * (p if self.uses_gram(plan) else short)
+        return Cost(held, 3 * p, 2 * n * p * short + 10 * plan.sets * plan.targets * held * short, p, per_task=held)
 
-    def factorise(self, columns: Columns, design: Design) -> Any:
+    def factorise(self, columns: Columns, data: Dataset) -> Any:
         """Work on the columns alone, with a leading axis of training sets."""
         return None
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
-        columns = Columns.of(design.X, training, centred=self.intercept, gram=self.uses_gram(brief.sizes))
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        columns = Columns.of(data.X, data.training, centred=self.intercept, gram=self.uses_gram(plan))
         if self.needs_rank and columns.gram is not None:
-            columns = with_rank(columns, columns.resolution(design))
-        return columns, self.factorise(columns, design)
+            columns = with_rank(columns, columns.resolution(data))
+        return columns, self.factorise(columns, data)
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
         columns, factors = prepared
-        datafit = make_datafit(columns, jnp.ones_like(columns.centre)[:, None], self.response, target)
+        datafit = make_datafit(columns, jnp.ones_like(columns.centre)[:, None], self.family, data)
         null = datafit.at(jnp.zeros_like(datafit.scale))
-        return self.problem_type()(self, brief, design, target, columns, datafit, null, factors).worked_out()
+        return self.problem_type()(self, data, accuracy, plan, columns, datafit, null, factors).worked_out()
 
 
 class LeastSquaresProblem(LinearProblem):
@@ -85,20 +85,20 @@ class LeastSquaresProblem(LinearProblem):
     def deviance(self, solution: Coefficients) -> Array:
         return squares_by_gram(self, self.columns, self.datafit, solution)
 
-    def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, tilt: Array = 0.0) -> Array:
+    def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, slope: Array = 0.0) -> Array:
         """Coefficients that solve least squares on `mask`, with their derivatives."""
-        level = lax.stop_gradient(self.null.intercept) + jnp.zeros_like(unit[..., :1])
-        penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(tilt, unit.dtype))
-        return implicit_diff(self.datafit, penalty, Point(lax.stop_gradient(unit), None, level), jnp.ones_like(level))[
-            0
-        ]
+        intercept = frozen(self.null.intercept) + jnp.zeros_like(unit[..., :1])
+        penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(slope, unit.dtype))
+        return implicit_diff(self.datafit, penalty, Point(frozen(unit), None, intercept), jnp.ones_like(intercept))[0]
 
     def coefficients(self, unit: Array, df: Array, status: Array = 0, **found: Array) -> Coefficients:
         """The solution, from coefficients `(K, B, p)` of the unit columns."""
         coef = unit * self.columns.inverse_scale[:, None]
-        level = self.null.intercept[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
-        status = jnp.maximum(status, status_where(~jnp.isfinite(level + self.null.gradient.sum(-1)), Status.OVERFLOW))
-        return Coefficients(status, coef, level, df + jnp.zeros_like(level), found=found)
+        intercept = self.null.intercept[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)
+        status = jnp.maximum(
+            status, status_where(~jnp.isfinite(intercept + self.null.gradient.sum(-1)), Status.OVERFLOW)
+        )
+        return Coefficients(status, coef, intercept, df + jnp.zeros_like(intercept), found=found)
 
 
 def counts_up_to(low: int, high: int, count: int | None) -> Array:

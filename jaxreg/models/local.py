@@ -5,33 +5,35 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, safe_sqrt
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.tree import Array
 from jaxreg.data.convert import whole_number
-from jaxreg.data.dataset import Design, Target
-from jaxreg.data.training import Training
+from jaxreg.data.dataset import Dataset
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, Solution
+from jaxreg.models.problem import Cost, Plan, Problem, Settings, Solution
 from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import LocalFit
 from jaxreg.smoothing.local import LocalSmoother
 from jaxreg.smoothing.residuals import robust_weights
 from jaxreg.smoothing.windows import KERNELS
+from jaxreg.solvers.accuracy import Accuracy
 
 _MOST_TERMS = 45
-_GAUSSIAN_REACH = 6  # standard deviations, within which a row is sure to count
+_MOST_OPERATIONS, _ACCELERATOR_GAIN = 1e14, 100  # about an hour on a small CPU
+_GAUSSIAN_RADIUS = 6  # standard deviations, within which a row is sure to count
 
 
 class LocalModel(Model):
     degree: int = option(default=1)
 
     @property
-    def reach(self) -> Array:
+    def window(self) -> Array:
         """The one number that sizes a window."""
         raise NotImplementedError
 
@@ -39,7 +41,7 @@ class LocalModel(Model):
     def refits(self) -> int:
         return 0
 
-    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+    def smoother(self, X: Array, weights: Array, y: Array, window: Array, left_out: int = 0) -> LocalSmoother:
         raise NotImplementedError
 
     def terms(self, p: int) -> int:
@@ -55,17 +57,23 @@ class LocalModel(Model):
                 "lower degree, or use fewer columns"
             )
 
-    def cost(self, sizes: Sizes) -> Cost:
-        n, passes = sizes.n, 1 + self.refits * sizes.sets
-        operations = 20 * self.terms(sizes.p) * n * n * passes * sizes.points * sizes.targets
-        return Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(sizes.p), batches_targets=n < 2000)
+    def cost(self, plan: Plan) -> Cost:
+        n, passes = plan.n, 1 + self.refits * plan.sets
+        operations = 20 * self.terms(plan.p) * n * n * passes * plan.points * plan.targets
+        if (plan.sets > 1 or self.refits) and operations > _MOST_OPERATIONS * (1 if on_cpu() else _ACCELERATOR_GAIN):
+            raise ValueError(
+                f"an exact local fit at each of about {n:,} rows would take hours; choose the window on a sample of "
+                "the rows, use a smaller grid, or use jr.SmoothingSpline, whose time is linear in the rows"
+            )
+        cost = Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(plan.p))
+        return cost._replace(shares_work=False, batches_targets=n < 2000)
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
-        order = jnp.argsort(design.X.dense()[:, 0])
-        return training, order, inverse_order(order)
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        order = jnp.argsort(data.X.dense()[:, 0])
+        return data.training, order, inverse_order(order)
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        return LocalProblem(self, brief, design, target, *prepared)
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        return LocalProblem(self, data, accuracy, plan, *prepared)
 
 
 class Loess(LocalModel):
@@ -84,10 +92,10 @@ class Loess(LocalModel):
     degree: int = option(default=2)
     robust: int = option(default=0)
 
-    first = "span"
+    path_param = "span"
 
     @property
-    def reach(self) -> Array:
+    def window(self) -> Array:
         return self.span
 
     @property
@@ -106,13 +114,13 @@ class Loess(LocalModel):
         if self.span * n + 1e-5 < 1:
             raise ValueError(f"span {self.span:g} of {n} rows is less than one row; raise span")
 
-    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+    def smoother(self, X: Array, weights: Array, y: Array, window: Array, left_out: int = 0) -> LocalSmoother:
         live = weights > 0
         count = live.sum() - left_out
-        rows = count * reach
+        rows = count * window
         k = jnp.clip(jnp.floor(rows + jnp.maximum(1e-5, 2 * epsilon(rows) * rows)).astype(count.dtype), 1, count)
         divisor = _trimmed_sd(X, live) if X.shape[1] > 1 else jnp.ones(1, X.dtype)
-        return LocalSmoother(X, weights, y, divisor, jnp.sqrt(jnp.maximum(reach, 1)), k, "tricube", self.degree)
+        return LocalSmoother(X, weights, y, divisor, jnp.sqrt(jnp.maximum(window, 1)), k, "tricube", self.degree)
 
 
 def _trimmed_sd(X: Array, live: Array) -> Array:
@@ -145,12 +153,12 @@ class LocalRegression(LocalModel):
     neighbors: int | None = setting(low=1.0, fixed=True, whole=True)
     kernel: str = option(default="gaussian")
 
-    first = "bandwidth"
-    rivals = ("neighbors",)
+    path_param = "bandwidth"
+    alternatives = ("neighbors",)
     ends_at_failure = True
 
     @property
-    def reach(self) -> Array:
+    def window(self) -> Array:
         return self.bandwidth if self.neighbors is None else self.neighbors
 
     def leaves_out_cheaply(self, p: int) -> bool:
@@ -166,15 +174,15 @@ class LocalRegression(LocalModel):
         if (self.neighbors or 0) > n:
             raise ValueError(f"neighbors cannot exceed the {n} rows of X; got {self.neighbors}")
 
-    def smoother(self, X: Array, weights: Array, y: Array, reach: Array, left_out: int = 0) -> LocalSmoother:
+    def smoother(self, X: Array, weights: Array, y: Array, window: Array, left_out: int = 0) -> LocalSmoother:
         one = jnp.ones(X.shape[1], X.dtype)
         if self.neighbors is None:
-            return LocalSmoother(X, weights, y, one, reach, None, self.kernel, self.degree)
-        return LocalSmoother(X, weights, y, one, one[0], jnp.round(reach).astype(np.int32), "nearest", self.degree)
+            return LocalSmoother(X, weights, y, one, window, None, self.kernel, self.degree)
+        return LocalSmoother(X, weights, y, one, one[0], jnp.round(window).astype(np.int32), "nearest", self.degree)
 
 
 class _Solved(Solution):
-    reach: Array
+    window: Array
     robustness: Array | None
 
 
@@ -182,49 +190,59 @@ class LocalProblem(SmootherProblem):
     order: Array
     rank: Array
 
-    def _smoother(self, fold: Array, reach: Array) -> LocalSmoother:
-        rows = self.design.X.dense()[self.order], self.weights(fold)[self.order], self.response[self.order]
-        return self.model.smoother(*rows, reach, int(self.brief.leave_one_out))
+    def _smoother(self, fold: Array, window: Array) -> LocalSmoother:
+        rows = self.data.X.dense()[self.order], self.weights(fold)[self.order], self.data.y_less_offset[self.order]
+        return self.model.smoother(*rows, window, int(self.data.splits.row_by_row))
 
     def default_grid(self, model: Any, count: int) -> Array:
         """From windows that hold all rows, down to where the most isolated row still has a few neighbours.
 
         Gaussian weights have no edge, so on a skewed X they go on to where a typical row has a few.
         """
-        X, live = lax.stop_gradient(self.design.X.dense()), self.design.weights > 0
+        X, live = frozen(self.data.X.dense()), self.data.weights > 0
         extent = X.max(0, where=live[:, None], initial=-jnp.inf) - X.min(0, where=live[:, None], initial=jnp.inf)
         top = safe_sqrt((extent**2).sum())
-        few = lax.stop_gradient(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
+        few = frozen(self._smoother(-1, top))._with(k=jnp.int32(3 * model.terms(X.shape[1]) + 1), width=1)
         spacing = jnp.where(live, few.windows(X).width[:, 0], jnp.nan)
         isolated, typical = jnp.nanmax(spacing), jnp.nanmedian(spacing)
         top = jnp.where(top > 0, top, 1) * (1 if model.kernel == "gaussian" else 2)
         bottom = jnp.clip(
-            isolated / _GAUSSIAN_REACH if model.kernel == "gaussian" else isolated, top / self.design.count, top / 2
+            isolated / _GAUSSIAN_RADIUS if model.kernel == "gaussian" else isolated, top / self.data.count, top / 2
         )
         if model.kernel == "gaussian":
             bottom = jnp.where((typical > 0) & (typical < bottom), typical / 2, bottom)
         return log_spaced(top, bottom, count)
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> _Solved:
         def one(fold: Array, model: LocalModel) -> _Solved:
-            smoother = self._smoother(fold, reach := jnp.asarray(model.reach, self.response.dtype))
+            smoother = self._smoother(fold, window := jnp.asarray(model.window, self.data.y_less_offset.dtype))
             robustness = robust_weights(smoother, model.refits)
-            failed = smoother.k is not None and smoother.k > (smoother.weights > 0).sum() - self.brief.leave_one_out
+            failed = smoother.k is not None and smoother.k > (smoother.weights > 0).sum() - self.data.splits.row_by_row
             failed |= robustness is not None and jnp.isnan(robustness).any()
-            return _Solved(status_where(failed, Status.UNREACHABLE), reach, robustness)
+            return _Solved(status_where(failed, Status.UNREACHABLE), window, robustness)
 
         return self.in_each_lane(one, settings)
 
-    def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
-        X, own = self.design.X.rows(rows), self.rank if self.brief.leave_one_out else None
-        return each(
-            lambda lane: self._smoother(fold, lane.reach)._with(robustness=lane.robustness).at(X, own=own).value,
-            solution,
-        )
+    def predict(self, solution: _Solved, fold: Array, rows: Array | None, own: Array | None = None) -> Array:
+        def of_lane(lane: _Solved) -> Array:
+            smoother = self._smoother(fold, lane.window)._with(robustness=lane.robustness)
+            return smoother.at(self.data.X.rows(rows), own=own).value
+
+        return each(of_lane, solution)
+
+    def predict_left_out(self, solution: _Solved, settings: Settings) -> Array:
+        return self.predict(solution, 0, None, self.rank)
 
     def summarise(self, solution: _Solved, settings: Settings) -> Fit:
-        smoother, count = self._smoother(-1, solution.reach[0]), len(solution.reach)
-        y, level = jnp.tile(smoother.y, (count, 1)), jnp.full(count, self.target.origin.sum())
+        smoother, count = self._smoother(-1, solution.window[0]), len(solution.window)
         return LocalFit(
-            solution.status, y, level, solution.reach, solution.robustness, smoother.X, smoother.weights, self.rank
+            **self.fit_fields(solution, settings),
+            y=jnp.tile(smoother.y, (count, 1)),
+            eta_at_origin=jnp.full(count, self.data.y_origin.sum()),
+            window=solution.window,
+            robustness=solution.robustness,
+            X=smoother.X,
+            weights=smoother.weights,
+            rank=self.rank,
         )

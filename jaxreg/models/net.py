@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import divide, epsilon
+from jaxreg.core.programs import frozen
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Scaling
-from jaxreg.data.dataset import Design
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import FactorModel
 from jaxreg.penalties import L1
@@ -22,6 +21,7 @@ class NetModel(FactorModel):
     upper: Array | None = setting(low=-np.inf, per="column", finite=False)
 
     selects_columns = True
+    pads_columns = True
 
     @property
     def has_limits(self) -> bool:
@@ -34,9 +34,7 @@ class NetModel(FactorModel):
             if limit is None:
                 return None
             infinite = jnp.isinf(limit)
-            return jnp.where(
-                infinite, lax.stop_gradient(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller)
-            )
+            return jnp.where(infinite, frozen(limit), divide(jnp.where(infinite, 0, limit), scaling.to_caller))
 
         return {
             "factor": scaling.factors(self.penalty_factor),
@@ -45,14 +43,14 @@ class NetModel(FactorModel):
         }
 
     def within_limits(self, coef: Array) -> Array:
-        for limit in lax.stop_gradient((self.lower, self.upper)):
+        for limit in frozen((self.lower, self.upper)):
             if limit is not None:
-                gap = lax.stop_gradient(limit - coef)
+                gap = frozen(limit - coef)
                 coef += jnp.where(jnp.abs(gap) <= 4 * epsilon(coef) * jnp.abs(coef), gap, 0)
         return coef
 
-    def faults(self, design: Design) -> Iterator[Fault]:
-        yield from super().faults(design)
+    def faults(self) -> Iterator[Fault]:
+        yield from super().faults()
         lower, upper = ((-np.inf if self.lower is None else self.lower), (np.inf if self.upper is None else self.upper))
         if self.lower is not None or self.upper is not None:
             crossed = (lower > upper) | (lower == np.inf) | (upper == -np.inf)

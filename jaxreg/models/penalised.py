@@ -3,22 +3,21 @@
 import dataclasses
 from typing import Any, ClassVar
 
-from jax import lax
-
+from jaxreg.core.programs import frozen
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns, Scaling
-from jaxreg.data.dataset import Design, Target
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.duplicates import Duplicates
-from jaxreg.data.training import Training
-from jaxreg.families import Cox, Family, Gaussian, as_family
+from jaxreg.families import Gaussian, as_family
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
-from jaxreg.models.problem import Brief, Cost, Problem, Sizes
+from jaxreg.models.iterative import BoundProblem, IterativeProblem, PathProblem, Prepared
+from jaxreg.models.linear import Coefficients
+from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.penalties import L1
 from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.choose import Schedule, Workload, choose_solver, workspace_entries
 from jaxreg.solvers.datafit import LowPrecisionGram
-from jaxreg.solvers.path import null_model
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
 
 
@@ -28,18 +27,14 @@ class PenalisedModel(Model):
     intercept: bool = option(default=True)
     standardize: bool = option(default=True)
 
-    first = "lam"
+    path_param = "lam"
     penalty_type: ClassVar[type[Penalty]]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["family"] = as_family(self.family)
 
-    @property
-    def response(self) -> Family:
-        return self.family
-
-    def iterates(self, sizes: Sizes) -> bool:
+    def iterates(self, plan: Plan) -> bool:
         return True
 
     def make_penalty(self, scaling: Scaling) -> Penalty:
@@ -60,64 +55,59 @@ class PenalisedModel(Model):
         """The constrained form's bound on `Penalty.size`."""
         return None
 
-    def problem_type(self) -> type[PenalisedProblem]:
-        return PenalisedProblem
+    def bound_problem(self) -> type[BoundProblem]:
+        return BoundProblem
+
+    def df_of(self, problem: IterativeProblem, solution: Coefficients, settings: Settings) -> Array:
+        """The degrees of freedom of the fits on all rows."""
+        return solution.df
 
     def within_limits(self, coef: Array) -> Array:
         """Undo any rounding that carried a coefficient past a limit on its way to the caller's units."""
         return coef
 
-    def uses_gram(self, sizes: Sizes) -> bool:
-        reused = sizes.points * sizes.sets * sizes.targets > 1 or sizes.p <= 600
-        return type(self.family) is Gaussian and sizes.is_tall and reused
+    def uses_gram(self, plan: Plan) -> bool:
+        reused = plan.points * plan.sets * plan.targets > 1 or plan.p <= 600
+        return type(self.family) is Gaussian and plan.is_tall and reused
 
-    def workload(self, sizes: Sizes) -> Workload:
-        form: Any = "sparse" if sizes.sparse else "dense" if sizes.is_dense else "integer"
-        entries = sizes.x_bytes // (sizes.itemsize + 4) if sizes.sparse else sizes.n * sizes.p
-        form, quadratic = "gram" if self.uses_gram(sizes) else form, type(self.family) is Gaussian
+    def workload(self, plan: Plan) -> Workload:
+        form: Any = "sparse" if plan.sparse else "dense" if plan.is_dense else "integer"
+        entries = plan.x_bytes // (plan.itemsize + 4) if plan.sparse else plan.n * plan.p
+        form, quadratic = "gram" if self.uses_gram(plan) else form, type(self.family) is Gaussian
         return Workload(
-            sizes.n, sizes.p, form, entries, quadratic, self.penalty_type, sizes.sets, self.has_limits, sizes.precise
+            plan.n, plan.p, form, entries, quadratic, self.penalty_type, plan.sets, self.has_limits, plan.precise
         )
 
-    def schedule(self, sizes: Sizes) -> Schedule:
-        return choose_solver(self.workload(sizes), sizes.solver)
+    def schedule(self, plan: Plan) -> Schedule:
+        return choose_solver(self.workload(plan), plan.solver)
 
-    def cost(self, sizes: Sizes) -> Cost:
-        n, p, fits = sizes.n, sizes.p, sizes.sets * sizes.points * sizes.targets
-        work, schedule = self.workload(sizes), self.schedule(sizes)
-        matrices, block = workspace_entries(work, schedule.solver), schedule.block
+    def method(self, plan: Plan) -> tuple[Any, ...]:
+        schedule = self.schedule(plan)
+        return *super().method(plan), self.workload(plan).is_wide, type(schedule.solver), schedule.low_precision
+
+    def cost(self, plan: Plan) -> Cost:
+        n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets
+        work, schedule = self.workload(plan), self.schedule(plan)
+        solver = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
         if work.form == "gram":
-            return Cost(2.5 * p * p, 12 * p, 2 * n * p * p + 60 * fits * p * p, p, per_task=matrices, block=block)
-        copies = min(sizes.x_bytes, 1 << 28) / sizes.itemsize * (8 if isinstance(self.family, Cox) else 2)
-        operations, small = 30 * fits * work.entries, n * p < 1e5
-        per_set, per_lane = 10 * p + 4 * n, 12 * p + 10 * n
-        return Cost(
-            per_set, per_lane, operations, p, copies, matrices, block=block, streams=True, batches_targets=small
-        )
+            operations = 2 * n * p * (p + plan.points * plan.targets) + 15 * fits * p * p
+            return Cost(2.5 * p * p, 3 * p, operations, p, per_solve=12 * p, **solver)
+        copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
+        operations, per_lane = 30 * fits * (work.entries + 20 * n), 3 * (p + n * work.keeps_fitted)
+        cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
+        return cost._replace(batches_targets=n * p < 1e5)
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
-        columns = Columns.of(design.X, training, centred=self.centres, gram=self.uses_gram(brief.sizes))
-        frozen, fast = lax.stop_gradient(columns), None
-        if self.schedule(brief.sizes).low_precision:
-            fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(frozen)
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        columns = Columns.of(data.X, data.training, centred=self.centres, gram=self.uses_gram(plan))
+        constant, fast = frozen(columns), None
+        if self.schedule(plan).low_precision:
+            fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(constant)
         any_split_fits = self.penalty_type is L1 and not self.has_limits
-        return Prepared(columns, fast, Duplicates.of(frozen) if any_split_fits else None)
+        return Prepared(columns, fast, Duplicates.of(constant) if any_split_fits else None)
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        problem = self.problem_type().of(self, brief, design, target, prepared)
-        free = self.may_leave_columns_free and (
-            brief.sweeps or brief.accuracy.tol is not None or self.size_limit is not None
-        )
-        frozen = lax.stop_gradient(problem)
-        datafit, penalty = frozen.datafit.full_precision(), frozen.penalty({})
-        null = null_model(frozen.precise_solver(), datafit, penalty, brief.accuracy.max_steps, free)
-        if prepared.duplicates is None:
-            return problem._with(null=null)
-        unit_factor = (1 if penalty.factor is None else penalty.factor) / datafit.scale  # type: ignore[attr-defined]
-        duplicates = prepared.duplicates.interchangeable(
-            unit_factor, null.point.gradient / datafit.scale, datafit.noise
-        )
-        return problem._with(null=null, duplicates=duplicates)
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        problem_type = PathProblem if self.size_limit is None else self.bound_problem()
+        return problem_type.of(self, prepared, data, accuracy, plan)
 
 
 class FactorModel(PenalisedModel):
@@ -126,7 +116,7 @@ class FactorModel(PenalisedModel):
     bound: Array | None = setting(simpler=-1)
     penalty_factor: Array | None = setting(per="column")
 
-    rivals: ClassVar[tuple[str, ...]] = ("bound",)
+    alternatives: ClassVar[tuple[str, ...]] = ("bound",)
 
     @property
     def may_leave_columns_free(self) -> bool:

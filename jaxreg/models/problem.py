@@ -1,18 +1,23 @@
 """The contract between a model and the one engine that fits, sweeps and cross-validates all of them."""
 
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
-from jaxreg.core.tree import Array, Node, static
-from jaxreg.data.dataset import Design, Target
+import jax.numpy as jnp
+
+from jaxreg.core.linalg import epsilon
+from jaxreg.core.programs import forwarding
+from jaxreg.core.tree import Array, Node, index, static
+from jaxreg.data.dataset import Dataset
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import Solver
+from jaxreg.solvers.path import Settings
 
-Settings = dict[str, Array]  # each swept setting's values
 
+class Plan(NamedTuple):
+    """What is known about a call before its values are, and how its work is cut up. Sizes include any padding."""
 
-class Sizes(NamedTuple):
     n: int
     p: int
     sets: int  # training sets
@@ -20,10 +25,23 @@ class Sizes(NamedTuple):
     targets: int
     itemsize: int
     x_bytes: int
-    sparse: bool = False
-    precise: bool = True  # every point is solved as a single fit is
-    solver: Solver | None = None  # the caller's choice
-    traced: bool = False  # the call may be differentiated
+    sparse: bool
+    solver: Solver | None  # the caller's choice
+    precise: bool  # every point is solved as a single fit is
+    sweeps: bool
+    traced: bool  # the call may be differentiated
+    row_shards: int = 1
+    target_shards: int = 1
+    # So many are worked on at once.
+    chunk_sets: int = 1
+    chunk_points: int = 1
+    chunk_targets: int = 1
+    block: int = 1  # of those points, the ones that are solved side by side
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the training sets are worked on a few at a time."""
+        return self.chunk_sets < self.sets
 
     @property
     def is_dense(self) -> bool:
@@ -39,7 +57,7 @@ class Sizes(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """A rough bill, in array entries and operations, from which the engine chooses its chunks."""
+    """A rough bill, in array entries and operations, from which the engine chooses its padding and its chunks."""
 
     per_set: float
     per_lane: float  # for one training set, point and target
@@ -47,24 +65,11 @@ class Cost(NamedTuple):
     per_fit: float  # held by each returned fit
     shared: float = 0
     per_task: float = 0  # for one training set and target
+    per_solve: float = 0  # for a lane while it is being solved
     sets: int = 33  # the training sets that are best solved together
     block: int = 1  # the points that are best solved together
-    streams: bool = False  # more than `block` points at once would gain nothing
+    shares_work: bool = True  # between points and between training sets
     batches_targets: bool = True
-
-
-class Brief(Node):
-    """What a call will ask of a problem."""
-
-    accuracy: Accuracy
-    grid: dict[str, Array]  # the swept values that are known beforehand
-    test_rows: Array | None  # (folds, m), where each fold will be asked to predict, if that is not all rows
-    test_weights: Array | None
-    sizes: Sizes = static()
-    block: int = static()
-    sweeps: bool = static()
-    needs_grid: bool = static()
-    leave_one_out: bool = static()  # the one fold is all rows, and each row is to be predicted from the others
 
 
 class Solution(Node):
@@ -78,50 +83,74 @@ class Solution(Node):
 class Problem(Node):
     """One model, one target and K training sets, of which the last is all rows if a fit on them is wanted.
 
-    `settings` maps each swept setting to its values `(B,)`; it is empty for the model's own settings.
+    `settings` maps each swept setting to its values `(B,)`; it is empty for the model's own settings. The methods
+    up to `refit` are called from Python in a plain call, so they do their arithmetic in `@compiled` functions.
     """
 
     model: Any
-    brief: Brief
-    design: Design
-    target: Target
-
-    @property
-    def response(self) -> Array:
-        """y less the offset, for a loss that depends on no more."""
-        return self.target.y if self.target.offset is None else self.target.y - self.target.offset
-
-    def default_grid(self, model: Any, count: int) -> Array:
-        """Values of the first setting on the last training set, from the simplest model to the most complex."""
-        raise NotImplementedError
-
-    def begin(self) -> Any:
-        """What `advance` carries from one chunk of the grid to the next."""
-        return None
-
-    def advance(self, settings: Settings, carry: Any) -> tuple[Solution, Any]:
-        """Solve the next points of a sweep, which come simplest first."""
-        return self.solve(settings, None), carry
+    data: Dataset
+    accuracy: Accuracy
+    plan: Plan = static()
 
     def solve(self, settings: Settings, start: Array | None) -> Solution:
         """Solve to full accuracy. `start` is a guess at the coefficients, `(K or 1, B, p)`."""
         raise NotImplementedError
 
+    def solve_path(self, settings: Settings, carry: Any) -> tuple[Solution, Any]:
+        """Solve the next points of a sweep, which come simplest first, from what the last ones left in `carry`."""
+        return self.solve(settings, None), carry
+
+    def start_path(self) -> Any:
+        """The first `carry`."""
+        return None
+
+    def is_exact(self, fits: Any) -> bool:
+        """Whether these fits from `solve_path` are as accurate as those of `solve`."""
+        return True
+
+    def refit(self, settings: Settings, start: Array | None) -> tuple[Solution, Settings]:
+        """`solve` for the last training set. It may add points after those asked for, so it returns the settings."""
+        return _of_last_set(self).solve(settings, start), settings
+
     def last(self) -> Self:
         """The problem of the last training set alone."""
+        raise NotImplementedError
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        """Values of the `path_param` on the last training set, from the simplest model to the most complex."""
         raise NotImplementedError
 
     def predict(self, solution: Any, fold: Array, rows: Array | None) -> Array:
         """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
         raise NotImplementedError
 
-    def squared_errors(self, solution: Any, settings: Settings) -> tuple[Array, Array] | None:
+    def predict_left_out(self, solution: Any, settings: Settings) -> Array:
+        """Each row's linear predictor from all the others, `(B, n)`, by its leverage. It is NaN where that is 1."""
+        problem, count = self.last(), self.data.count
+        if (lam := settings.get("lam", getattr(self.model, "lam", None))) is not None:
+            settings = settings | {"lam": jnp.atleast_1d(lam) * (count - 1) / count}  # the loss is a mean over the rows
+        solution = index(problem.solve(settings, None), -1)
+        fits, y = cast(Any, problem.summarise(solution, settings)), self.data.y_less_offset
+        slack = jnp.where(1 - fits.leverage > epsilon(y) ** 0.4, 1 - fits.leverage, jnp.nan)
+        return y - (y - problem.predict(solution, -1, None)) / slack
+
+    def squared_errors(self, solution: Any) -> tuple[Array, Array] | None:
         """Each fold's held-out mean squared error `(folds, B)` and whether to trust it, if there is a short cut."""
         return None
 
     def summarise(self, solution: Any, settings: Settings) -> Fit:
         """The fits, with a leading axis B, from the last training set's solution."""
         raise NotImplementedError
+
+    def fit_fields(self, solution: Solution, settings: Settings) -> dict[str, Any]:
+        """Those that every fit has."""
+        settings = settings | (solution.found or {})
+        return {"status": solution.status, "settings": settings, "given": self.model, "origin": self.data.origin}
+
+
+@forwarding
+def _of_last_set(problem: Problem) -> Problem:
+    return problem.last()
 
 
 def lanes(settings: Settings) -> int:

@@ -6,18 +6,18 @@ import jax.numpy as jnp
 
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Columns, Scaling
-from jaxreg.data.dataset import Design, Target
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import Training
 from jaxreg.direct.spectrum import Spectrum
 from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
-from jaxreg.models.linear import Coefficients
+from jaxreg.models.iterative import IterativeProblem
+from jaxreg.models.linear import Coefficients, make_datafit
 from jaxreg.models.penalised import FactorModel
-from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
-from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes
+from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties import ElasticNet
-from jaxreg.results.fit import Fit
+from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.datafit import Point
 
 _MANY_TARGETS = 8
@@ -37,8 +37,9 @@ class Ridge(FactorModel):
 
     df: Array | None = setting(simpler=-1, open=True)
 
-    rivals = ("df", "bound")
+    alternatives = ("df", "bound")
     penalty_type = ElasticNet
+    pads_columns = True
     prepares_with = ("penalty_factor",)
 
     @property
@@ -48,80 +49,75 @@ class Ridge(FactorModel):
     def make_penalty(self, scaling: Scaling) -> ElasticNet:
         return ElasticNet(self.lam, 0.0, factor=scaling.factors(self.penalty_factor))
 
-    def iterates(self, sizes: Sizes) -> bool:
-        return type(self.family) is not Gaussian or not _has_spectrum(sizes)
+    def iterates(self, plan: Plan) -> bool:
+        return type(self.family) is not Gaussian or not _has_spectrum(plan)
 
-    def uses_gram(self, sizes: Sizes) -> bool:
-        return not self.iterates(sizes) and sizes.p <= sizes.n
+    def leaves_out_by_leverage(self, weighted: bool) -> bool:
+        """Standardising would scale the columns anew without each row."""
+        return type(self.family) is Gaussian and self.lam is not None and not (weighted or self.standardize)
 
-    def _has_many_targets(self, sizes: Sizes) -> bool:
-        return not self.iterates(sizes) and sizes.targets >= _MANY_TARGETS
+    def uses_gram(self, plan: Plan) -> bool:
+        return not self.iterates(plan) and plan.p <= plan.n
 
-    def cost(self, sizes: Sizes) -> Cost:
-        n, p, short = sizes.n, sizes.p, min(sizes.n, sizes.p)
-        shared = _has_spectrum(sizes) * ((p > n) * sizes.x_bytes / sizes.itemsize + 4 * short**2)
-        if self.iterates(sizes):
+    def _has_many_targets(self, plan: Plan) -> bool:
+        return not self.iterates(plan) and plan.targets >= _MANY_TARGETS
+
+    def cost(self, plan: Plan) -> Cost:
+        n, p, short = plan.n, plan.p, min(plan.n, plan.p)
+        shared = _has_spectrum(plan) * ((p > n) * plan.x_bytes / plan.itemsize + 4 * short**2)
+        if self.iterates(plan):
             if self.df is not None:
                 raise ValueError(
                     "df can stand in for lam only with the Gaussian family, and not for a sparse X of over "
                     f"{_MOST_SPARSE_FACTORISED} rows and columns; give lam"
                 )
-            cost = super().cost(sizes)
+            cost = super().cost(plan)
             return cost._replace(shared=cost.shared + shared)
-        operations = 2 * n * p * (short + sizes.points * sizes.targets) + 20 * sizes.sets * short**3
+        operations = 2 * n * p * (short + plan.points * plan.targets) + 100 * plan.sets * short**3
         cost = Cost(4 * short**2, 2 * short + p, operations, p + 2 * n, shared, per_task=2 * n)
-        if not self._has_many_targets(sizes):
+        if not self._has_many_targets(plan):
             return cost
         # A plain call holds no leverages, and along lam no fold needs coefficients.
-        spared = self.lam is not None and p <= n and sizes.points > 1
-        per_lane = cost.per_lane / (sizes.sets if spared else 1)
-        return cost._replace(per_lane=per_lane, per_fit=p + n * sizes.traced, shared=shared + 3 * n * short)
+        spared = self.lam is not None and p <= n and plan.points > 1
+        per_lane = cost.per_lane / (plan.sets if spared else 1)
+        return cost._replace(per_lane=per_lane, per_fit=p + n * plan.traced, shared=shared + 3 * n * short)
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Factorised:
-        sizes = brief.sizes
-        if not self.iterates(sizes):
-            columns = Columns.of(design.X, training, centred=self.centres, gram=sizes.p <= sizes.n)
-            factorised = Factorised(Prepared(columns), *self._spectrum(columns, design, brief))
-            return factorised.for_many_targets(design, brief) if self._has_many_targets(sizes) else factorised
-        prepared = super().prepare(design, training, brief)
-        if not _has_spectrum(sizes):
-            return Factorised(prepared, None, None)
-        all_rows = Columns.of(design.X, training.last(), centred=self.centres, gram=sizes.p <= sizes.n)
-        return Factorised(prepared, *self._spectrum(all_rows, design, brief))
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        if not self.iterates(plan):
+            factorised = self._factorise(data, data.training)
+            shares_more = self._has_many_targets(plan) and not data.splits.row_by_row
+            return factorised.for_many_targets(data, plan) if shares_more else factorised
+        spectrum = self._factorise(data, data.training.last()).spectrum if _has_spectrum(plan) else None
+        return super().prepare(data, plan)._with(spectrum=spectrum)
 
-    def _spectrum(self, columns: Columns, design: Design, brief: Brief) -> tuple[Spectrum, Array]:
-        """And the penalty on each unit column."""
+    def _factorise(self, data: Dataset, training: Training) -> Factorised:
+        n, p = data.X.shape
+        columns = Columns.of(data.X, training, centred=self.centres, gram=p <= n)
         scaling = Scaling.of(columns, self.standardize)
         factor = scaling.factors(self.penalty_factor)
         penalty = ((1 if factor is None else factor) / scaling.scale**2)[:, 0]
-        lam = brief.grid.get("lam", None if brief.needs_grid else self.lam)
-        least_lam = 0 if lam is None else lam.min()
-        return Spectrum.of(
-            columns, columns.resolution(design), penalty, self.may_leave_columns_free, least_lam
-        ), penalty
+        least_lam = 0 if self.lam is None else self.lam.min()
+        spectrum = Spectrum.of(columns, columns.resolution(data), penalty, self.may_leave_columns_free, least_lam)
+        return Factorised(columns, spectrum, penalty)
 
-    def attachments(self, prepared: Any) -> dict[str, Any]:
-        return {} if prepared.hat is None else {"hat": prepared.hat}
+    def shared_fields(self, prepared: Any) -> dict[str, Any]:
+        return {"hat": prepared.hat} if isinstance(prepared, Factorised) else {}
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        if self.iterates(brief.sizes):
-            problem = super().pose(prepared.prepared, design, target, brief)
-            return IterativeRidgeProblem(**vars(problem), spectrum=prepared.spectrum)
-        return RidgeProblem.of(self, brief, design, target, prepared.prepared, factorised=prepared._with(prepared=None))
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        if self.iterates(plan):
+            return super().make_problem(prepared, data, accuracy, plan)
+        columns = prepared.columns
+        datafit = make_datafit(columns, Scaling.of(columns, self.standardize).scale, self.family, data)
+        return RidgeProblem(self, data, accuracy, plan, datafit=datafit, **vars(prepared))
+
+    def df_of(self, problem: IterativeProblem, solution: Coefficients, settings: Settings) -> Array:
+        """The ridge trace, with every row given the fit's mean curvature. Without a spectrum it is unknown."""
+        if problem.spectrum is None:
+            return jnp.full_like(solution.eta_at_origin, jnp.nan)
+        lam, eta = (solution.found or settings).get("lam", self.lam), problem.predict(solution, -1, None)
+        strength = problem.datafit.last().full_precision().hessian(Point(None, None, 0, fitted=eta[None])).strength
+        return problem.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
 
 
-def _has_spectrum(sizes: Sizes) -> bool:
-    return not sizes.sparse or min(sizes.n, sizes.p) <= _MOST_SPARSE_FACTORISED
-
-
-class IterativeRidgeProblem(PenalisedProblem):
-    spectrum: Spectrum | None = None
-
-    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
-        """`df` is the ridge trace with every row given the fit's mean curvature. Without a spectrum it is unknown."""
-        if self.spectrum is None:
-            return super().summarise(solution._with(df=jnp.full_like(solution.level, jnp.nan)), settings)
-        datafit, lam = self.datafit.last().full_precision(), (solution.found or settings).get("lam", self.model.lam)
-        strength = datafit.hessian(Point(None, None, 0, fitted=solution.eta[None])).strength
-        df = self.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
-        return super().summarise(solution._with(df=df), settings)
+def _has_spectrum(plan: Plan) -> bool:
+    return not plan.sparse or min(plan.n, plan.p) <= _MOST_SPARSE_FACTORISED

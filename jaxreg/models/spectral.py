@@ -1,25 +1,26 @@
 """Gaussian ridge regression in closed form, from each training set's spectrum."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, safe_sqrt
+from jaxreg.core.programs import compiled, frozen, in_python
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
-from jaxreg.core.tree import Array, Node, index
+from jaxreg.core.tree import Array, Node, index, to_host
 from jaxreg.data.columns import Columns
-from jaxreg.data.dataset import Design
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import at_rows
 from jaxreg.direct.held_out import HeldOutDirections
 from jaxreg.direct.spectrum import Spectrum
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.penalised_problem import PenalisedProblem, Prepared
-from jaxreg.models.problem import Brief, Settings, lanes
+from jaxreg.models.penalised_problem import PenalisedProblem
+from jaxreg.models.problem import Plan, Settings, lanes
 from jaxreg.results.fit import Fit
 from jaxreg.results.ridge import Hat, RidgeFit
 from jaxreg.solvers.datafit import Point
@@ -29,24 +30,25 @@ from jaxreg.solvers.path import SolverResult
 class Factorised(Node):
     """What every target of a ridge model shares. The last two are worth holding only for many targets."""
 
-    prepared: Prepared
-    spectrum: Any  # a Spectrum, or None if X is too large for one
-    penalty: Array  # (K, p), on unit columns
+    columns: Columns
+    spectrum: Spectrum
+    unit_penalty: Array  # (K, p)
     hat: Hat | None = None
     held_out: HeldOutDirections | None = None
 
-    def for_many_targets(self, design: Design, brief: Brief) -> Self:
-        columns, spectrum = self.prepared.columns, self.spectrum
-        # The directions are frozen, so a call that may be differentiated works out each fit's own leverages.
-        ahead = self if brief.sizes.traced else self._with(hat=_hat(design, columns.last(), spectrum.last(), None))
-        if brief.test_rows is None or not brief.sweeps or (columns.gram is None and spectrum.free is not None):
+    def for_many_targets(self, data: Dataset, plan: Plan) -> Self:
+        columns, spectrum = self.columns, self.spectrum
+        # The directions are constant, so a call that may be differentiated works out each fit's own leverages.
+        ahead = self if plan.traced else self._with(hat=_hat(data, columns.last(), spectrum.last(), None))
+        test_rows = data.splits.test_rows
+        if test_rows is None or not plan.sweeps or (columns.gram is None and spectrum.free is not None):
             return ahead
-        return ahead._with(held_out=HeldOutDirections.of(columns, spectrum, brief.test_rows, brief.test_weights))
+        return ahead._with(held_out=HeldOutDirections.of(columns, spectrum, test_rows, data.test_weights))
 
 
-def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | None) -> Hat:
+def _hat(data: Dataset, columns: Columns, spectrum: Spectrum, rows: Array | None) -> Hat:
     """For one training set, of all rows."""
-    weight, directions = at_rows(design.weights / design.count, rows), spectrum.directions[0]
+    weight, directions = at_rows(data.weights / data.count, rows), spectrum.directions[0]
     if columns.gram is None:
         squares = at_rows(directions, rows) ** 2 * spectrum.data[0, :, None]
     else:
@@ -57,85 +59,100 @@ def _hat(design: Design, columns: Columns, spectrum: Spectrum, rows: Array | Non
 class _Spectral(Coefficients):
     """Only the last training set's coefficients are real. A fold predicts `gains * components` of each direction."""
 
-    gains: Array = None
-    components: Array = None
-    centre: Array = None
-    exact: Coefficients | None = None  # of every fold; they supply derivatives alone, and are otherwise never computed
+    _: KW_ONLY
+    gains: Array
+    components: Array
+    centre: Array
+    exact: Coefficients | None  # of every fold; they supply derivatives alone, and are otherwise never computed
 
 
 class RidgeProblem(PenalisedProblem):
-    datafit: Any  # a GramLoss, or a RowLoss when there are more columns than rows
-    factorised: Factorised = None  # type: ignore[assignment]
+    datafit: Any  # a GramDataFit, or a RowDataFit when there are more columns than rows
+    spectrum: Spectrum  # these four are as in `Factorised`
+    unit_penalty: Array
+    hat: Hat | None
+    held_out: HeldOutDirections | None
 
     @property
     def _primal(self) -> bool:
         return self.columns.gram is not None
 
     def last(self) -> Self:
-        spectrum, penalty = self.factorised.spectrum.last(), self.factorised.penalty[-1:]
         return self._with(
             columns=self.columns.last(),
             datafit=self.datafit.last(),
-            factorised=self.factorised._with(spectrum=spectrum, penalty=penalty, held_out=None),
+            spectrum=self.spectrum.last(),
+            unit_penalty=self.unit_penalty[-1:],
+            held_out=None,
         )
 
     def _sensitive(self) -> Spectrum:
-        return self.factorised.spectrum.sensitive(self.columns, self.factorised.penalty)
+        return self.spectrum.sensitive(self.columns, self.unit_penalty)
 
     def _span(self) -> tuple[Array, Array]:
         """For each training set, a lam that leaves a tenth of a degree of freedom, and one that hardly shrinks."""
-        data = (self.factorised.spectrum.data * self.factorised.spectrum.prior)[:, None]
-        top, weakest = (10 * data.sum(-1, keepdims=True), jnp.where(data > 0, data, jnp.inf).min(-1, keepdims=True))
+        strength = (self.spectrum.data * self.spectrum.prior)[:, None]
+        top, weakest = (
+            10 * strength.sum(-1, keepdims=True),
+            jnp.where(strength > 0, strength, jnp.inf).min(-1, keepdims=True),
+        )
         return jnp.where(top > 0, top, 1), jnp.where(top > 0, weakest / 100, 1e-4)
 
     def default_grid(self, model: Any, count: int) -> Array:
         top, bottom = (end[-1, 0] for end in self._span())
         return jnp.exp(jnp.linspace(jnp.log(top[0]), jnp.log(bottom[0]), count))
 
-    def begin(self) -> None:  # type: ignore[override]
-        return None
+    def is_exact(self, fits: Any) -> bool:
+        """A sweep skips the correction that ill-conditioned data needs."""
+        return self.plan.precise or (in_python() and not to_host(self.spectrum.ill_conditioned)[-1])
 
-    def advance(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
-        refine, sets = self.brief.accuracy.precise, len(self.datafit.scale)
-        if self.factorised.held_out is None or self.model.lam is None:
+    @compiled
+    def solve_path(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
+        refine, sets = self.plan.precise, len(self.datafit.scale)
+        if self.held_out is None or self.model.lam is None:
             return self._solve(settings, refine), carry
-        lam = self.at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
+        lam = self.model_at(settings).lam + jnp.zeros((1, lanes(settings), 1), self.model.lam.dtype)
         last = jax.tree.map(lambda a: jnp.broadcast_to(a, (sets, *a.shape[1:])), self.last()._solve(settings, refine))
-        exact = self._solve(settings, refine) if self.brief.sizes.traced else None
-        gains, components = self.factorised.spectrum.gains(lam), self._components()[:, 0]
+        exact = self._solve(settings, refine) if self.plan.traced else None
+        gains, components = self.spectrum.gains(lam), self._components()[:, 0]
         return _Spectral(
             **vars(last), gains=gains, components=components, centre=self._centre()[:, 0], exact=exact
         ), carry
 
     def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
-        if (held_out := self.factorised.held_out) is None or not isinstance(solution, _Spectral):
+        if (held_out := self.held_out) is None or not isinstance(solution, _Spectral):
             return super().predict(solution, fold, rows)
         loadings = solution.gains * solution.components
-        eta = lax.stop_gradient(contract("br,rm->bm", loadings, held_out.predictions[fold]) + solution.centre)
+        eta = frozen(contract("br,rm->bm", loadings, held_out.predictions[fold]) + solution.centre)
         return eta if solution.exact is None else eta + tangent_of(super().predict(solution.exact, fold, rows))
 
-    def squared_errors(self, solution: Coefficients, settings: Settings) -> tuple[Array, Array] | None:
-        held_out = self.factorised.held_out
+    def squared_errors(self, solution: Coefficients) -> tuple[Array, Array] | None:
+        held_out = self.held_out
         if held_out is None or held_out.coupling is None or not isinstance(solution, _Spectral):
             return None
         folds = index(solution, np.s_[: len(held_out.coupling)])
-        deviation = at_rows(self.response, self.brief.test_rows) - folds.centre
+        deviation = at_rows(self.data.y_less_offset, self.data.splits.test_rows) - folds.centre
         return held_out.squared_errors(folds.gains, folds.components, deviation)
 
     def _centre(self) -> Array:
-        return self.datafit.mean if self._primal else inner(self.datafit.weights, self.response) * self.columns.centred
+        return (
+            self.datafit.mean
+            if self._primal
+            else inner(self.datafit.weights, self.data.y_less_offset) * self.columns.centred
+        )
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         return self._solve(settings, refine=True)
 
     def _lam_for(self, model: Any, zero: Array) -> tuple[Array | None, Array]:
         """The lam that gives the model's `df` or `bound`, if it has either, and its status."""
-        frozen = lax.stop_gradient(self)
-        spectrum, floor, status = frozen.factorised.spectrum, frozen._span()[1], zero.astype(np.int8)
+        constant = frozen(self)
+        spectrum, floor, status = constant.spectrum, constant._span()[1], zero.astype(np.int8)
         search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
 
         def lam_at(position: Array) -> Array:
-            """Logarithmic above `floor` and linear below, so that a search can reach 0."""
+            """Logarithmic above `floor` and linear below, so that a search can window 0."""
             return floor * jnp.expm1(position)
 
         if model.df is not None:
@@ -144,50 +161,52 @@ class RidgeProblem(PenalisedProblem):
             return lam, status_where(jnp.abs(spectrum.df(lam) - model.df) > 1e-4 * model.df, Status.UNREACHABLE)
         if model.bound is None:
             return None, status
-        squares = frozen._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
+        squares = constant._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
 
         def spare(position: Array, _: None) -> tuple[Array, None]:
-            return lax.stop_gradient(model.bound) - inner(squares, spectrum.gains(lam_at(position)) ** 2), None
+            return frozen(model.bound) - inner(squares, spectrum.gains(lam_at(position)) ** 2), None
 
         return lam_at(find_root(spare, zero + 5, **search)[0]), status
 
     def _solve(self, settings: Settings, refine: bool) -> Coefficients:
-        model, frozen = self.at(settings), lax.stop_gradient(self)
-        spectrum, datafit = frozen.factorised.spectrum, frozen.datafit
+        model, constant = self.model_at(settings), frozen(self)
+        spectrum, datafit = constant.spectrum, constant.datafit
         zero = jnp.zeros((len(datafit.scale), lanes(settings), 1), datafit.scale.dtype)
         found, status = self._lam_for(model, zero)
-        lam = lax.stop_gradient(model.lam if found is None else found) + zero
+        lam = frozen(model.lam if found is None else found) + zero
         # The status does not read the coefficients, so a sweep that keeps no path never computes them.
         unit, trouble = if_any(
             spectrum.ill_conditioned,
-            lambda: frozen._checked(lam, refine),
-            lambda: (frozen._unit_coefficients(lam), zero > 0),
+            lambda: constant._checked(lam, refine),
+            lambda: (constant._unit_coefficients(lam), zero > 0),
         )
-        trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), frozen._components()))
+        trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), constant._components()))
         status = jnp.maximum(status, status_where(trouble, Status.OVERFLOW))
-        solved = SolverResult.given(Point(unit / datafit.scale, None, frozen._centre() + zero), status)
+        solved = SolverResult.given(Point(unit / datafit.scale, None, constant._centre() + zero), status)
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
-        return self.finish(solved, settings, **({} if found is None else {"lam": found}))
+        return self.coefficients(solved, settings, **({} if found is None else {"lam": found}))
 
     def _weighted_response(self) -> Array:
         weights = self.columns.training.row_weights()[:, None]
-        return safe_sqrt(weights) * (self.response - inner(weights, self.response) * self.columns.centred)
+        return safe_sqrt(weights) * (
+            self.data.y_less_offset - inner(weights, self.data.y_less_offset) * self.columns.centred
+        )
 
     def _seen(self) -> Array:
         """y in the space of the directions: its products with the unit columns, or else its weighted rows."""
         return self.datafit.products if self._primal else self._weighted_response()
 
     def _components(self) -> Array:
-        return self.factorised.spectrum.along(self._seen())
+        return self.spectrum.along(self._seen())
 
     def _unit_coefficients(self, lam: Array) -> Array:
-        return self.factorised.spectrum.solve(self.columns, lam, self._seen())
+        return self.spectrum.solve(self.columns, lam, self._seen())
 
     def _checked(self, lam: Array, refine: bool) -> tuple[Array, Array]:
         """On ill-conditioned data: correct against the rows themselves, and flag what is still not optimal."""
-        spectrum, columns = self.factorised.spectrum, self.columns
-        unit, shrink = self._unit_coefficients(lam), lam * self.factorised.penalty[:, None]
+        spectrum, columns = self.spectrum, self.columns
+        unit, shrink = self._unit_coefficients(lam), lam * self.unit_penalty[:, None]
         if refine and self._primal:
             roots = safe_sqrt(columns.training.row_weights()[:, None])
             for _ in range(2):
@@ -197,32 +216,37 @@ class RidgeProblem(PenalisedProblem):
         return unit, ~(largest(slope) <= 3 * np.sqrt(epsilon(unit)) * (self.datafit.noise + largest(unit)))
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
-        last, design = self.last(), self.design
-        lam = (solution.found or settings).get("lam", self.model.lam) + jnp.zeros_like(solution.level)
-        spectrum, columns, intercept = last.factorised.spectrum, last.columns, self.model.has_intercept
-        hat, penalty, weights = self.factorised.hat, last.factorised.penalty, design.weights / design.count
+        last, data = self.last(), self.data
+        lam = (solution.found or settings).get("lam", self.model.lam) + jnp.zeros_like(solution.eta_at_origin)
+        spectrum, columns, intercept = last.spectrum, last.columns, self.model.has_intercept
+        hat, penalty, weights = self.hat, last.unit_penalty, data.weights / data.count
 
         def on_rows(rows: Array | None) -> tuple[Array, Array, Array]:
             weight = at_rows(weights, rows)
-            leverage = lax.stop_gradient((hat or _hat(design, columns, spectrum, rows)).at(lam))
-            moving = each(lambda lam: spectrum.leverage_form(columns, penalty, lam, rows), lam)
-            leverage += tangent_of(moving + weight * intercept)
-            residual = at_rows(self.response, rows) - design.X.times(solution.coef, rows) - solution.level[:, None]
+            leverage = frozen((hat or _hat(data, columns, spectrum, rows)).at(lam))
+            if self.plan.traced:
+                moving = each(lambda lam: spectrum.leverage_form(columns, penalty, lam, rows), lam)
+                leverage += tangent_of(moving + weight * intercept)
+            residual = (
+                at_rows(self.data.y_less_offset, rows)
+                - data.X.times(solution.coef, rows)
+                - solution.eta_at_origin[:, None]
+            )
             return leverage, (weight * residual**2).sum(-1), (weight * (residual / (1 - leverage)) ** 2).sum(-1)
 
-        width = max(len(lam), design.X.shape[1])
+        width = max(len(lam), data.X.shape[1])
         leverage, squares, loo = each(on_rows, None) if hat else self.over_rows(on_rows, width)
         leverage = leverage.swapaxes(0, 1).reshape(len(lam), -1)[:, : len(weights)]
         df, mean_square = last._sensitive().df(lam[None, :, None])[0, :, 0], squares.sum(0)
         unit, shrunk = solution.coef * divide(1, columns.inverse_scale), spectrum.data * spectrum.prior > 0
         return RidgeFit(
-            **self.linear_fields(solution._with(df=df), design.count * mean_square),
-            gcv=mean_square / (1 - (df + intercept) / design.count) ** 2,
+            **self.linear_fields(solution._with(df=df), settings, data.count * mean_square),
+            gcv=mean_square / (1 - (df + intercept) / data.count) ** 2,
             loo=loo.sum(0),
             lam=lam,
             held_leverage=None if hat else leverage,
             hat=None,
             log_volume=jnp.where(shrunk, jnp.log1p(spectrum.data / lam[:, None]), 0).sum(-1),
-            penalty_squares=design.count * lam * (penalty * unit**2).sum(-1),
+            penalty_squares=data.count * lam * (penalty * unit**2).sum(-1),
             free=jnp.zeros_like(lam) + ((spectrum.data > 0) & (spectrum.prior == 0)).sum() + intercept,
         )

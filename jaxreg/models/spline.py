@@ -4,23 +4,25 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import one_by_one
 from jaxreg.core.linalg import epsilon, inverse_order
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import minimize_scalar, solve_increasing
 from jaxreg.core.tree import Array
-from jaxreg.data.dataset import Design, Target
-from jaxreg.data.training import Training, at_rows
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.training import at_rows
 from jaxreg.models.base import Model, option, setting
-from jaxreg.models.problem import Brief, Cost, Problem, Settings, Sizes, Solution
+from jaxreg.models.problem import Cost, Plan, Problem, Settings, Solution
 from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import SplineFit
 from jaxreg.smoothing.spline import Spline
+from jaxreg.solvers.accuracy import Accuracy
 
 _MOST_KNOTS = 2000
+_MOST_ROWS_FOR_FINE_SEARCH = 5120  # of the criterion. It is a size class, so padding never crosses it
 
 
 class SmoothingSpline(Model):
@@ -40,8 +42,8 @@ class SmoothingSpline(Model):
     criterion: str = option(default="gcv")
     knots: Array | None = setting(low=-np.inf, per="position")
 
-    first = "lam"
-    rivals = ("df",)
+    path_param = "lam"
+    alternatives = ("df",)
     optional = True
 
     def check(self, n: int, p: int) -> None:
@@ -55,18 +57,20 @@ class SmoothingSpline(Model):
                 f"knots must list 1 to {_MOST_KNOTS} positions; leave it out for a knot at every x, at any size"
             )
 
-    def cost(self, sizes: Sizes) -> Cost:
+    def leaves_out_by_leverage(self, weighted: bool) -> bool:
+        return self.lam is not None and self.knots is None and not weighted
+
+    def cost(self, plan: Plan) -> Cost:
         width = 0 if self.knots is None else len(self.knots)
-        operations = (5e3 + 4 * width**2) * sizes.n * sizes.sets * sizes.points * sizes.targets
-        return Cost(
-            sizes.n, 4 * sizes.n, operations, 2 * sizes.n, 24 * sizes.n + 6 * width**2, batches_targets=sizes.n < 2000
-        )
+        operations = (5e3 + 4 * width**2) * plan.n * plan.sets * plan.points * plan.targets
+        cost = Cost(plan.n, 4 * plan.n, operations, 2 * plan.n, 24 * plan.n + 6 * width**2)
+        return cost._replace(shares_work=False, batches_targets=plan.n < 2000)
 
-    def prepare(self, design: Design, training: Training, brief: Brief) -> Any:
-        return training, jnp.argsort(design.X.dense()[:, 0])
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        return data.training, jnp.argsort(data.X.dense()[:, 0])
 
-    def pose(self, prepared: Any, design: Design, target: Target, brief: Brief) -> Problem:
-        return SplineProblem(self, brief, design, target, *prepared)
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        return SplineProblem(self, data, accuracy, plan, *prepared)
 
 
 class _Solved(Solution):
@@ -77,14 +81,20 @@ class SplineProblem(SmootherProblem):
     order: Array
 
     def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
-        high, low = self.design.origin[:, 0]
+        high, low = self.data.origin[:, 0]
         knots = None if self.model.knots is None else self.model.knots - high - low
-        return self.design.X.dense()[self.order, 0], self.weights(fold)[self.order], self.response[self.order], knots
+        return (
+            self.data.X.dense()[self.order, 0],
+            self.weights(fold)[self.order],
+            self.data.y_less_offset[self.order],
+            knots,
+        )
 
     def default_grid(self, model: Any, count: int) -> Array:
         low, high = Spline.of(*self._rows(-1)).log_lam_range()
         return jnp.exp(jnp.linspace(high, low, count))
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> _Solved:
         def one(fold: Array, model: SmoothingSpline) -> tuple[Array, Array]:
             spline = Spline.of(*self._rows(fold))
@@ -94,11 +104,11 @@ class SplineProblem(SmootherProblem):
                 def shortfall(log_lam: Array) -> Array:
                     return jnp.log(model.df / spline.criteria(jnp.exp(log_lam))["df"])
 
-                guess = high - 4 * jnp.log(lax.stop_gradient(model.df))
+                guess = high - 4 * jnp.log(frozen(model.df))
                 log_lam = solve_increasing(shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low))
                 lam, missed = jnp.exp(log_lam), ~(jnp.abs(shortfall(log_lam)) < 1e-3)
             elif lam is None:
-                count = 48 if len(self.order) <= 5000 else 14
+                count = 48 if len(self.order) <= _MOST_ROWS_FOR_FINE_SEARCH else 14
                 lam = jnp.exp(
                     minimize_scalar(
                         lambda log_lam: spline.criteria(jnp.exp(log_lam))[model.criterion], low, high + 5, count
@@ -110,7 +120,7 @@ class SplineProblem(SmootherProblem):
         return _Solved(status, lam, found={"lam": lam} if self.model.lam is None else {})
 
     def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
-        spline, x = Spline.of(*self._rows(fold)), at_rows(self.design.X.dense()[:, 0], rows)
+        spline, x = Spline.of(*self._rows(fold)), at_rows(self.data.X.dense()[:, 0], rows)
         return one_by_one(lambda lam: spline.curve(lam, x), solution.lam)
 
     def summarise(self, solution: _Solved, settings: Settings) -> Fit:
@@ -118,13 +128,12 @@ class SplineProblem(SmootherProblem):
         criteria, count = one_by_one(Spline.of(*rows).criteria, solution.lam), len(solution.lam)
         criteria["leverage"] = criteria["leverage"][:, inverse_order(self.order)]
         status = jnp.maximum(solution.status, status_where(~jnp.isfinite(criteria["deviance"]), Status.OVERFLOW))
-        level = jnp.full(count, self.target.origin.sum())
         return SplineFit(
-            status,
+            **self.fit_fields(solution._with(status=status), settings),
             **criteria,
             lam=solution.lam,
             y=jnp.tile(y, (count, 1)),
-            level=level,
+            eta_at_origin=jnp.full(count, self.data.y_origin.sum()),
             x=x,
             weights=weights,
             knots=knots,

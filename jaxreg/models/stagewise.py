@@ -8,12 +8,13 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.linalg import inverse_order, largest
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Gram
 from jaxreg.models.base import setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Settings, Sizes
+from jaxreg.models.problem import Cost, Plan, Settings
 
 _DEFAULT_STEP = 0.01  # of the largest simple regression coefficient
 _USUAL_GAPS = 99  # between the points of the default grid
@@ -33,9 +34,10 @@ class Stagewise(LeastSquaresModel):
     n_steps: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True, high=1e7)
     step: Array | None = setting(open=True, simpler=-1)
 
-    first = "n_steps"
+    path_param = "n_steps"
     selects_columns = True
     needs_rank = False
+    pads_columns = True
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
         """Evenly spaced counts. With many columns the path is longer, so the gaps widen along it."""
@@ -44,14 +46,15 @@ class Stagewise(LeastSquaresModel):
         power = 1 + np.log(last / even) / np.log(_USUAL_GAPS)
         return np.unique(np.round(last * np.linspace(0, 1, count or _USUAL_GAPS + 1) ** power).astype(np.int32))
 
-    def cost(self, sizes: Sizes) -> Cost:
-        return super().cost(sizes)._replace(per_task=0, per_lane=3 * sizes.p)
+    def cost(self, plan: Plan) -> Cost:
+        return super().cost(plan)._replace(per_task=0, per_lane=3 * plan.p)
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return StagewiseProblem
 
 
 class StagewiseProblem(LeastSquaresProblem):
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         wanted = self.values("n_steps", settings)
         default = _DEFAULT_STEP * largest(self.products)
@@ -74,6 +77,6 @@ class StagewiseProblem(LeastSquaresProblem):
             start = jnp.zeros_like(wanted[0]), (correlation, jnp.zeros_like(correlation))
             return lax.scan(reach, start, order)[1][inverse_order(order)]
 
-        frozen = lax.stop_gradient(self)
-        moves = frozen.columns.grams().each(counts, frozen.products, lax.stop_gradient(step), light=True)
+        constant = frozen(self)
+        moves = constant.columns.grams().each(counts, constant.products, frozen(step), light=True)
         return self.coefficients(moves * step[..., None], (moves != 0).sum(-1))

@@ -6,11 +6,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, whitener
+from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.tree import Array
 from jaxreg.data.columns import Gram
 from jaxreg.direct.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
@@ -18,7 +18,7 @@ from jaxreg.direct.greedy import Search
 from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
-from jaxreg.models.problem import Cost, Settings, Sizes
+from jaxreg.models.problem import Cost, Plan, Settings
 
 _MOST_SEARCHED = 50
 _QUICK_ENUMERATION, _MOST_ENUMERATION = 2e7, 2e10
@@ -28,7 +28,7 @@ class SubsetModel(LeastSquaresModel):
     size: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
     include: Any = option(default=())
 
-    first = "size"
+    path_param = "size"
     selects_columns = True
 
     def __post_init__(self) -> None:
@@ -55,15 +55,16 @@ class SubsetProblem(LeastSquaresProblem):
     """`factors` holds the coefficients at every size, and whether the search finished."""
 
     def searches(self, function: Any, *more: Array) -> Array:
-        frozen, forced = (lax.stop_gradient(self), np.isin(np.arange(self.design.X.shape[1]), self.model.include))
+        constant, forced = (frozen(self), np.isin(np.arange(self.data.X.shape[1]), self.model.include))
 
         def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
             return function(Search(gram, products, alive, forced, rank), *more)
 
-        return frozen.columns.grams().each(
-            one, frozen.products, frozen.columns.inverse_scale > 0, frozen.columns.ranks(), *more
+        return constant.columns.grams().each(
+            one, constant.products, constant.columns.inverse_scale > 0, constant.columns.ranks(), *more
         )
 
+    @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         size, (coefs, finished) = self.values("size", settings), self.factors
         unit = coefs[:, size]
@@ -85,6 +86,8 @@ class Stepwise(SubsetModel):
     """
 
     direction: str = option(default="forward")
+
+    pads_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,10 +138,10 @@ class BestSubset(SubsetModel):
         super().check(n, p)
         self.enumerates(n, p)
 
-    def cost(self, sizes: Sizes) -> Cost:
-        visited = min(1.7 ** min(sizes.p, 60), float(sizes.p) ** min(self.size or 0, 12))
-        operations = min(1e3 * sizes.sets * sizes.targets * visited, 1e15)
-        return super().cost(sizes)._replace(operations=operations, batches_targets=False)
+    def cost(self, plan: Plan) -> Cost:
+        visited = min(1.7 ** min(plan.p, 60), float(plan.p) ** min(self.size or 0, 12))
+        operations = min(1e3 * plan.sets * plan.targets * visited, 1e15)
+        return super().cost(plan)._replace(operations=operations, batches_targets=False)
 
     def problem_type(self) -> type[LeastSquaresProblem]:
         return BestSubsetProblem
@@ -151,18 +154,17 @@ class BestSubsetProblem(SubsetProblem):
         inverse_root, weights = basis.table * basis.active[:, None], columns.training.row_weights()[:, None]
 
         def with_residual(unit: Array) -> Array:
-            residual = self.response - self.null.intercept - columns.times(unit[:, None])
+            residual = self.data.y_less_offset - self.null.intercept - columns.times(unit[:, None])
             return columns.transposed_times(weights * residual)[:, 0]
 
         unit = basis.coef + contract("krp,krq,kq->kp", inverse_root, inverse_root, with_residual(basis.coef))
         return unit, with_residual(unit)
 
     def worked_out(self) -> Self:
-        model, (n, p), frozen = self.model, self.design.X.shape, lax.stop_gradient(self)
+        model, (n, p), constant = self.model, self.data.X.shape, frozen(self)
         forced = np.array(model.include, int)
         free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
-        wanted = (jnp.arange(len(free) + 1)[:, None] + len(forced) == self.brief.grid.get("size", model.size)).any(-1)
-
+        wanted = jnp.arange(len(free) + 1) <= most if self.plan.sweeps else jnp.arange(len(free) + 1) == most
         enumerates = model.enumerates(n, p)
 
         def search(own: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -173,14 +175,14 @@ class BestSubsetProblem(SubsetProblem):
                 loadings = contract("ij,jp->ip", whiten, whole[np.ix_(forced, free)])
                 gram -= contract("ip,iq->pq", loadings, loadings)
             if not enumerates:
-                first, max_turns = -jnp.abs(products[free]), self.brief.accuracy.max_steps
+                first, max_turns = -jnp.abs(products[free]), self.accuracy.max_steps
                 masks, finished = leaps_and_bounds(gram, reference, wanted, first, max_turns)
                 return masks[: most + 1], finished
             masks = [enumerate_subsets(gram, reference, with_residual[free], k + 1, most) for k in range(most)]
             return jnp.stack([jnp.zeros(len(free), bool), *masks]), jnp.array(True)
 
-        reference = frozen._greedy_fit(model.size if enumerates else p)
-        masks, finished = each(search, (frozen.columns.gram, frozen.products, *reference))
+        reference = constant._greedy_fit(model.size if enumerates else p)
+        masks, finished = each(search, (constant.columns.gram, constant.products, *reference))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
 
         def refit(search: Search, masks: Array) -> Array:

@@ -6,10 +6,9 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxreg.core.boundary import namespace
 from jaxreg.core.lanes import lane_sum, take_columns
 from jaxreg.core.linalg import divide
-from jaxreg.core.tree import Array, static
+from jaxreg.core.tree import Array, namespace, static
 from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
 
 _RIDGE_AT_END = 10.0  # times the grid's usual ratio: the most that the ridge term may shrink its last point by

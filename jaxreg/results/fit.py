@@ -5,21 +5,25 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import LARGE_BYTES, Boundary, is_traced, namespace
+from jaxreg.core.boundary import Boundary, aligned_empty
+from jaxreg.core.device import comfortable_bytes
 from jaxreg.core.failure import Status, nan_where
 from jaxreg.core.flow import each
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.padding import coarse_class, resized, size_class
+from jaxreg.core.programs import compiled
+from jaxreg.core.tree import Array, Node, is_traced, namespace, static, to_host
 from jaxreg.data import frames
-from jaxreg.data.centring import in_runs, in_two_parts, measured_from, narrows, pack, split
+from jaxreg.data.centring import in_two_parts, measured_from, narrows, pack, split, subtract_into
 from jaxreg.data.convert import as_matrix, is_sparse, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
 
+_FEWEST_ROWS, _FEWEST_COSTLY_ROWS, _FEWEST_COLUMNS = 128, 64, 64  # in a program that predicts
 
-class Form(NamedTuple):
+
+class FitMetadata(NamedTuple):
     """What a fit remembers about the call that made it."""
 
     swept: bool = False  # arrays have a leading axis of grid points
@@ -40,17 +44,18 @@ class Fit(Node):
 
     status: Array
     _: KW_ONLY
-    settings: dict[str, Array] = None  # type: ignore[assignment]
-    given: Any = None
-    origin: Array = None
-    form: Form = static(default=Form())
+    settings: dict[str, Array]
+    given: Any
+    origin: Array
+    metadata: FitMetadata = static(default=FitMetadata())
 
     common: ClassVar[tuple[str, ...]] = ("given", "origin")  # fields without the axes of points and targets
+    padded_axes: ClassVar[dict[str, tuple[str, ...]]] = {"origin": ("part", "column")}  # after that of points
     is_costly: ClassVar[bool] = False  # predicting goes back to the training rows, so a path goes point by point
 
     @property
     def model(self) -> Any:
-        return self.given.filled(self.settings)
+        return self.given.with_params(self.settings)
 
     @property
     def converged(self) -> Array:
@@ -59,14 +64,14 @@ class Fit(Node):
     @property
     def classes(self) -> tuple[Any, Any] | None:
         """The two labels of a binomial y, unless it held 0 and 1. `predict` gives the chance of the last."""
-        return self.form.classes
+        return self.metadata.classes
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         """Predictions `(m,)` on the response scale, or the linear predictor if `link`."""
         return self._at_rows(_link if link else _response, X, self._offset(offset))
 
     def _offset(self, offset: Any) -> Any:
-        if offset is None and self.form.offset:
+        if offset is None and self.metadata.offset:
             raise ValueError("this fit was made with an offset, so pass offset= for the new rows too")
         return offset
 
@@ -79,33 +84,25 @@ class Fit(Node):
 
     def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
         """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
-        values = as_matrix(frames.select(X, self.form.names))
+        values = as_matrix(frames.select(X, self.metadata.names))
         frames.check_aligned(X=X, offset=offset)
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         if offset is not None:
-            wide = [(values.shape[0], self.status.shape[-1])] if self.form.targets else []
+            wide = [(values.shape[0], self.status.shape[-1])] if self.metadata.targets else []
             offset = per_row(offset, "offset", values.shape[0], *wide)
         boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
         offset, options = jax.tree.map(boundary.cast, (offset, options))
-        fit = self._with(form=self.form._replace(names=None, classes=None))
+        fit = self._for_predicting()
         if narrows(self.origin, boundary.dtype):
             fit = fit._with(origin=np.stack(split(self.origin.sum(0), boundary.dtype)))
-
-        def evaluate(rows: Any, offset: Array | None) -> Array:
-            return boundary.run(_evaluate, _Method(function), fit, rows, offset, options)
-
-        if self.is_costly:
-            return evaluate(in_two_parts(values.toarray() if is_sparse(values) else values, boundary), offset)
-        if packed := pack(values, np.ones(values.shape[0], bool), None, boundary):
-            return evaluate(packed[0], offset)
-        if not boundary.on_host or values.nbytes <= LARGE_BYTES:
-            return evaluate(in_two_parts(values, boundary), offset)
-        results = [
-            evaluate(rows, None if offset is None else offset[run])[(slice(None),) * self.form.swept + (fresh,)]
-            for rows, run, fresh in in_runs(values, self.origin, boundary.dtype)
-        ]
-        return np.concatenate(results, int(self.form.swept))
+        values = values.toarray() if self.is_costly and is_sparse(values) else values
+        packed = None if self.is_costly else pack(values, values.shape, np.ones(values.shape[0], bool), None, boundary)
+        if boundary.on_host and boundary.in_python and values.shape[0] and not packed:
+            return boundary.call(_evaluate_in_runs, function, fit, values, offset, options)
+        return boundary.call(
+            _evaluate, function, fit, packed[0] if packed else in_two_parts(values, boundary), offset, options
+        )
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
@@ -115,9 +112,9 @@ class Fit(Node):
         """The fit without its common fields, and those fields."""
         return self._with(**dict.fromkeys(self.common)), {name: getattr(self, name) for name in self.common}
 
-    def _map(self, function: Callable[[Array], Array], **form: Any) -> Self:
+    def _map(self, function: Callable[[Array], Array], **metadata: Any) -> Self:
         own, common = self._parts()
-        return jax.tree.map(function, own)._with(**common, form=self.form._replace(**form))
+        return jax.tree.map(function, own)._with(**common, metadata=self.metadata._replace(**metadata))
 
     def _point(self, position: Array) -> Self:
         """From a swept fit, one point, or one for each target."""
@@ -131,9 +128,29 @@ class Fit(Node):
 
     def _marked(self, status: Array, inputs: Any = ()) -> Self:
         """With NaN in place of every number that `status`, or its own status, says is not to be trusted."""
-        status = jnp.maximum(self.status, status)
+        status = namespace(self.status, status).maximum(self.status, status)
         own, common = self._with(settings=None)._parts()
         return nan_where(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
+
+    def _grown(self, **added: int) -> Self:
+        """With so many zeros added to each axis of rows or columns, or so many entries cut off if it is negative."""
+        fields = {}
+        for name, axes in self.padded_axes.items():
+            values = getattr(self, name)
+            for axis, kind in enumerate(axes, self.metadata.swept and name not in self.common):
+                if values is not None and added.get(kind):
+                    values = resized(values, values.shape[axis] + added[kind], axis)
+            fields[name] = values
+        return self._with(**fields)
+
+    def _for_predicting(self) -> Self:
+        """Without what would make a program specific to the training data."""
+        unused = [name for name, axes in self.padded_axes.items() if "row" in axes]
+        per_column = [name for name, within in self.given.ranges().items() if within.per == "column"]
+        metadata = FitMetadata(self.metadata.swept, self.metadata.targets)
+        return self._with(
+            **dict.fromkeys(unused), given=self.given._with(**dict.fromkeys(per_column)), metadata=metadata
+        )
 
     def _summary(self) -> list[str]:
         raise NotImplementedError
@@ -152,12 +169,24 @@ def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:
     return jax.tree.unflatten(structure, [function(node) if isinstance(node, Fit) else node for node in nodes])
 
 
+def set_aside_common(tree: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """The tree without the fields of its fits that all points and targets share, and those fields."""
+    common: list[dict[str, Any]] = []
+    map_fits(lambda fit: common.append(fit._parts()[1]), tree)
+    return map_fits(lambda fit: fit._parts()[0], tree), common
+
+
+def put_back_common(tree: Any, common: list[dict[str, Any]]) -> Any:
+    parts = iter(common)
+    return map_fits(lambda fit: fit._with(**next(parts)), tree)
+
+
 def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
     return fit._linear(X) if offset is None else fit._linear(X) + offset
 
 
 def _response(fit: Fit, X: Matrix, offset: Array | None) -> Array:
-    return fit.given.response.mean(_link(fit, X, offset))
+    return fit.given.family.mean(_link(fit, X, offset))
 
 
 class _Shifted(Matrix):
@@ -172,11 +201,27 @@ class _Shifted(Matrix):
         return self.values.times(coef, rows) - (coef * self.origin).sum(-1, keepdims=True)
 
 
-class _Method(Node):
-    function: Callable[..., Array] = static()
+def _evaluate_in_runs(function: Callable[..., Array], fit: Fit, X: Array, offset: Array | None, options: Any) -> Array:
+    """Host rows go through one buffer of a size class, since a whole copy would cost more than its use."""
+    (m, p), dtype, axis = X.shape, fit.origin.dtype, int(fit.metadata.swept)
+    origin, width = fit.origin.sum(0, dtype=np.result_type(X.dtype, dtype)), p
+    if fit.is_costly:
+        length = size_class(max(m, _FEWEST_COSTLY_ROWS), 8)
+    else:
+        width = size_class(p) if p > _FEWEST_COLUMNS else _FEWEST_COLUMNS
+        most = max(comfortable_bytes() // 32 // (width * dtype.itemsize), _FEWEST_ROWS)
+        length = min(coarse_class(m, _FEWEST_ROWS) if fit.status.size == 1 else size_class(m, 4), most)
+    buffer, fit, results = aligned_empty((length, width), dtype), fit._grown(column=width - p), []
+    for start in range(0, m, length):
+        rows = X[start : start + length]
+        part = None if offset is None else resized(offset[start : start + length], length)
+        result = to_host(_evaluate(function, fit, subtract_into(buffer, rows, origin), part, options))
+        results.append(result[(slice(None),) * axis + (slice(len(rows)),)])
+    return np.concatenate(results, axis)
 
 
-def _evaluate(method: _Method, fit: Fit, rows: Any, offset: Array | None, options: Any) -> Array:
+@compiled
+def _evaluate(function: Callable[..., Array], fit: Fit, rows: Any, offset: Array | None, options: Any) -> Array:
     """`rows` is a packed matrix, the two parts of a dense one, or an array that is measured from `origin` already."""
     if isinstance(rows, Matrix):
         X: Matrix = _Shifted(rows, fit.origin.sum(0))
@@ -185,10 +230,10 @@ def _evaluate(method: _Method, fit: Fit, rows: Any, offset: Array | None, option
     own, common = fit._parts()
 
     def one(own: Fit, offset: Array | None) -> Array:
-        return method.function(own._with(**common), X, offset, *options)
+        return function(own._with(**common), X, offset, *options)
 
-    if fit.form.targets:
+    if fit.metadata.targets:
         one = jax.vmap(one, (-1, None if offset is None or offset.ndim == 1 else -1), -1)
-    if not fit.form.swept:
+    if not fit.metadata.swept:
         return one(own, offset)
     return each(lambda own: one(own, offset), own) if fit.is_costly else jax.vmap(one, (0, None))(own, offset)

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import namespace
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, namespace
 from jaxreg.data.convert import as_durations
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
@@ -22,7 +21,7 @@ class LinearFit(Fit):
     df: Array
     coef: Array
     intercept: Array
-    level: Array  # the linear predictor at `origin`; predictions start from it, to keep their digits
+    eta_at_origin: Array  # the linear predictor at `origin`; predictions start from it, to keep their digits
     deviance: Array
     aic: Array
     bic: Array
@@ -31,8 +30,10 @@ class LinearFit(Fit):
     n_steps: Array | None  # these two are None unless an iterative solver made the fit
     kkt: Array | None
 
+    padded_axes = Fit.padded_axes | {"coef": ("column",)}
+
     def _linear(self, X: Matrix) -> Array:
-        return X.times(self.coef) + self.level
+        return X.times(self.coef) + self.eta_at_origin
 
     def _warm_start(self) -> Array | None:
         return self.coef
@@ -48,7 +49,7 @@ class LinearFit(Fit):
 
     def _summary(self) -> list[str]:
         coef = np.asarray(self.coef)
-        names, used = text.column_names(self.form.names, len(coef)), np.flatnonzero(coef)
+        names, used = text.column_names(self.metadata.names, len(coef)), np.flatnonzero(coef)
         shown = used[: text.MAX_ROWS]
         rows = ["(Intercept)", *(names[j] for j in shown)], [self.intercept, *coef[shown]]
         start = int(not self.given.has_intercept)
@@ -59,9 +60,11 @@ class LinearFit(Fit):
         ]
 
 
-class CoxFit(LinearFit):
-    log_hazard: Array  # (n,), cumulative, of a row at `origin`, at each of `times`
-    times: Array  # (n,), rising, measured from `time_origin`
+class SurvivalFit(LinearFit):
+    """A Cox fit, with its baseline hazard."""
+
+    log_hazard: Array  # cumulative, of a row at `origin`, at each of `times`
+    times: Array  # rising, measured from `time_origin`; some are those of deleted rows
     time_origin: Array
 
     common = (*LinearFit.common, "times", "time_origin")
@@ -69,13 +72,13 @@ class CoxFit(LinearFit):
     def survival(self, X: Any, times: Any, *, offset: Any = None) -> Array:
         """The chance that each row outlives each of `times`, `(m, len(times))`. A row of zeros gives the baseline."""
         times, in_days = as_durations(times, "times")
-        if in_days and not self.form.in_days:
+        if in_days and not self.metadata.in_days:
             raise TypeError("times holds durations, and the fit's times were plain numbers; pass numbers in their unit")
         times = times.reshape(-1)
         return self._at_rows(_survival, X, self._offset(offset), times - self.time_origin[0] - self.time_origin[1])
 
 
-def _survival(fit: CoxFit, X: Matrix, offset: Array | None, times: Array) -> Array:
+def _survival(fit: SurvivalFit, X: Matrix, offset: Array | None, times: Array) -> Array:
     log_hazard = jnp.append(-jnp.inf, fit.log_hazard)[jnp.searchsorted(fit.times, times, side="right")]
     eta = X.times(fit.coef) + (0 if offset is None else offset)
     return jnp.exp(-jnp.exp(eta[:, None] + log_hazard + 0 * times))

@@ -30,6 +30,9 @@ class OLSFit(CovarianceFit):
     loglik: Array
     leverage: Array
 
+    padded_axes = CovarianceFit.padded_axes | dict.fromkeys(("se", "t", "p_value", "dependent"), ("column",))
+    padded_axes |= {"leverage": ("row",)}
+
     def _noise_df(self) -> Array:
         return self.df_residual.astype(self.sigma.dtype)
 
@@ -38,7 +41,7 @@ class OLSFit(CovarianceFit):
         return self._compute(_conf_int, checked_level(level))
 
     def _summary(self) -> list[str]:
-        names, start = text.column_names(self.form.names, len(self.coef)), int(not self.given.has_intercept)
+        names, start = text.column_names(self.metadata.names, len(self.coef)), int(not self.given.has_intercept)
         estimate, se = np.append(self.intercept, self.coef)[start:], np.append(self.intercept_se, self.se)[start:]
         p_value = np.append(self.intercept_p_value, self.p_value)[start:]
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.core.boundary import is_traced, namespace
 from jaxreg.core.failure import Status
-from jaxreg.core.tree import Array, Node, index
+from jaxreg.core.tree import Array, Node, index, is_traced, namespace
 from jaxreg.results import text
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
@@ -55,6 +54,10 @@ class Path(Node):
                 raise IndexError(f"position {position} is outside a path of {len(self)} points")
         return self.fits._point(position)
 
+    def up_to(self, length: int) -> "Path":
+        """The first `length` points."""
+        return self[:length]
+
     def criterion(self, name: str, noise_var: Any = None) -> Array:
         """The values `(L,)` that `select` minimises; for `"evidence"`, minus the log marginal likelihood."""
         fits = self.fits
@@ -66,7 +69,7 @@ class Path(Node):
             raise ValueError(f"criterion {name!r} is not defined for {type(self.model).__name__}; use cross_validate")
         if not is_traced(fits.df) and np.any(fits.converged & np.isnan(fits.df)):
             raise ValueError(f"criterion {name!r} needs df, which a large sparse ridge fit lacks; use cross_validate")
-        if noise_var is not None and not self.model.response.shifts_with_y:
+        if noise_var is not None and not self.model.family.shifts_with_y:
             raise ValueError("noise_var has no meaning for this family; leave it out")
         if noise_var is not None and not is_traced(noise_var) and not np.all(np.asarray(noise_var) > 0):
             raise ValueError(f"noise_var must be positive; got {noise_var}")
@@ -76,7 +79,7 @@ class Path(Node):
                 return xp.where(size < fits.count, fits.deviance / fits.count / (1 - size / fits.count) ** 2, np.inf)
             if name == "evidence":
                 return -fits._log_evidence(noise_var)
-            if not self.model.response.shifts_with_y:
+            if not self.model.family.shifts_with_y:
                 return fits.bic if name == "bic" else fits.aic
             if noise_var is None:
                 noise_var = _noise_of_largest(fits, size, name)

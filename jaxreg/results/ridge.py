@@ -1,9 +1,12 @@
 """A Gaussian ridge fit."""
 
-from jaxreg.core.boundary import namespace
+from typing import Self
+
+from jaxreg.core.boundary import Boundary
 from jaxreg.core.linalg import contract, divide
-from jaxreg.core.tree import Array, Node
-from jaxreg.data.matrix import Matrix
+from jaxreg.core.padding import resized
+from jaxreg.core.programs import compiled
+from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.results.linear import LinearFit
 
 
@@ -15,6 +18,7 @@ class Hat(Node):
     data: Array
     prior: Array
 
+    @compiled
     def at(self, lam: Array) -> Array:
         gains = divide(self.data > 0, self.data + lam[..., None] * self.prior)
         return contract("...r,rm->...m", gains, self.squares) + self.base
@@ -33,17 +37,27 @@ class RidgeFit(LinearFit):
     hat: Hat | None  # in its place when there are many targets, since it would be as large as y
 
     common = (*LinearFit.common, "hat")
+    padded_axes = LinearFit.padded_axes | {"held_leverage": ("row",)}
 
     @property
     def leverage(self) -> Array:
-        return self._compute(_leverage) if self.held_leverage is None else self.held_leverage
+        if self.hat is None:
+            return self.held_leverage
+        values = Boundary.of([self.lam.dtype], self).call(Hat.at, self.hat, self.lam)
+        return values.swapaxes(-1, -2) if self.metadata.targets else values
+
+    def _grown(self, **added: int) -> Self:
+        grown, hat = super()._grown(**added), self.hat
+        if hat is None:
+            return grown
+        rows = len(hat.base) + added.get("row", 0)
+        return grown._with(hat=hat._with(squares=resized(hat.squares, rows, 1), base=resized(hat.base, rows)))
+
+    def _for_predicting(self) -> Self:
+        return super()._for_predicting()._with(hat=None)
 
     def _log_evidence(self, noise_var: Array | None) -> Array:
         """Exact, under the Gaussian prior that gives this fit as its mean."""
         xp, squares = namespace(self.deviance, noise_var), self.deviance + self.penalty_squares
         misfit = (self.count - self.free) * xp.log(squares) if noise_var is None else squares / noise_var
         return -(self.log_volume + misfit) / 2
-
-
-def _leverage(fit: RidgeFit, X: Matrix, offset: None) -> Array:
-    return fit.hat.at(fit.lam)

@@ -6,13 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
 from jaxreg.core.failure import ConvergenceWarning
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, is_traced, namespace
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
-from jaxreg.results.uncertain import UncertainFit
-from jaxreg.smoothing.residuals import noise_df, noise_sd
+from jaxreg.results.uncertain import UncertainFit, Uncertainty
+from jaxreg.smoothing.residuals import with_noise
 from jaxreg.smoothing.spline import Spline
 
 
@@ -30,12 +29,13 @@ class SplineFit(UncertainFit):
     sigma: Array
     lam: Array
     y: Array
-    level: Array
+    eta_at_origin: Array
     x: Array  # rising
     weights: Array
     knots: Array | None
 
     common = (*UncertainFit.common, "x", "weights", "knots")
+    padded_axes = UncertainFit.padded_axes | {"leverage": ("row",)}
     is_costly = True
 
     @property
@@ -46,16 +46,11 @@ class SplineFit(UncertainFit):
         return Spline.of(self.x, self.weights, self.y, self.knots)
 
     def _linear(self, X: Matrix) -> Array:
-        return self._spline().curve(self.lam, X.dense()[:, 0]) + self.level
+        return self._spline().curve(self.lam, X.dense()[:, 0]) + self.eta_at_origin
 
-    def _variance_ratio(self, X: Matrix) -> Array:
-        return self._spline().variance_ratio(self.lam, X.dense()[:, 0])
-
-    def _noise(self) -> Array:
-        return self.sigma
-
-    def _noise_df(self) -> Array:
-        return (self.weights > 0).sum() - self.df
+    def _uncertainty(self, X: Matrix) -> Uncertainty:
+        ratio = self._spline().variance_ratio(self.lam, X.dense()[:, 0])
+        return Uncertainty(self._linear(X), ratio, self.sigma, (self.weights > 0).sum() - self.df)
 
     def derivative(self, x: Any, order: int = 1) -> Array:
         """The curve's first or second derivative at x, `(m,)`."""
@@ -82,14 +77,15 @@ class LocalFit(UncertainFit):
     """
 
     y: Array
-    level: Array
-    reach: Array  # the bandwidth, the span or the number of neighbours
+    eta_at_origin: Array
+    window: Array  # the bandwidth, the span or the number of neighbours
     robustness: Array | None
     X: Array  # in rising order of the first column
     weights: Array
     rank: Array  # each original row's place in that order
 
     common = (*UncertainFit.common, "X", "weights", "rank")
+    padded_axes = UncertainFit.padded_axes | {"rank": ("row",)}
     is_costly = True
 
     @property
@@ -97,7 +93,7 @@ class LocalFit(UncertainFit):
         return self.X[self.weights > 0] + self.origin.sum(0)
 
     def _smoother(self, robust: bool = True) -> Any:
-        plain = self.model.smoother(self.X, self.weights, self.y, self.reach)
+        plain = self.model.smoother(self.X, self.weights, self.y, self.window)
         return plain._with(robustness=self.robustness) if robust else plain
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
@@ -111,20 +107,16 @@ class LocalFit(UncertainFit):
         return predictions
 
     def _linear(self, X: Matrix) -> Array:
-        return self._smoother().at(X.dense()).value + self.level
+        return self._smoother().at(X.dense()).value + self.eta_at_origin
 
-    def _variance_ratio(self, X: Matrix) -> Array:
-        return self._smoother().at(X.dense(), errors=True).variance_ratio
-
-    def _noise(self) -> Array:
-        return noise_sd(self._smoother())
-
-    def _noise_df(self) -> Array:
-        return noise_df(self._smoother(robust=False))
+    def _uncertainty(self, X: Matrix) -> Uncertainty:
+        at, noise_sd, noise_df = with_noise(self._smoother(), X.dense())
+        return Uncertainty(at.value + self.eta_at_origin, at.variance_ratio, noise_sd, noise_df)
 
     @property
     def leverage(self) -> Array:
-        return self._compute(_leverage)
+        values = self._compute(_leverage)
+        return namespace(values).take(values, self.rank, int(self.metadata.swept))
 
     @property
     def df(self) -> Array:
@@ -148,7 +140,7 @@ class LocalFit(UncertainFit):
 
 
 def _leverage(fit: LocalFit, X: Matrix, offset: None) -> Array:
-    return fit._smoother(robust=False).at_own_rows().leverage[fit.rank] + 0 * fit.level
+    return fit._smoother(robust=False).at_own_rows().leverage + 0 * fit.eta_at_origin
 
 
 def _df(fit: LocalFit, X: Matrix, offset: None) -> Array:
@@ -170,4 +162,4 @@ def _loo(fit: LocalFit, X: Matrix, offset: None) -> Array:
 
 
 def _sigma(fit: LocalFit, X: Matrix, offset: None) -> Array:
-    return fit._noise()
+    return fit._uncertainty(X).noise_sd

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, is_traced
 
 MAX_ROWS = 12
 

@@ -1,29 +1,27 @@
 """Fits that know the standard errors of their predictions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.boundary import is_traced
 from jaxreg.core.distributions import t_radius
 from jaxreg.core.linalg import contract, gram, safe_sqrt
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, is_traced
 from jaxreg.data.matrix import Matrix
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 
 
+class Uncertainty(NamedTuple):
+    prediction: Array
+    variance_ratio: Array  # of each prediction to that of a row of weight 1
+    noise_sd: Array  # of such a row
+    noise_df: Array
+
+
 class UncertainFit(Fit):
-    def _variance_ratio(self, X: Matrix) -> Array:
-        """The variance of each prediction over that of a row of weight 1."""
-        raise NotImplementedError
-
-    def _noise(self) -> Array:
-        """The sd of a row of weight 1."""
-        raise NotImplementedError
-
-    def _noise_df(self) -> Array:
+    def _uncertainty(self, X: Matrix) -> Uncertainty:
         raise NotImplementedError
 
     def predict_se(self, X: Any) -> Array:
@@ -48,12 +46,14 @@ def either_side(centre: Array, se: Array, level: Array, df: Array) -> Array:
 
 
 def _standard_error(fit: UncertainFit, X: Matrix, offset: None) -> Array:
-    return fit._noise() * safe_sqrt(fit._variance_ratio(X))
+    _, variance_ratio, noise_sd, _ = fit._uncertainty(X)
+    return noise_sd * safe_sqrt(variance_ratio)
 
 
 def _interval(fit: UncertainFit, X: Matrix, offset: Array | None, level: Array, new_row: Array) -> Array:
-    centre = fit._linear(X) + (0 if offset is None else offset)
-    return either_side(centre, fit._noise() * safe_sqrt(fit._variance_ratio(X) + new_row), level, fit._noise_df())
+    prediction, variance_ratio, noise_sd, noise_df = fit._uncertainty(X)
+    centre = prediction if offset is None else prediction + offset
+    return either_side(centre, noise_sd * safe_sqrt(variance_ratio + new_row), level, noise_df)
 
 
 class CovarianceFit(LinearFit, UncertainFit):
@@ -65,11 +65,18 @@ class CovarianceFit(LinearFit, UncertainFit):
     centre: Array  # of the columns; there the prediction has the variance ratio `level_ratio`
     level_ratio: Array
 
-    def _variance_ratio(self, X: Matrix) -> Array:
-        return self.level_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
+    padded_axes = LinearFit.padded_axes | {
+        "cov": ("column", "column"),
+        "cov_root": ("column", "column"),
+        "centre": ("column",),
+    }
 
-    def _noise(self) -> Array:
-        return self.sigma
+    def _noise_df(self) -> Array:
+        raise NotImplementedError
+
+    def _uncertainty(self, X: Matrix) -> Uncertainty:
+        ratio = self.level_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
+        return Uncertainty(self._linear(X), ratio, self.sigma, self._noise_df())
 
 
 def covariance_fields(

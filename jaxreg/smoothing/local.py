@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core import progress
 from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, unpadded, zeros_for
 from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, safe_sqrt, whitener
 from jaxreg.core.tree import Array, Node, index, join, static
@@ -77,8 +76,8 @@ class LocalSmoother(Node):
             estimates = index(estimates, inverse_order(order))
         return estimates._replace(value=jnp.where(known, estimates.value, jnp.nan))
 
-    def at_own_rows(self, errors: bool = False) -> Estimates:
-        at = self.at(self.X, errors=errors, ordered=True)
+    def at_own_rows(self) -> Estimates:
+        at = self.at(self.X, ordered=True)
         return at._replace(leverage=jnp.where(self.weights > 0, at.leverage * self._used_weights, 0))
 
     @property
@@ -162,7 +161,6 @@ class LocalSmoother(Node):
         return Estimates(value, leverage, variance_ratio, squares, gain, *frame), jnp.where(wanted, kept, 1).min()
 
     def _block(self, window: _Window, errors: bool) -> Estimates:
-        progress.checkpoint()
         double, frozen = window.at.dtype == np.float64, lax.stop_gradient(window)
         centre = (frozen.at.min(0) + frozen.at.max(0)) / 2
         scale = jnp.maximum(frozen.width.max(), jnp.abs(frozen.at - centre).max())

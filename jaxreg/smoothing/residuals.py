@@ -9,7 +9,7 @@ from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, index
 from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
 
-_EXACT_DF_UP_TO = 1500
+_EXACT_DF_UP_TO = 1536  # rows. It is a size class, so padding seldom crosses it
 
 
 def _scaled_residuals(smoother: LocalSmoother) -> tuple[Array, Array, Array]:
@@ -44,21 +44,24 @@ def _pseudo_values(smoother: LocalSmoother) -> Array:
     return jnp.where(live, fitted + robustness * (smoother.y - fitted) / efficiency, 0)
 
 
-def _residual_trace(weights: Array, at: Estimates) -> Array:
-    """The trace of `M = (I - L)(I - L)'`, from the estimates at the rows themselves."""
-    return jnp.where(weights > 0, 1 - 2 * at.leverage + at.squares, 0).sum()
+def with_noise(smoother: LocalSmoother, queries: Array) -> tuple[Estimates, Array, Array]:
+    """The estimates at `queries` with their variances, the sd of the noise, and its degrees of freedom."""
+    weights, y, m = smoother.weights, _pseudo_values(smoother), len(queries)
+    plain = smoother._with(y=y, robustness=None)
+    if smoother.robustness is None:  # one pass serves both, and is compiled once
+        both = plain.at(jnp.concatenate([queries, plain.X]), errors=True)
+        estimates, own = index(both, np.s_[:m]), index(both, np.s_[m:])
+    else:
+        estimates, own = smoother.at(queries, errors=True), plain.at(plain.X, errors=True, ordered=True)
+    # That of `M = (I - L)(I - L)'`, where L is the hat matrix.
+    trace = jnp.where(weights > 0, 1 - 2 * own.leverage * weights + own.squares, 0).sum()
+    squares = (weights * jnp.where(weights > 0, y - own.value, 0) ** 2).sum()
+    return estimates, safe_sqrt(squares / trace), _noise_df(plain, own, trace)
 
 
-def noise_sd(smoother: LocalSmoother) -> Array:
-    weights, y = smoother.weights, _pseudo_values(smoother)
-    at = smoother._with(y=y, robustness=None).at_own_rows(errors=True)
-    return safe_sqrt((weights * jnp.where(weights > 0, y - at.value, 0) ** 2).sum() / _residual_trace(weights, at))
-
-
-def noise_df(plain: LocalSmoother) -> Array:
+def _noise_df(plain: LocalSmoother, at: Estimates, trace: Array) -> Array:
     """`trace(M)^2 / trace(M M)`. On many rows `trace(M)` stands in, which moves a t quantile by under 1e-4."""
-    n, at = len(plain.y), plain.at_own_rows(errors=True)
-    trace = _residual_trace(plain.weights, at)
+    n = len(plain.y)
     if n > _EXACT_DF_UP_TO:
         return trace
     windows, rows = plain.windows(plain.X), plain.X / plain.divisor

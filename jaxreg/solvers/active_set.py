@@ -150,7 +150,7 @@ class ActiveSet(ProxNewton):
         slack = _SLACK * attainable(subproblem.datafit, state).min(1) * (hessian.scale / norm)[:, 0]
         allowed = jnp.minimum(subproblem.max_steps, _PIVOTS_PER_COLUMN * (m + 1))
 
-        needs_refinement = lanes > 1 and (self.precise or norm.dtype == np.float32)
+        needs_refinement = lanes > 1 and (self.precise or norm.dtype == np.float32 or batch_max(state.tolerance == 0))
 
         def gradient_at(vertex: _Vertex, lane: Array) -> Array:
             coef, gradient = (lax.dynamic_slice_in_dim(a, lane, 1, 1) for a in (start.coef, start.gradient))

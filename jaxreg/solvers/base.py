@@ -6,11 +6,9 @@ from typing import Any, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreg.core import progress
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import batch_max
+from jaxreg.core.flow import while_loop
 from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, Node
@@ -151,12 +149,16 @@ class Solver:
 
     def solve(self, datafit: DataFit, penalty: Penalty, state: State) -> State:
         """Step until every lane is done."""
+        return while_loop(_is_done, _step, (self, datafit, penalty), state)
 
-        def step(state: State) -> State:
-            progress.checkpoint()
-            return self.step(datafit, penalty, state)
 
-        return lax.while_loop(lambda state: batch_max(~state.done), step, state)
+def _is_done(problem: Any, state: State) -> Array:
+    return state.done.all()
+
+
+def _step(problem: tuple[Solver, DataFit, Penalty], state: State) -> State:
+    solver, datafit, penalty = problem
+    return solver.step(datafit, penalty, state)
 
 
 def column_residuals(penalty: Penalty, coef: Array, gradient: Array, subgradient: Array | None, scale: Array) -> Array:

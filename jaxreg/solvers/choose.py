@@ -77,6 +77,11 @@ class Workload(NamedTuple):
         return issubclass(self.penalty, L1)
 
     @property
+    def keeps_fitted(self) -> bool:
+        """Whether a sweep holds each lane's fitted values, which would cost more to work out again."""
+        return self.form != "gram" and (self.form == "sparse" or self.n <= self.p)
+
+    @property
     def is_wide(self) -> bool:
         return self.p > _WIDE_FROM * self.n
 
@@ -85,6 +90,7 @@ class Schedule(NamedTuple):
     solver: Solver
     block: int  # points of a path that are solved side by side
     low_precision: bool  # products may run in float32
+    refines: bool  # the problem is small, and this solver can take a few lanes of it on to full precision
 
 
 def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
@@ -115,7 +121,8 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     else:
         block = _block_on_rows(work)
         solver = _splitting(work, work.p, block, wanted)
-    return Schedule(solver, block if on_cpu() else block * _ACCELERATOR_WIDENING, low_precision)
+    refines = isinstance(solver, ActiveSet) and product_size < _LOW_PRECISION_FROM
+    return Schedule(solver, block if on_cpu() else block * _ACCELERATOR_WIDENING, low_precision, refines)
 
 
 def _stores_hessian(work: Workload) -> bool:

@@ -1,24 +1,31 @@
-"""Follow a path of solutions, a block of settings at a time. Each fold starts from its own last solutions."""
+"""Solve to a given accuracy: at some settings, or along a path of them, a block at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.core.failure import Status, status_where
+from jaxreg.core.flow import batch_max, if_any, while_loop
 from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import divide, epsilon
+from jaxreg.core.programs import compiled
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array, Node, index, select
+from jaxreg.core.tree import Array, Node, index, select, static
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import ROUNDING_SHARE, Accuracy
 from jaxreg.solvers.base import Forecast, Solver, State, StepSizes, kkt_error
 from jaxreg.solvers.datafit import DataFit, Point
 
+Settings = dict[str, Array]  # the values of each setting that is swept
+
 _LAST_LANE = np.s_[..., -1:, :]
 _FURTHEST_FORECAST = 1.5  # times the change over the last block
+_ROUNDS_PER_TURN = 4  # of the loop along a path, which can be stopped only between two turns
 _INFINITE_LAM = 1e25
 _LINEAR_BELOW = 1e-6  # of the top: the search for a multiplier is logarithmic above this, and can reach 0 below
 
@@ -50,35 +57,44 @@ def null_model(solver: Solver, datafit: DataFit, penalty: Penalty, max_steps: Ar
     return SolverResult.given(state.point, state.status)
 
 
-def solve_to_accuracy(
-    solver: Solver,
-    datafit: DataFit,
-    penalty: Penalty,
-    start: Point,
-    null: SolverResult,
-    accuracy: Accuracy,
-    **learned: Any,
-) -> tuple[SolverResult, State]:
-    """Solve to a tolerance that is measured against the gradient at `null`. `learned` goes to `solver.init`."""
-    size = lane_max(jnp.abs(null.point.gradient / datafit.scale))
-    # Where columns are not standardised, lam is converted to the scale of the unit columns' gradient.
-    unit_lam = penalty.lam / jnp.maximum(divide(lane_max(jnp.abs(null.point.gradient)), size), 1)
-    size_error = epsilon(size) * size
-    tolerance = jnp.maximum((1 - ROUNDING_SHARE) * accuracy.goal(size, unit_lam) - size_error, 0)
-    # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
-    tolerance = jnp.where((penalty.lam == 0) & datafit.may_diverge, 0, tolerance)
-    state = solver.init(datafit, penalty, start, tolerance=tolerance, max_steps=accuracy.max_steps, **learned)
-    status = jnp.maximum(state.status, status_where(null.status == Status.UNBOUNDED, Status.UNBOUNDED))
-    state = solver.solve(datafit, penalty, state._with(status=status, done=state.done | (status > 0)))
-    status = state.status
-    if size.dtype == np.float32:
-        # Where y has no signal above its own rounding, no precision would do better.
-        required = jnp.maximum(
-            accuracy.required(size, unit_lam), (size <= 16 * epsilon(size) * datafit.noise) * state.kkt
-        )
-        imprecise = (state.kkt + kkt_error(datafit, state.point) + size_error > required) & (status == 0)
-        status = jnp.maximum(status, status_where(imprecise, Status.IMPRECISE))
-    return SolverResult(state.point, status, state.step_sizes.lipschitz, divide(state.kkt, size), state.n_steps), state
+class Objective(Node):
+    """A data fit plus a penalty, and how it is to be minimised. Tolerances are shares of the gradient at `null`."""
+
+    solver: Solver = static()
+    datafit: DataFit
+    penalty: Penalty
+    null: SolverResult
+    accuracy: Accuracy
+
+    def at(self, settings: Settings) -> Self:
+        """With these values `(B,)` of the penalty's fields."""
+        return self._with(penalty=self.penalty._with(**index(settings, np.s_[None, :, None])))
+
+    def _gradient_and_lam(self) -> tuple[Array, Array]:
+        """The size of the null model's gradient, and lam, both on the scale of unit columns."""
+        gradient = self.null.point.gradient
+        size = lane_max(jnp.abs(gradient / self.datafit.scale))
+        return size, self.penalty.lam / jnp.maximum(divide(lane_max(jnp.abs(gradient)), size), 1)
+
+    def init(self, start: Point, **learned: Any) -> State:
+        """`learned` goes to the solver's `init`."""
+        datafit, penalty, accuracy, (size, lam) = self.datafit, self.penalty, self.accuracy, self._gradient_and_lam()
+        tolerance = jnp.maximum((1 - ROUNDING_SHARE) * accuracy.goal(size, lam) - epsilon(size) * size, 0)
+        # Without a penalty, only a full solve can tell a flat loss from one that has no minimum.
+        tolerance = jnp.where((penalty.lam == 0) & datafit.may_diverge, 0, tolerance)
+        state = self.solver.init(datafit, penalty, start, tolerance=tolerance, max_steps=accuracy.max_steps, **learned)
+        status = jnp.maximum(state.status, status_where(self.null.status == Status.UNBOUNDED, Status.UNBOUNDED))
+        return state._with(status=status, done=state.done | (status > 0))
+
+    def result(self, state: State) -> SolverResult:
+        status, (size, lam) = state.status, self._gradient_and_lam()
+        if size.dtype == np.float32:
+            # Where y has no signal above its own rounding, no precision would do better.
+            no_signal = size <= 16 * epsilon(size) * self.datafit.noise
+            required = jnp.maximum(self.accuracy.required(size, lam), no_signal * state.kkt)
+            imprecise = state.kkt + kkt_error(self.datafit, state.point) + epsilon(size) * size > required
+            status = jnp.maximum(status, status_where(imprecise & (status == 0), Status.IMPRECISE))
+        return SolverResult(state.point, status, state.step_sizes.lipschitz, divide(state.kkt, size), state.n_steps)
 
 
 class WarmStart(Node):
@@ -89,40 +105,107 @@ class WarmStart(Node):
     change: Point
     lam_change: Array
     step_sizes: StepSizes
-    factors: Any
 
-    @classmethod
-    def of(cls, solver: Solver, datafit: DataFit, penalty: Penalty, null: Point) -> Self:
-        unknown = jnp.full_like(datafit.noise, jnp.inf)
-        factors = solver.initial_factors(datafit, penalty, null)
-        return cls(null, unknown, _change(null, null), unknown, StepSizes.initial(datafit), factors)
+    def _start(self, objective: Objective) -> tuple[Point, Array]:
+        """And its lam. A block whose lam does not carry on falling starts again from the null model."""
+        restarts = ~(objective.penalty.lam[:, :1] <= self.lam)
+        return select(restarts, objective.null.point, self.point), jnp.where(restarts, jnp.inf, self.lam)
 
-    def follow(
-        self, solver: Solver, datafit: DataFit, penalty: Penalty, null: SolverResult, accuracy: Accuracy
-    ) -> tuple[SolverResult, "WarmStart"]:
-        """Solve the next block, whose lam should carry on falling."""
-        lam = penalty.lam + jnp.zeros_like(self.lam)
-        restarts = ~(lam[:, :1] <= self.lam)
-        start = select(restarts, null.point, self.point)
-        last_lam = jnp.where(restarts, jnp.inf, self.lam)
-        reach = divide(lam - last_lam, self.lam_change)
-        reach = jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, _FURTHEST_FORECAST), 0)
-        learned = {"forecast": Forecast(self.change, reach), "step_sizes": self.step_sizes, "factors": self.factors}
-        solved, state = solve_to_accuracy(
-            solver, datafit, penalty, broadcast_lanes(start, lam.shape[1]), null, accuracy, **learned
-        )
+    def begin(self, objective: Objective, lanes: int, factors: Any) -> State:
+        start, last_lam = self._start(objective)
+        reach = divide(objective.penalty.lam + jnp.zeros((lanes, 1), last_lam.dtype) - last_lam, self.lam_change)
+        forecast = Forecast(self.change, jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, _FURTHEST_FORECAST), 0))
+        start = broadcast_lanes(start, lanes)
+        return objective.init(start, forecast=forecast, step_sizes=self.step_sizes, factors=factors)
 
-        status = solved.status[_LAST_LANE]
-        failed = (status > 0) & (status != Status.IMPRECISE)
-        end = select(failed, null.point, index(solved.point, _LAST_LANE))
-        end_lam = jnp.where(failed, jnp.inf, lam[_LAST_LANE])
+    def after(self, objective: Objective, state: State) -> "WarmStart":
+        (start, last_lam), failed = self._start(objective), state.status[_LAST_LANE] > 0
+        end = select(failed, objective.null.point, index(state.point, _LAST_LANE))
+        end_lam = jnp.where(failed, jnp.inf, objective.penalty.lam[_LAST_LANE])
         step_sizes = state.step_sizes._with(lipschitz=jnp.where(failed, 1, state.step_sizes.lipschitz[_LAST_LANE]))
-        return solved, WarmStart(end, end_lam, _change(start, end), end_lam - last_lam, step_sizes, state.factors)
+        return WarmStart(end, end_lam, _change(start, end), end_lam - last_lam, step_sizes)
 
 
 def _change(start: Point, end: Point) -> Point:
     fitted = None if end.fitted is None else end.fitted - start.fitted
     return Point(end.coef - start.coef, end.gradient - start.gradient, end.intercept - start.intercept, fitted=fitted)
+
+
+@compiled
+def cold_start(objective: Objective) -> tuple[WarmStart, Any]:
+    """For the first call of `Path.begin`: the null model, and the solver's blank factors."""
+    datafit, null = objective.datafit, objective.null.point
+    unknown = jnp.full_like(datafit.noise, jnp.inf)
+    start = WarmStart(null, unknown, _change(null, null), unknown, StepSizes.initial(datafit))
+    return start, objective.solver.initial_factors(datafit, objective.penalty, null)
+
+
+class PathState(Node):
+    block: Array  # that is being solved
+    state: State
+    warm_start: WarmStart  # from the block before
+    results: SolverResult  # a lane for each point of every block
+
+    @property
+    def learned(self) -> tuple[WarmStart, Any]:
+        return self.warm_start, self.state.factors
+
+
+class Blocks(Node):
+    """Points of a path, in the order in which they are solved. Those in one block are solved side by side."""
+
+    objective: Objective
+    settings: Settings  # (blocks, B)
+    count: Array  # the blocks to solve
+    keeps_fitted: bool = static()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(iter(self.settings.values())).shape
+
+    def at(self, block: Array) -> Objective:
+        return self.objective.at(index(self.settings, jnp.minimum(block, self.shape[0] - 1)))
+
+    def result(self, block: Array, state: State) -> SolverResult:
+        point = state.point
+        kept = Point(point.coef, None, point.intercept, fitted=point.fitted if self.keeps_fitted else None)
+        return self.at(block).result(state)._with(point=kept)
+
+    @partial(compiled, donates=True)
+    def begin(self, learned: tuple[WarmStart, Any]) -> PathState:
+        (blocks, lanes), (warm_start, factors), first = self.shape, learned, np.int32(0)
+        state = warm_start.begin(self.at(first), lanes, factors)
+        results = jax.tree.map(
+            lambda a: jnp.zeros((*a.shape[:-2], blocks * lanes, a.shape[-1]), a.dtype), self.result(first, state)
+        )
+        return PathState(first, state, warm_start, results)
+
+    def solve(self, path: PathState) -> PathState:
+        return while_loop(Blocks._share_done, Blocks._advance, self, path)
+
+    def _share_done(self, path: PathState) -> Array:
+        return jnp.where(path.block < self.count, path.block / self.count, 1)
+
+    def _advance(self, path: PathState) -> PathState:
+        """Take a few rounds on the current block. If that solves it, begin the next."""
+        objective, (blocks, lanes) = self.at(path.block), self.shape
+        last_round = path.state.n_rounds + _ROUNDS_PER_TURN
+        state = lax.while_loop(
+            lambda state: batch_max(~state.done & (state.n_rounds < last_round)),
+            partial(objective.solver.step, objective.datafit, objective.penalty),
+            path.state,
+        )
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=path.block * lanes, axis=-2)
+        results = jax.tree.map(write, path.results, self.result(path.block, state))
+        factors, state = state.factors, state._with(factors=())  # a branch would copy them
+
+        def next_block() -> tuple[State, WarmStart]:
+            warm_start = path.warm_start.after(objective, state)
+            return state if blocks == 1 else warm_start.begin(self.at(path.block + 1), lanes, ()), warm_start
+
+        unsolved = batch_max(~state.done)
+        state, warm_start = if_any(unsolved, lambda: (state, path.warm_start), next_block)
+        return PathState(path.block + ~unsolved, state._with(factors=factors), warm_start, results)
 
 
 def meet_bound(

@@ -104,7 +104,7 @@ class RowDataFit(DataFit):
 
     @property
     def _has_intercept(self) -> bool:
-        return self.centred and self.family.has_intercept
+        return self.centred and not self.family.shift_invariant
 
     @property
     def _coef_size(self) -> Array:

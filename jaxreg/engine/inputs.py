@@ -1,0 +1,193 @@
+"""Turn a verb's arguments into a job: check their shapes, plan the work, and centre and pad the data."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core import sharding
+from jaxreg.core.boundary import Boundary
+from jaxreg.core.padding import resized, size_class
+from jaxreg.core.tree import Array, is_traced, namespace
+from jaxreg.data import frames
+from jaxreg.data.centring import centre_on_host, is_compact, pack, split
+from jaxreg.data.convert import as_matrix, data_type, is_sparse, per_row
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.matrix import Matrix, RowSharded
+from jaxreg.data.splits import Splits
+from jaxreg.engine import planning
+from jaxreg.engine.arguments import (
+    Arguments,
+    cast_settings,
+    check_model,
+    checked_accuracy,
+    checked_keep,
+    checked_solver,
+    checked_start,
+)
+from jaxreg.engine.grid import Grid
+from jaxreg.engine.job import Job
+from jaxreg.engine.make_splits import Layout, lay_out, read_folds
+from jaxreg.engine.scores import find_score
+from jaxreg.models.base import Model
+from jaxreg.models.problem import Plan
+from jaxreg.results.fit import FitMetadata
+
+_EXACT_SETS_UP_TO = 33  # more training sets come in groups, whose size need not follow their count
+
+
+class Caller(NamedTuple):
+    """What a job's results need on their way back."""
+
+    boundary: Boundary
+    model: Model  # without padding, or any value of a swept setting
+    metadata: FitMetadata
+    shape: tuple[int, int]  # of X
+
+
+def make_job(model: Model, given: Arguments, double: bool = False) -> tuple[Job, Caller]:
+    """`double` asks for float64, whatever the data's precision."""
+    check_model(model)
+    X = as_matrix(given.X)
+    n, p = X.shape
+    if not n or not p:
+        raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
+    response = model.family.read(given.y, n)
+    y, target_axis = response.y, response.y.shape[1:]
+    weights = np.ones(n, bool) if given.weights is None else per_row(given.weights, "weights", n)
+    offset = None if given.offset is None else per_row(given.offset, "offset", n, y.shape)
+    names, start = frames.column_names(given.X), checked_start(given.init, p, target_axis)
+    frames.check_distinct(names or (), "X")
+    frames.check_aligned(X=given.X, y=given.y, weights=given.weights, offset=given.offset, folds=given.folds)
+
+    types = [np.dtype(np.float64)] if double else data_type(given.X, X) + response.data_types
+    boundary = Boundary.of(types, (model, X, y, weights, offset, start, given.arrays()))
+    X, y, weights, offset = boundary.fetch((X, y, weights, offset))
+    model = cast_settings(model.unset(), boundary, target_axis)
+    grid = Grid.of(given.grid, model, n, p, boundary) if given.sweeps else Grid.empty()
+    model = model.unset(*grid.names)
+    stand_in = grid.stand_in(model, boundary.dtype)
+    stand_in.check(n, p)
+
+    accuracy, score = checked_accuracy(given.tol, given.max_steps, grid, boundary), find_score(given.loss, model.family)
+    keep = checked_keep(given.keep, target_axis > (1,))
+    plan, splits = _plan(stand_in, given, X, y, grid, bool(accuracy.precise), boundary)
+    if given.sweeps and given.grid is None:  # the counts that are compiled in follow the padded sizes
+        longest = Grid.of(None, model, plan.n, plan.p, boundary)
+        grid, stand_in = longest if model.ragged else grid, longest.stand_in(model, boundary.dtype)
+        plan = plan._replace(points=max(plan.points, longest.size))
+    plan = _chunked(plan, stand_in, splits, score.all_rows, keep, given.max_memory)
+    data, uncentred = _dataset(stand_in, X, y, weights, offset, splits, plan, boundary)
+    if isinstance(given.folds, int | np.integer) and not is_traced(live := data.live) and 0 < live.sum() < given.folds:
+        raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {given.folds}")
+
+    per_column = [name for name, within in model.ranges().items() if within.per == "column"]
+    padded = {name: resized(value, plan.p, fill=1) for name in per_column if np.ndim(value := getattr(model, name))}
+    start = None if start is None else resized(boundary.cast(start), plan.p)
+    job = Job(stand_in._with(**padded), data, grid, accuracy, start, plan, score, keep, uncentred)
+    metadata = FitMetadata(False, bool(target_axis), offset is not None, names, response.classes, response.in_days)
+    return job, Caller(boundary, model, metadata, (n, p))
+
+
+def _plan(
+    model: Model, given: Arguments, X: Array, y: Any, grid: Grid, precise: bool, boundary: Boundary
+) -> tuple[Plan, Splits]:
+    """The padded sizes, and the folds laid out for them."""
+    (n, p), itemsize = X.shape, boundary.dtype.itemsize
+    row_by_row = isinstance(given.folds, str) and given.folds == "loo" and given.key is None and n > 1
+    # Where the formula fails, `execute` must see that it has, and refit.
+    by_leverage = not (boundary.traced or given.tuned or is_sparse(X))
+    by_leverage &= model.leaves_out_by_leverage(given.weights is not None)
+    row_by_row &= by_leverage or model.leaves_out_cheaply(p)
+    cells = None
+    if given.validates and not row_by_row:
+        cells = read_folds(given.folds, given.key, given.X, given.y, n, boundary)
+    with_all_rows = given.sweeps or not given.validates
+    sets, targets = (len(cells.train) if cells else row_by_row) + with_all_rows, y.shape[1] if len(y.shape) == 2 else 1
+    plan = Plan(
+        n=n,
+        p=p,
+        sets=sets if sets <= _EXACT_SETS_UP_TO else size_class(sets, 2),
+        points=size_class(grid.size),
+        targets=size_class(targets) if boundary.in_python else targets,
+        itemsize=itemsize,
+        x_bytes=_bytes(X, itemsize),
+        sparse=is_sparse(X),
+        solver=checked_solver(given.solver),
+        precise=precise,
+        sweeps=given.sweeps,
+        traced=boundary.traced,
+        row_shards=sharding.shards(X, 0),
+        target_shards=sharding.shards(y, 1),
+    )
+    if given.solver is not None and not model.iterates(plan):
+        raise ValueError(f"{type(model).__name__} is fitted by a direct method here, so leave solver out")
+    if boundary.in_python and not callable(given.loss):  # the caller's own loss sees all rows
+        pads_columns = model.pads_columns and not any(model.ranges()[name].per for name in given.tuned)
+        plan = planning.padded(plan, model, pads_columns, given.max_memory is not None)
+
+    limit = plan.n if plan.row_shards > 1 else planning.rows_per_chunk(plan.p, itemsize, given.max_memory)
+    splits = Splits.without_folds(plan.n, limit)
+    if cells:
+        # A traced shuffle hides which device holds each fold's rows.
+        splits = lay_out(cells, Layout(plan.n, limit, plan.row_shards if cells.order is None else 1))
+    elif row_by_row:
+        splits = splits._with(train=np.ones((1, 1), bool), test=np.ones((1, 1), bool), row_by_row=True)
+    if splits.train.dtype != bool or splits.test.dtype != bool:
+        splits = splits._with(train=boundary.cast(splits.train), test=boundary.cast(splits.test))
+    return plan, splits._with(with_all_rows=with_all_rows)
+
+
+def _chunked(plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tuple[str, ...], max_memory: Any) -> Plan:
+    kept_rows, folds = plan.n * ("predictions" in keep), plan.n if splits.row_by_row else plan.sets
+    scored = 0 if not len(splits) else plan.n if all_rows or splits.test_rows is None else splits.test_rows.shape[1]
+    returned = (2 + plan.points * ("path" in keep)) * model.cost(plan).per_fit + plan.points * (folds + kept_rows)
+    if plan.traced:  # the weights of the folds are then held whole
+        returned += 2 * splits.train.size / plan.itemsize / plan.targets
+    return planning.chunked(plan, model, scored + kept_rows, returned, planning.parse_bytes(max_memory))
+
+
+def _bytes(values: Array, itemsize: int) -> int:
+    if is_sparse(values):  # rounded up, because it is compiled in
+        return size_class(int(values.nnz) + values.shape[1], 2) * (itemsize + 4)
+    return int(values.size * (1 if is_compact(values) else itemsize))
+
+
+def _dataset(
+    model: Model, X: Array, y: Any, weights: Array, offset: Array | None, splits: Splits, plan: Plan, boundary: Boundary
+) -> tuple[Dataset, tuple[str, ...]]:
+    """And the names of the arrays that the host could not centre."""
+    family, shape = model.family, (plan.n, plan.p)
+
+    def padded(values: Array) -> Array:
+        return resized(boundary.cast(values), plan.n)
+
+    weights = padded(weights)
+    live = (weights != 0) & splits.used()
+    # With the origin among the first fold's training rows, later rows cannot change an earlier window's rounding.
+    typical = live & splits.trained_first()
+    values = family.values(y)
+    uncentred = [name for name, a in (("X", X), ("y", values)) if isinstance(a, jax.Array) or is_traced(live)]
+    if packed := pack(X, shape, live, typical if model.centres else None, boundary):
+        matrix, origin = packed[0], namespace(packed[1]).stack(split(packed[1], boundary.dtype))
+        uncentred = [name for name in uncentred if name != "X"]
+    else:
+        centred, origin = centre_on_host(X, shape, live, typical if model.centres else None, boundary)
+        matrix = RowSharded(centred, plan.row_shards) if plan.row_shards > 1 else Matrix(centred)
+    y_shape = (plan.n, *values.shape[1:])
+    values, y_origin = centre_on_host(values, y_shape, live, typical if model.centres_y else None, boundary)
+    data = Dataset(
+        X=matrix,
+        origin=origin,
+        x_epsilon=boundary.cast(0 if X.dtype.kind in "biu" else jnp.finfo(X.dtype).eps),
+        n_columns=boundary.cast(X.shape[1]),
+        y=jax.tree.map(padded, family.with_values(y, values)),
+        y_origin=y_origin,
+        offset=None if offset is None else padded(offset),
+        weights=weights,
+        weight_scale=boundary.cast(1),
+        splits=splits,
+        status=np.zeros(values.shape[1:], np.int8),
+    )
+    return data, tuple(uncentred)

@@ -1,0 +1,116 @@
+"""Pad a job to a size class and cut it to fit the device's memory, or refuse it before it starts."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxreg.core.device import comfortable_bytes, device_bytes
+from jaxreg.core.flow import even_size
+from jaxreg.core.padding import coarse_class, size_class
+from jaxreg.models.base import Model
+from jaxreg.models.problem import Plan
+
+_UNITS = {"b": 1} | {
+    prefix + ending: base**power
+    for ending, base in (("b", 1000), ("ib", 1024))
+    for power, prefix in enumerate("kmgt", 1)
+}
+_MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
+_MAX_OPERATIONS = 1e16  # days on one machine
+OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
+_MAX_PADDING = 1.12  # times the operations, beside the following, which take a millisecond or two
+_FREE_OPERATIONS_IN_SWEEP, _FREE_OPERATIONS_IN_FIT = 1.3e8, 3e7
+_OPERATIONS_TO_COPY = 100  # an entry of X
+_FEWEST_ROWS, _FEWEST_COLUMNS = 128, 64  # of the coarsest size class
+_SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # of the finer ones
+
+
+class MemoryLimitError(MemoryError, ValueError):
+    """A job cannot fit, however it is cut."""
+
+
+def parse_bytes(limit: Any) -> float | None:
+    if limit is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", limit.lower()) if isinstance(limit, str) else None
+    if match and match[2] in _UNITS:
+        limit = float(match[1]) * _UNITS[match[2]]
+    if not isinstance(limit, int | float | np.number) or not limit > 0:
+        raise ValueError(f'max_memory must be a positive number of bytes, or a size such as "2GB"; got {limit!r}')
+    return float(limit)
+
+
+def rows_per_chunk(p: int, itemsize: int, max_memory: Any) -> int:
+    room = min(comfortable_bytes() / 8, (parse_bytes(max_memory) or np.inf) / 32)
+    return max(int(room // (p * itemsize)), 16)
+
+
+def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> Plan:
+    """With the rows and columns of the coarsest size class that costs little more, and calls for the same method."""
+    n, p = plan.n, plan.p
+
+    def operations(plan: Plan) -> float:
+        return model.cost(plan).operations + _OPERATIONS_TO_COPY * plan.x_bytes / plan.itemsize
+
+    free = 0 if saves_memory else _FREE_OPERATIONS_IN_SWEEP if plan.sweeps else _FREE_OPERATIONS_IN_FIT
+    most, wanted = _MAX_PADDING * operations(plan) + free, model.method(plan)
+    shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS))]
+    shapes += [(size_class(n, sizes), size_class(p, sizes)) for sizes in _SIZES_PER_DOUBLING]
+    for rows, columns in dict.fromkeys(shapes):
+        columns = columns if pads_columns else p
+        x_bytes = plan.x_bytes if plan.sparse else plan.x_bytes // (n * p) * rows * columns
+        larger = plan._replace(n=rows, p=columns, x_bytes=x_bytes)
+        if model.method(larger) == wanted and operations(larger) <= most:
+            return larger
+    return plan
+
+
+def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: float | None) -> Plan:
+    """With chunks that fit the memory.
+
+    `scored` counts the predictions that one fold and point need, and `returned` the entries in one target's result.
+    """
+    cost = model.cost(plan)
+    if cost.operations > _MAX_OPERATIONS:
+        raise ValueError(
+            f"this job needs about {cost.operations:.0e} operations, too many to finish; "
+            "use fewer folds or a smaller grid"
+        )
+    limit = max_memory or 0.85 * device_bytes()
+    held = plan.x_bytes / plan.row_shards + (plan.n + returned) * plan.targets * plan.itemsize / plan.target_shards
+    spare = (limit - held) / (_MARGIN * plan.itemsize) - cost.shared
+    # Each program should end within about a second, so that a call can be stopped.
+    most_lanes = plan.sets * plan.points * plan.targets * OPERATIONS_PER_SECOND / max(cost.operations, 1)
+    most_lanes = np.inf if plan.traced else most_lanes
+    block = even_size(plan.points, cost.block)
+
+    def need(sets: int, points: int, targets: int) -> float:
+        lanes = cost.per_solve * min(points, block) + cost.per_lane * points
+        return sets * cost.per_set + targets * (sets * (lanes + cost.per_task) + 3 * scored * points)
+
+    least = plan.sets if plan.sets <= 2 else 1  # one fold may stand for leaving out each row in turn
+    sets = int(max(min(plan.sets, cost.sets, np.inf if cost.shares_work else most_lanes), least))
+    while need(sets, block, 1) > spare and (sets > least or block > 1):
+        if block > 1 and (sets == least or need(sets, 1, 1) <= spare):
+            block //= 2
+        else:
+            sets //= 2
+    if need(sets, block, 1) > spare:
+        needed = held + _MARGIN * (cost.shared + need(least, 1, 1)) * plan.itemsize
+        source = "max_memory allows" if max_memory else "the device has room for"
+        raise MemoryLimitError(
+            f"this job needs at least {needed / 1e6:,.1f} MB, and {source} {limit / 1e6:,.1f} MB; "
+            "use float32, keep fewer results or targets, or raise max_memory"
+        )
+    # Chunks should be wide enough to repay reading what they share, and setting up a solver's own arrays.
+    first_block = need(sets, block, 1)
+    ample = max(comfortable_bytes() / plan.itemsize, min(8 * cost.shared, 2 * plan.n * plan.targets, 1 << 25))
+    room = min(spare, first_block + max(ample, sets * cost.per_solve * block / 2))
+    points = block + (room - first_block) // max(need(sets, block + 1, 1) - first_block, 1)
+    points = min(points, np.inf if cost.shares_work else most_lanes / sets)
+    points = block * even_size(-(-plan.points // block), int(points // block))
+    targets = (room - sets * cost.per_set) // (need(sets, points, 1) - sets * cost.per_set)
+    targets = min(targets, most_lanes / (plan.sets * plan.points)) if cost.batches_targets else 1
+    sets, targets = even_size(plan.sets, sets), even_size(plan.targets, int(targets))
+    return plan._replace(chunk_sets=sets, chunk_points=points, chunk_targets=targets, block=block)

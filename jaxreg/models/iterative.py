@@ -1,0 +1,226 @@
+"""A penalised objective that goes to a solver: at given values of `lam`, or under a bound."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.flow import if_any
+from jaxreg.core.linalg import divide, epsilon, log_spaced
+from jaxreg.core.programs import compiled, frozen, in_python
+from jaxreg.core.tree import Array, Node, index, to_host
+from jaxreg.data.columns import Columns, Scaling
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.duplicates import Duplicates
+from jaxreg.direct.spectrum import Spectrum
+from jaxreg.models.linear import Coefficients, make_datafit
+from jaxreg.models.penalised_problem import PenalisedProblem, penalty_of
+from jaxreg.models.problem import Plan, lanes
+from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
+from jaxreg.results.fit import Fit
+from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.base import Solver, State
+from jaxreg.solvers.choose import choose_solver
+from jaxreg.solvers.datafit import LowPrecisionGram, Point
+from jaxreg.solvers.path import (
+    Blocks,
+    Objective,
+    Settings,
+    SolverResult,
+    broadcast_lanes,
+    cold_start,
+    meet_bound,
+    null_model,
+)
+from jaxreg.solvers.row_datafit import LowPrecisionDesign
+
+_FACTOR_OF_COPY = 100.0  # times its original's, which keeps it out
+_EXACT_KKT = 32 * np.finfo(np.float64).eps
+_STEPS_TO_REFINE = 100  # that the sweep's solver gets for a refit, before the precise one is compiled
+
+
+class Prepared(Node):
+    columns: Columns
+    fast: LowPrecisionGram | LowPrecisionDesign | None
+    duplicates: Duplicates | None
+    spectrum: Spectrum | None = None  # of all rows, for ridge's degrees of freedom
+
+
+def _precise_solver(model: Any, plan: Plan, sets: int) -> Solver:
+    return choose_solver(model.workload(plan)._replace(sets=sets, precise=True), plan.solver).solver
+
+
+class IterativeProblem(PenalisedProblem):
+    """The lasso fits as well with any split between duplicate columns, so the solver is given one of each."""
+
+    null: SolverResult
+    solver_penalty: Penalty  # it keeps those copies out
+    duplicates: Duplicates | None
+    spectrum: Spectrum | None
+
+    @classmethod
+    def of(cls, model: Any, prepared: Prepared, data: Dataset, accuracy: Accuracy, plan: Plan) -> Self:
+        columns, duplicates = prepared.columns, prepared.duplicates
+        datafit = make_datafit(columns, Scaling.of(columns, model.standardize).scale, model.family, data, prepared.fast)
+        exact, penalty = frozen((datafit.full_precision(), penalty_of(model, columns)))
+        needs_null = plan.sweeps or accuracy.tol is not None or model.size_limit is not None
+        solver, free = _precise_solver(model, plan, len(exact.scale)), model.may_leave_columns_free and needs_null
+        null = null_model(solver, exact, penalty, accuracy.max_steps, free)
+        if duplicates is not None:
+            factor = jnp.ones_like(exact.scale) * (1 if penalty.factor is None else penalty.factor)
+            duplicates = duplicates.interchangeable(
+                factor / exact.scale, null.point.gradient / exact.scale, exact.noise
+            )
+            penalty = penalty._with(factor=jnp.where(duplicates.is_copy, _FACTOR_OF_COPY * factor, factor))
+        return cls(model, data, accuracy, plan, columns, datafit, null, penalty, duplicates, prepared.spectrum)
+
+    def last(self) -> Self:
+        of_each_set = {
+            name: value for name, value in vars(self.solver_penalty).items() if getattr(value, "ndim", 0) == 3
+        }
+        return self._with(
+            columns=self.columns.last(),
+            datafit=self.datafit.last().full_precision(),
+            null=index(self.null, np.s_[-1:]),
+            solver_penalty=self.solver_penalty._with(**index(of_each_set, np.s_[-1:])),
+            duplicates=index(self.duplicates, np.s_[-1:]),
+        )
+
+    def precise_objective(self) -> Objective:
+        solver, accuracy = _precise_solver(self.model, self.plan, len(self.datafit.scale)), self.accuracy
+        datafit = self.datafit.full_precision()
+        return frozen(Objective(solver, datafit, self.solver_penalty, self.null, accuracy._with(precise=np.True_)))
+
+    def start_at(self, penalty: Penalty, start: Array | None, lanes: int) -> Point:
+        """From coefficients in the caller's units, or else from the null model."""
+        if start is None:
+            return broadcast_lanes(self.null.point, lanes)
+        datafit, start, to_caller_units = frozen((self.datafit, start, self.to_caller_units))
+        coef = divide(jnp.where(jnp.isfinite(start), start, 0), to_caller_units)
+        return datafit.at(penalty.feasible(coef if self.duplicates is None else self.duplicates.gathered(coef)))
+
+    def with_copies(self, solved: SolverResult) -> SolverResult:
+        """Duplicates share equally, so that no prediction depends on the order of the columns."""
+        if self.duplicates is None:
+            return solved
+        (datafit, duplicates), point = frozen((self.datafit, self.duplicates)), solved.point
+
+        def shared() -> tuple[Array, Array | None]:
+            coef = duplicates.shared(point.coef)
+            return coef, None if point.fitted is None else datafit.fitted_at(point, coef)  # type: ignore[attr-defined]
+
+        coef, fitted = if_any(duplicates.is_copy, shared, lambda: (point.coef, point.fitted))
+        return solved._with(point=point._with(coef=coef, fitted=fitted))
+
+    def lambda_range(self, model: Any) -> tuple[Array, Array]:
+        """The ends of the default grid, on the last training set."""
+        last, model = frozen((self.last(), model))
+        ratio = jnp.where(self.data.count < self.data.n_columns, WIDE_END, TALL_END)
+        at, datafit = last.null.point, last.datafit
+        metric = datafit.scale**2 * datafit.typical_curvature(at) * (last.columns.inverse_scale[:, None] > 0)
+        top, bottom = penalty_of(model, last.columns).lambda_range(at.coef, at.gradient, metric, ratio)
+        usable = (top > 0) & (top < jnp.inf) & (bottom > 0)
+        top = jnp.where(usable | jnp.isnan(at.intercept.sum()), top, 1) * (1 + 16 * epsilon(top))
+        return top, jnp.where(usable, bottom, ratio)
+
+    def default_grid(self, model: Any, count: int) -> Array:
+        return log_spaced(*self.lambda_range(model), count)
+
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
+        return super().summarise(solution._with(df=self.model.df_of(self, solution, settings)), settings)
+
+
+class PathProblem(IterativeProblem):
+    """Minimise `loss + lam * penalty`."""
+
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
+        objective = self.precise_objective().at(frozen(settings))
+        state = self._init(objective, start, lanes(settings))
+        return self._finish(objective, objective.solver.solve(objective.datafit, objective.penalty, state), settings)
+
+    @compiled
+    def _init(self, objective: Objective, start: Array | None, lanes: int) -> State:
+        return objective.init(self.start_at(objective.penalty, start, lanes))
+
+    @compiled
+    def _finish(self, objective: Objective, state: State, settings: Settings) -> Coefficients:
+        return self._solution(objective.result(state), settings)
+
+    @compiled
+    def _solution(self, solved: SolverResult, settings: Settings) -> Coefficients:
+        return self.coefficients(self.with_copies(solved), settings)
+
+    def _sweep_objective(self) -> Objective:
+        solver = self.model.schedule(self.plan).solver
+        return frozen(Objective(solver, self.datafit, self.solver_penalty, self.null, self.accuracy))
+
+    def _blocks(self, settings: Settings) -> Blocks:
+        blocks = {name: values.reshape(-1, self.plan.block) for name, values in frozen(settings).items()}
+        count = np.int32(lanes(settings) // self.plan.block)
+        return Blocks(self._sweep_objective(), blocks, count, self.model.workload(self.plan).keeps_fitted)
+
+    def start_path(self) -> Any:
+        return cold_start(self._sweep_objective())
+
+    def solve_path(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
+        blocks = self._blocks(settings)
+        path = blocks.solve(blocks.begin(carry))
+        return self._solution(path.results, settings), path.learned
+
+    def is_exact(self, fits: Any) -> bool:
+        """Pivoting on least squares mostly is."""
+        measured = in_python() and not self.model.schedule(self.plan).low_precision
+        return measured and bool((fits.kkt <= _EXACT_KKT).all())
+
+    def refit(self, settings: Settings, start: Array | None) -> tuple[Coefficients, Settings]:
+        """On small data the sweep's programs serve again, since others would take far longer to compile than to run."""
+        plan, wanted = self.plan, lanes(settings)
+        if in_python() and self.model.schedule(plan).refines and plan.block >= wanted and not plan.is_grouped:
+            repeated = np.minimum(np.arange(plan.chunk_points), wanted - 1)
+            padded, blocks = index(settings, repeated), self._blocks(index(settings, repeated))
+            accuracy = Accuracy(self.accuracy.tol, np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE), np.True_)
+            blocks = blocks._with(objective=blocks.objective._with(accuracy=accuracy), count=np.int32(1))
+            path = blocks.begin(self.start_path())
+            state = self._restart(blocks, path.state, start[:, repeated[: plan.block]], wanted)
+            solution = self._solution(blocks.solve(path._with(state=state)).results, padded)
+            if not to_host(solution.status)[-1, :wanted].any():
+                return solution, padded
+        return super().refit(settings, start)
+
+    @compiled
+    def _restart(self, blocks: Blocks, state: State, start: Array, wanted: int) -> State:
+        """The first block from `start`, with only the `wanted` lanes of the last training set left to solve."""
+        objective, (sets, lanes, _) = blocks.at(np.int32(0)), state.done.shape
+        point = self.start_at(objective.penalty, start, lanes)
+        state = objective.init(point, forecast=state.forecast, factors=state.factors)
+        others = (np.arange(sets)[:, None] < sets - 1) | (np.arange(lanes) >= wanted)
+        return state._with(done=state.done | others[..., None], n_rounds=np.int32(1))
+
+
+class BoundProblem(IterativeProblem):
+    """Minimise the loss subject to `penalty <= bound`, by a search for the multiplier."""
+
+    @compiled
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
+        point = self.start_at(self.solver_penalty, start, lanes(settings))
+        zero = jnp.zeros_like(point.intercept)
+        return self.search(settings, SolverResult.given(point)._with(kkt=zero, n_steps=zero.astype(np.int32)))
+
+    def minimize(self, start: Point, **fields: Array) -> SolverResult:
+        """With these values of the penalty's fields in each lane."""
+        objective = self.precise_objective()
+        objective = objective._with(penalty=objective.penalty._with(**frozen(fields)))
+        return objective.result(objective.solver.solve(objective.datafit, objective.penalty, objective.init(start)))
+
+    def search(self, settings: Settings, begin: SolverResult) -> Coefficients:
+        model, penalty = frozen((self.model_at(settings), self.penalty(settings)))
+        swept = {name: getattr(penalty, name) for name in settings if name != "bound"}
+
+        def solve_at(lam: Array, begin: SolverResult) -> tuple[Array, Array, SolverResult]:
+            solved = self.minimize(begin.point, lam=lam, **swept)
+            return penalty.size(solved.point.coef), solved.status, solved
+
+        top = self.lambda_range(self.model)[0] + jnp.zeros_like(begin.lipschitz)
+        lam, solved = meet_bound(solve_at, model.size_limit, top, begin)
+        solved = self.with_copies(solved)
+        return self.coefficients(solved, settings, lam=self.bound_multiplier(solved, settings, lam))
