@@ -13,6 +13,8 @@ from scipy import sparse
 import jaxreg as jr
 from jaxreg.core import programs, store
 from jaxreg.engine import planning
+from jaxreg.solvers import choose
+from jaxreg.solvers.working_set import Stage
 
 X, y = problem(90, 7)
 
@@ -185,6 +187,15 @@ def test_padding_shows_in_no_result(monkeypatch, model, X):
         close(getattr(padded, name), getattr(exact, name))
     for name in ("coef", "df", "bic"):
         close(getattr(padded.path, name), getattr(exact.path, name))
+
+
+def test_a_working_set_that_is_outgrown_gets_a_second_try(monkeypatch):
+    X, y = problem(70, 400)
+    expected = jr.path(jr.Lasso(), X, y, grid=[0.3, 0.01], tol=1e-9)
+    tiny = Stage(8, jr.solvers.ActiveSet(), growth=1.0, spare=1)
+    monkeypatch.setattr(choose, "_schedule", choose._schedule.__wrapped__)
+    monkeypatch.setattr(choose, "_pivoting_stages", lambda *_, **__: [tiny, tiny._replace(capacity=99, reserve=True)])
+    close(jr.path(jr.Lasso(), X, y, grid=[0.3, 0.01], tol=1e-9).coef, expected.coef)
 
 
 def test_a_plain_call_works_under_strict_promotion():

@@ -74,10 +74,14 @@ class _Signature(NamedTuple):
     def of(cls, arguments: Any) -> tuple["_Signature", list[Any]]:
         """And the inputs."""
         leaves, structure = jax.tree.flatten(arguments)
-        leaves = [np.asarray(leaf) if type(leaf) is float else leaf for leaf in leaves]
-        inputs = [leaf for leaf in leaves if hasattr(leaf, "dtype")]
-        constants = tuple([None if hasattr(leaf, "dtype") else leaf for leaf in leaves])
-        return cls(structure, constants, tuple([(leaf.shape, leaf.dtype) for leaf in inputs])), inputs
+        inputs, constants, types = [], [], []
+        for leaf in leaves:
+            leaf = np.asarray(leaf) if type(leaf) is float else leaf
+            if (dtype := getattr(leaf, "dtype", None)) is not None:
+                inputs.append(leaf)
+                types.append((leaf.shape, dtype))
+            constants.append(leaf if dtype is None else None)
+        return cls(structure, tuple(constants), tuple(types)), inputs
 
     def arguments(self, inputs: Sequence[Any]) -> Any:
         remaining = iter(inputs)

@@ -29,7 +29,8 @@ def namespace(*arrays: Any) -> Any:
 
 def to_host(tree: Tree) -> Tree:
     """Read-only views. Ctrl-C can interrupt the wait for the values, which it could not in `asarray`."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf for leaf in leaves])
 
 
 def static(**options: Any) -> Any:

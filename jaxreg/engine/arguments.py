@@ -38,6 +38,7 @@ class Arguments(NamedTuple):
     key: Any = None
     loss: Any = None
     keep: Any = ()
+    second_try: bool = False  # in float64, and with every stage of the solver
     tuned: tuple[str, ...] = ()  # the settings that the call differentiates in
 
     def validating(self, folds: Any, key: Any, loss: Any) -> Self:

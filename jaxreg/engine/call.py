@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.core import progress
-from jaxreg.core.boundary import copy_host_arrays
+from jaxreg.core.boundary import Boundary, copy_host_arrays
 from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
 from jaxreg.core.programs import in_python
@@ -24,7 +24,7 @@ from jaxreg.results.path import Path
 
 Result = TypeVar("Result")
 
-_SINGLE_PRECISION_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
+_WORTH_SECOND_TRY = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
 _LONG_SECONDS = 5  # a job that is expected to take so long shows its progress from the start
 
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple, Generic[Result]):
 
 
 def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: Any) -> Outcome[Result]:
-    """`body(job, *more)`. A plain call that float32 cannot solve is finished in float64."""
+    """`body(job, *more)`. A plain call that fails gets a second try, if that may do better."""
     job, caller = make_job(model, given)
     boundary, result = caller.boundary, _run(body, job, caller, more)
     if boundary.traced:
@@ -55,9 +55,9 @@ def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: 
     n, p = caller.shape
     if job.data.splits.row_by_row and not model.leaves_out_cheaply(p) and _has_status(result, (Status.UNSCORED,)):
         return execute(body, model, given._replace(folds=np.arange(n)))  # a row has leverage 1, so refit
-    if boundary.dtype == np.float32 and model.iterates(job.plan) and _has_status(result, _SINGLE_PRECISION_FAILURES):
+    if model.iterates(job.plan) and _has_status(result, _WORTH_SECOND_TRY) and _has_second_try(job, boundary):
         with jax.enable_x64(True):
-            finished = _run(body, *make_job(model, given, double=True), more)
+            finished = _run(body, *make_job(model, given._replace(second_try=True)), more)
         result = finished if boundary.on_host or jax.enable_x64.value else _narrowed(finished, result)
     if isinstance(result, Path | CrossValidation) and job.grid.counted and not job.grid.named:
         length = _useful_length(result, model)
@@ -90,6 +90,11 @@ def _checked(body: Callable[..., Result], job: Job, names: tuple[str, ...] | Non
 
 def _faults(job: Job) -> Any:
     return list(job.centred().faults())
+
+
+def _has_second_try(job: Job, boundary: Boundary) -> bool:
+    model, plan = job.model, job.plan
+    return boundary.dtype == np.float32 or model.method(plan) != model.method(plan._replace(first_try=False))
 
 
 def _has_status(result: Any, statuses: tuple[Status, ...]) -> bool:

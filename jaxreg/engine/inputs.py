@@ -46,8 +46,7 @@ class Caller(NamedTuple):
     shape: tuple[int, int]  # of X
 
 
-def make_job(model: Model, given: Arguments, double: bool = False) -> tuple[Job, Caller]:
-    """`double` asks for float64, whatever the data's precision."""
+def make_job(model: Model, given: Arguments) -> tuple[Job, Caller]:
     check_model(model)
     X = as_matrix(given.X)
     n, p = X.shape
@@ -61,7 +60,7 @@ def make_job(model: Model, given: Arguments, double: bool = False) -> tuple[Job,
     frames.check_distinct(names or (), "X")
     frames.check_aligned(X=given.X, y=given.y, weights=given.weights, offset=given.offset, folds=given.folds)
 
-    types = [np.dtype(np.float64)] if double else data_type(given.X, X) + response.data_types
+    types = [np.dtype(np.float64)] if given.second_try else data_type(given.X, X) + response.data_types
     boundary = Boundary.of(types, (model, X, y, weights, offset, start, given.arrays()))
     X, y, weights, offset = boundary.fetch((X, y, weights, offset))
     model = cast_settings(model.unset(), boundary, target_axis)
@@ -118,6 +117,7 @@ def _plan(
         precise=precise,
         sweeps=given.sweeps,
         traced=boundary.traced,
+        first_try=not (boundary.traced or given.tuned or given.second_try),
         row_shards=sharding.shards(X, 0),
         target_shards=sharding.shards(y, 1),
     )

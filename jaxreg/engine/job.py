@@ -40,12 +40,12 @@ class Job(Node):
         return self._with(data=self.data._with(splits=splits))
 
     def prepare(self) -> Any:
-        """The work on X that all targets share."""
+        """The work on X, for several problems to share."""
         data = self.data._with(y=None, y_origin=None, offset=None, status=None)
         model = self.model._with(**{name: getattr(self.model, name).min() for name in self.settings_by_target})
         return _prepare(model, data, self.plan)
 
-    def problem(self, prepared: Any) -> Problem:
+    def problem(self, prepared: Any = None) -> Problem:
         """For a job of one target."""
         return _make_problem(self.model, prepared, self.data, self.accuracy, self.plan)
 
@@ -141,4 +141,4 @@ def _prepare(model: Model, data: Dataset, plan: Plan) -> Any:
 @forwarding
 def _make_problem(model: Model, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
     accuracy = accuracy._with(max_steps=jnp.where(data.status > 0, 0, accuracy.max_steps))
-    return model.make_problem(prepared, data, accuracy, plan)
+    return model.make_problem(model.prepare(data, plan) if prepared is None else prepared, data, accuracy, plan)

@@ -24,7 +24,7 @@ from jaxreg.results.path import Path
 
 
 def fit(job: Job) -> Fit:
-    prepared = job.prepare()
+    prepared = job.prepare() if job.has_targets else None
     return _with_shared_fields(for_each_target(_fit, job, prepared), job.model, prepared)
 
 
@@ -59,7 +59,7 @@ def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dic
         return along_grid(job, problem, settings, visit)
 
     if job.plan.is_grouped:
-        all_rows, scores = over_groups(job, lambda some, keeps: sweep(some.problem(some.prepare()), keeps))
+        all_rows, scores = over_groups(job, lambda some, keeps: sweep(some.problem(), keeps))
     else:
         all_rows, scores = sweep(problem)
     fits, fit_status, starts = all_rows
@@ -114,7 +114,7 @@ def _sweep(function: Callable[[Job, Problem, Settings], Any], job: Job) -> tuple
     """
     grid, splits = job.grid, job.data.splits
     own_splits = Splits.without_folds(len(splits.cell), splits.chunk_limit) if job.plan.is_grouped else splits
-    prepared = job.with_splits(own_splits).prepare()
+    prepared = job.with_splits(own_splits).prepare() if job.has_targets else None
     if job.has_targets:
         values = for_each_target(_default_values, job.with_splits(own_splits), prepared) if grid.counted else None
         settings = grid.settings(None if values is None else fetched(_shared_grid(job.model, values)))
@@ -154,14 +154,15 @@ class HeldOutLoss(NamedTuple):
 
 def cv_loss(job: Job) -> tuple[Array, Array]:
     """And its status."""
-    held_out = held_out_loss(job, None if job.plan.is_grouped else job.prepare(), None)
+    held_out = held_out_loss(job)
     return held_out.mean if job.score.smooth or not job.plan.traced else without_derivative(
         held_out.mean
     ), held_out.status
 
 
-def held_out_loss(job: Job, prepared: Any, starts: Array | None) -> HeldOutLoss:
-    """`prepared` is None if the training sets come in groups."""
+def held_out_loss(job: Job, prepared: Any = None, starts: Array | None = None) -> HeldOutLoss:
+    if prepared is None and job.has_targets and not job.plan.is_grouped:
+        prepared = job.prepare()
     held_out = for_each_target(_held_out_loss, job, prepared, starts)
     by_fold = held_out.by_fold.reshape(len(held_out.by_fold), -1).mean(-1)
     return held_out._replace(mean=held_out.mean.mean(), by_fold=by_fold)
@@ -173,7 +174,7 @@ def _held_out_loss(job: Job, prepared: Any, starts: Array | None) -> HeldOutLoss
         return None if starts is None else solution.coef, fetched(score_folds(problem, solution, {}, job.score, False))
 
     if job.plan.is_grouped:
-        coef, scores = over_groups(job, lambda some, _: score(some.problem(some.prepare())))
+        coef, scores = over_groups(job, lambda some, _: score(some.problem()))
     else:
         coef, scores = score(job.problem(prepared))
     fold_weight = job.fold_weights()

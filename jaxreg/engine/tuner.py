@@ -133,8 +133,7 @@ class _Descent(Node):
         space, search = self.space, self.search
         with mode(Mode.TRANSFORM):
             job = self.job._with(model=self.job.model._with(**space.settings(position)))
-            prepared = job.prepare() if self.prepared is None and not job.plan.is_grouped else self.prepared
-            held_out = run.held_out_loss(job, prepared, starts)
+            held_out = run.held_out_loss(job, self.prepared, starts)
         loss = mean_and_se(held_out.by_fold[:, None], self.trial.fold_weights)[0][0]
         if search.optimizer is not None:
             return loss, held_out._replace(mean=loss)

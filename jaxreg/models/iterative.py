@@ -5,7 +5,6 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.flow import if_any
 from jaxreg.core.linalg import divide, epsilon, log_spaced
 from jaxreg.core.programs import compiled, frozen, in_python
 from jaxreg.core.tree import Array, Node, index, to_host
@@ -21,7 +20,7 @@ from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import Solver, State
 from jaxreg.solvers.choose import choose_solver
-from jaxreg.solvers.datafit import LowPrecisionGram, Point
+from jaxreg.solvers.datafit import DataFit, LowPrecisionGram, Point
 from jaxreg.solvers.path import (
     Blocks,
     Objective,
@@ -86,10 +85,12 @@ class IterativeProblem(PenalisedProblem):
             duplicates=index(self.duplicates, np.s_[-1:]),
         )
 
+    def objective(self, solver: Solver, datafit: DataFit, accuracy: Accuracy) -> Objective:
+        return frozen(Objective(solver, datafit, self.solver_penalty, self.null, accuracy, self.duplicates))
+
     def precise_objective(self) -> Objective:
-        solver, accuracy = _precise_solver(self.model, self.plan, len(self.datafit.scale)), self.accuracy
-        datafit = self.datafit.full_precision()
-        return frozen(Objective(solver, datafit, self.solver_penalty, self.null, accuracy._with(precise=np.True_)))
+        solver = _precise_solver(self.model, self.plan, len(self.datafit.scale))
+        return self.objective(solver, self.datafit.full_precision(), self.accuracy._with(precise=np.True_))
 
     def start_at(self, penalty: Penalty, start: Array | None, lanes: int) -> Point:
         """From coefficients in the caller's units, or else from the null model."""
@@ -98,19 +99,6 @@ class IterativeProblem(PenalisedProblem):
         datafit, start, to_caller_units = frozen((self.datafit, start, self.to_caller_units))
         coef = divide(jnp.where(jnp.isfinite(start), start, 0), to_caller_units)
         return datafit.at(penalty.feasible(coef if self.duplicates is None else self.duplicates.gathered(coef)))
-
-    def with_copies(self, solved: SolverResult) -> SolverResult:
-        """Duplicates share equally, so that no prediction depends on the order of the columns."""
-        if self.duplicates is None:
-            return solved
-        (datafit, duplicates), point = frozen((self.datafit, self.duplicates)), solved.point
-
-        def shared() -> tuple[Array, Array | None]:
-            coef = duplicates.shared(point.coef)
-            return coef, None if point.fitted is None else datafit.fitted_at(point, coef)  # type: ignore[attr-defined]
-
-        coef, fitted = if_any(duplicates.is_copy, shared, lambda: (point.coef, point.fitted))
-        return solved._with(point=point._with(coef=coef, fitted=fitted))
 
     def lambda_range(self, model: Any) -> tuple[Array, Array]:
         """The ends of the default grid, on the last training set."""
@@ -136,7 +124,8 @@ class PathProblem(IterativeProblem):
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         objective = self.precise_objective().at(frozen(settings))
         state = self._init(objective, start, lanes(settings))
-        return self._finish(objective, objective.solver.solve(objective.datafit, objective.penalty, state), settings)
+        state = objective.solver.solve(objective.datafit, objective.penalty, state)
+        return self._finish(objective, state, settings)
 
     @compiled
     def _init(self, objective: Objective, start: Array | None, lanes: int) -> State:
@@ -144,28 +133,30 @@ class PathProblem(IterativeProblem):
 
     @compiled
     def _finish(self, objective: Objective, state: State, settings: Settings) -> Coefficients:
-        return self._solution(objective.result(state), settings)
+        return self.coefficients(objective.with_copies(objective.result(state)), settings)
 
     @compiled
-    def _solution(self, solved: SolverResult, settings: Settings) -> Coefficients:
-        return self.coefficients(self.with_copies(solved), settings)
+    def _finish_path(self, solved: SolverResult, settings: Settings) -> Coefficients:
+        if self.model.keeps_folds(self.plan):
+            return self.coefficients(solved, settings)
+        last = self.last().coefficients(index(solved, np.s_[-1:]), settings)
+        return last._with(status=solved.status[..., 0], eta=solved.point.fitted + solved.point.intercept)
 
     def _sweep_objective(self) -> Objective:
-        solver = self.model.schedule(self.plan).solver
-        return frozen(Objective(solver, self.datafit, self.solver_penalty, self.null, self.accuracy))
+        return self.objective(self.model.schedule(self.plan).solver, self.datafit, self.accuracy)
 
     def _blocks(self, settings: Settings) -> Blocks:
         blocks = {name: values.reshape(-1, self.plan.block) for name, values in frozen(settings).items()}
-        count = np.int32(lanes(settings) // self.plan.block)
-        return Blocks(self._sweep_objective(), blocks, count, self.model.workload(self.plan).keeps_fitted)
+        count, keeps_fitted = np.int32(lanes(settings) // self.plan.block), self.model.workload(self.plan).keeps_fitted
+        return Blocks(self._sweep_objective(), blocks, count, keeps_fitted, self.model.keeps_folds(self.plan))
 
     def start_path(self) -> Any:
-        return cold_start(self._sweep_objective())
+        return cold_start(self._sweep_objective()) if self.plan.chunk_points < self.plan.points else None
 
     def solve_path(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
         blocks = self._blocks(settings)
         path = blocks.solve(blocks.begin(carry))
-        return self._solution(path.results, settings), path.learned
+        return self._finish_path(path.results, settings), path.learned
 
     def is_exact(self, fits: Any) -> bool:
         """Pivoting on least squares mostly is."""
@@ -182,7 +173,7 @@ class PathProblem(IterativeProblem):
             blocks = blocks._with(objective=blocks.objective._with(accuracy=accuracy), count=np.int32(1))
             path = blocks.begin(self.start_path())
             state = self._restart(blocks, path.state, start[:, repeated[: plan.block]], wanted)
-            solution = self._solution(blocks.solve(path._with(state=state)).results, padded)
+            solution = self._finish_path(blocks.solve(path._with(state=state)).results, padded)
             if not to_host(solution.status)[-1, :wanted].any():
                 return solution, padded
         return super().refit(settings, start)
@@ -222,5 +213,5 @@ class BoundProblem(IterativeProblem):
 
         top = self.lambda_range(self.model)[0] + jnp.zeros_like(begin.lipschitz)
         lam, solved = meet_bound(solve_at, model.size_limit, top, begin)
-        solved = self.with_copies(solved)
+        solved = self.precise_objective().with_copies(solved)
         return self.coefficients(solved, settings, lam=self.bound_multiplier(solved, settings, lam))

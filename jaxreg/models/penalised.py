@@ -75,15 +75,29 @@ class PenalisedModel(Model):
         entries = plan.x_bytes // (plan.itemsize + 4) if plan.sparse else plan.n * plan.p
         form, quadratic = "gram" if self.uses_gram(plan) else form, type(self.family) is Gaussian
         return Workload(
-            plan.n, plan.p, form, entries, quadratic, self.penalty_type, plan.sets, self.has_limits, plan.precise
+            plan.n,
+            plan.p,
+            form,
+            entries,
+            quadratic,
+            self.penalty_type,
+            plan.sets,
+            self.has_limits,
+            plan.precise,
+            plan.first_try,
         )
 
     def schedule(self, plan: Plan) -> Schedule:
         return choose_solver(self.workload(plan), plan.solver)
 
+    def keeps_folds(self, plan: Plan) -> bool:
+        """Folds that predict by their fitted values need coefficients only for a derivative, or to undo centring."""
+        return not self.workload(plan).keeps_fitted or plan.traced or self.family.shift_invariant
+
     def method(self, plan: Plan) -> tuple[Any, ...]:
-        schedule = self.schedule(plan)
-        return *super().method(plan), self.workload(plan).is_wide, type(schedule.solver), schedule.low_precision
+        work = self.workload(plan)
+        sweep, refit = self.schedule(plan), choose_solver(work._replace(sets=1, precise=True), plan.solver)
+        return *super().method(plan), work.is_wide, sweep.low_precision, *map(type, sweep.solvers + refit.solvers)
 
     def cost(self, plan: Plan) -> Cost:
         n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets
@@ -93,15 +107,18 @@ class PenalisedModel(Model):
             operations = 2 * n * p * (p + plan.points * plan.targets) + 15 * fits * p * p
             return Cost(2.5 * p * p, 3 * p, operations, p, per_solve=12 * p, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
-        operations, per_lane = 30 * fits * (work.entries + 20 * n), 3 * (p + n * work.keeps_fitted)
+        stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
+        operations = 30 * fits * (work.entries + 20 * n) + stores_hessian * fits * n * p * p / 2
+        per_lane = 3 * (p / (1 if self.keeps_folds(plan) else plan.sets) + n * work.keeps_fitted)
         cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
         return cost._replace(batches_targets=n * p < 1e5)
 
     def prepare(self, data: Dataset, plan: Plan) -> Any:
         columns = Columns.of(data.X, data.training, centred=self.centres, gram=self.uses_gram(plan))
         constant, fast = frozen(columns), None
-        if self.schedule(plan).low_precision:
+        if (schedule := self.schedule(plan)).low_precision:
             fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(constant)
+            fast = fast if schedule.preconditioned else fast._with(preconditioner=None)
         any_split_fits = self.penalty_type is L1 and not self.has_limits
         return Prepared(columns, fast, Duplicates.of(constant) if any_split_fits else None)
 

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     precise: bool  # every point is solved as a single fit is
     sweeps: bool
     traced: bool  # the call may be differentiated
+    first_try: bool  # a plain call, which is repeated with more care if it fails
     row_shards: int = 1
     target_shards: int = 1
     # So many are worked on at once.

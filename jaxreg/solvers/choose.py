@@ -1,6 +1,7 @@
 """Which solver a problem gets. Every threshold on its shape is in this file; all were measured on a CPU."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -71,6 +72,7 @@ class Workload(NamedTuple):
     sets: int = 1
     has_bounds: bool = False  # on the coefficients, so any number of them may be other than 0
     precise: bool = True
+    first_try: bool = False  # a failure will be tried again, so a stage that is hardly ever used can be left out
 
     @property
     def is_lasso(self) -> bool:
@@ -92,6 +94,15 @@ class Schedule(NamedTuple):
     low_precision: bool  # products may run in float32
     refines: bool  # the problem is small, and this solver can take a few lanes of it on to full precision
 
+    @property
+    def solvers(self) -> list[Solver]:
+        """Those that take the steps."""
+        return [stage.solver for stage in self.solver.stages] if isinstance(self.solver, WorkingSet) else [self.solver]
+
+    @property
+    def preconditioned(self) -> bool:
+        return any(isinstance(solver, Splitting) and solver.preconditioned for solver in self.solvers)
+
 
 def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     """The solver for a problem.
@@ -105,6 +116,12 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
 
     A `wanted` solver replaces the method, and keeps the working sets.
     """
+    schedule = _schedule(work, wanted)
+    return schedule if on_cpu() else schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
+
+
+@functools.lru_cache(256)
+def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
     if wanted is not None:
         wanted.check(work.penalty)
     product_size = work.sets * work.p**2 if work.form == "gram" else work.entries
@@ -122,7 +139,7 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
         block = _block_on_rows(work)
         solver = _splitting(work, work.p, block, wanted)
     refines = isinstance(solver, ActiveSet) and product_size < _LOW_PRECISION_FROM
-    return Schedule(solver, block if on_cpu() else block * _ACCELERATOR_WIDENING, low_precision, refines)
+    return Schedule(solver, block, low_precision, refines)
 
 
 def _stores_hessian(work: Workload) -> bool:
@@ -216,6 +233,8 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
     pivots_first = asked or work.precise or work.n <= _FEW_ROWS
     stages = _pivoting_stages(work, block, reserve=not pivots_first)
     may_outgrow_tableau = work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.has_bounds
+    if work.first_try and not may_outgrow_tableau:
+        return stages
     if may_outgrow_tableau:
         patience = _PATIENCE_SQUARES if work.quadratic else _PATIENCE_OTHERS
         stages += _shared_stages(work, block, FISTA(), DEFAULT_MAX_STEPS if pivots_first else patience)

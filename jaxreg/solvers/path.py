@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,12 @@ from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import compiled
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, index, select, static
+from jaxreg.data.duplicates import Duplicates
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import ROUNDING_SHARE, Accuracy
 from jaxreg.solvers.base import Forecast, Solver, State, StepSizes, kkt_error
 from jaxreg.solvers.datafit import DataFit, Point
+from jaxreg.solvers.row_datafit import RowDataFit
 
 Settings = dict[str, Array]  # the values of each setting that is swept
 
@@ -65,6 +67,7 @@ class Objective(Node):
     penalty: Penalty
     null: SolverResult
     accuracy: Accuracy
+    duplicates: Duplicates | None = None  # whose copies the penalty keeps out
 
     def at(self, settings: Settings) -> Self:
         """With these values `(B,)` of the penalty's fields."""
@@ -95,6 +98,19 @@ class Objective(Node):
             imprecise = state.kkt + kkt_error(self.datafit, state.point) + epsilon(size) * size > required
             status = jnp.maximum(status, status_where(imprecise & (status == 0), Status.IMPRECISE))
         return SolverResult(state.point, status, state.step_sizes.lipschitz, divide(state.kkt, size), state.n_steps)
+
+    def with_copies(self, solved: SolverResult) -> SolverResult:
+        """Duplicates share equally, so that no prediction depends on the order of the columns."""
+        point, duplicates = solved.point, self.duplicates
+        if duplicates is None:
+            return solved
+
+        def shared() -> tuple[Array, Array | None]:
+            coef = duplicates.shared(point.coef)
+            return coef, None if point.fitted is None else cast(RowDataFit, self.datafit).fitted_at(point, coef)
+
+        coef, fitted = if_any(duplicates.is_copy, shared, lambda: (point.coef, point.fitted))
+        return solved._with(point=point._with(coef=coef, fitted=fitted))
 
 
 class WarmStart(Node):
@@ -133,7 +149,7 @@ def _change(start: Point, end: Point) -> Point:
 
 @compiled
 def cold_start(objective: Objective) -> tuple[WarmStart, Any]:
-    """For the first call of `Path.begin`: the null model, and the solver's blank factors."""
+    """What is known before a path begins: the null model, and the solver's blank factors."""
     datafit, null = objective.datafit, objective.null.point
     unknown = jnp.full_like(datafit.noise, jnp.inf)
     start = WarmStart(null, unknown, _change(null, null), unknown, StepSizes.initial(datafit))
@@ -158,6 +174,7 @@ class Blocks(Node):
     settings: Settings  # (blocks, B)
     count: Array  # the blocks to solve
     keeps_fitted: bool = static()
+    keeps_folds: bool = static()  # their coefficients, beside those of the last training set
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -167,17 +184,18 @@ class Blocks(Node):
         return self.objective.at(index(self.settings, jnp.minimum(block, self.shape[0] - 1)))
 
     def result(self, block: Array, state: State) -> SolverResult:
-        point = state.point
-        kept = Point(point.coef, None, point.intercept, fitted=point.fitted if self.keeps_fitted else None)
-        return self.at(block).result(state)._with(point=kept)
+        point = state.point if self.keeps_fitted else state.point._with(fitted=None)
+        solved = self.objective.with_copies(self.at(block).result(state)._with(point=point))
+        coef = solved.point.coef if self.keeps_folds else solved.point.coef[-1:]
+        return solved._with(point=Point(coef, None, point.intercept, fitted=solved.point.fitted))
 
     @partial(compiled, donates=True)
-    def begin(self, learned: tuple[WarmStart, Any]) -> PathState:
-        (blocks, lanes), (warm_start, factors), first = self.shape, learned, np.int32(0)
+    def begin(self, learned: tuple[WarmStart, Any] | None) -> PathState:
+        """From what earlier blocks have `learned`, if any came before."""
+        (blocks, lanes), (warm_start, factors), first = self.shape, learned or cold_start(self.objective), np.int32(0)
         state = warm_start.begin(self.at(first), lanes, factors)
-        results = jax.tree.map(
-            lambda a: jnp.zeros((*a.shape[:-2], blocks * lanes, a.shape[-1]), a.dtype), self.result(first, state)
-        )
+        shapes = jax.eval_shape(self.result, first, state)
+        results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-2], blocks * lanes, a.shape[-1]), a.dtype), shapes)
         return PathState(first, state, warm_start, results)
 
     def solve(self, path: PathState) -> PathState:

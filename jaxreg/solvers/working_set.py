@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.failure import Status
+from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, update_if
 from jaxreg.core.lanes import put_columns, take_columns
 from jaxreg.core.tree import Array, Node
@@ -74,7 +74,7 @@ class _Outcome(NamedTuple):
 class WorkingSet(Solver):
     """Each round takes the active columns and those most likely to enter, and solves on those alone.
 
-    It uses the first of its `stages` that has room. The last must have room for all columns. Tibshirani and others
+    It uses the first of its `stages` that has room. If none has, the lanes run out of steps. Tibshirani and others
     (2012), "Strong rules for discarding predictors in lasso-type problems".
     """
 
@@ -103,7 +103,8 @@ class WorkingSet(Solver):
         score = jnp.where(state.point.coef != 0, jnp.inf, score).astype(np.float32)
         by_set = score.max((*range(score.ndim - 3), -2))
         scores = {False: by_set, True: by_set.max(0)}  # by whether a stage's columns are shared
-        chosen = jnp.stack([_suits(stage, scores[stage.shared], datafit, state) for stage in self.stages]).argmax()
+        suits = jnp.stack([*(_suits(stage, scores[stage.shared], datafit, state) for stage in self.stages), True])
+        chosen = suits.argmax()
 
         def run(position: int, last: tuple[_Outcome, _Kept | None]) -> tuple[_Outcome, _Kept | None]:
             stage = self.stages[position]
@@ -113,17 +114,18 @@ class WorkingSet(Solver):
         idle = _Outcome(state.point._with(gradient=None), state.step_sizes, state.status, state.n_steps), None
         kept = list(state.factors)
         branches: list[Any] = [(lambda: idle) if tableau else partial(run, i, idle) for i, tableau in enumerate(kept)]
-        outcome = lax.switch(chosen, branches)[0]
+        outcome = lax.switch(chosen, [*branches, lambda: idle])[0]
         for i, tableau in enumerate(kept):
             if tableau is not None:
                 tableau = tableau._with(current=tableau.current & (chosen == i))
                 outcome, kept[i] = update_if(chosen == i, partial(run, i), (outcome, tableau))
         point = datafit.extend(state.point, outcome.point, state.tolerance)
+        status = jnp.where(outcome.status == Status.OUT_OF_STEPS, state.status, outcome.status)  # it is counted anew
         after = state._with(
             point=point,
             kkt=kkt_residual(datafit, penalty, point, None),
             step_sizes=outcome.step_sizes,
-            status=jnp.where(outcome.status == Status.OUT_OF_STEPS, state.status, outcome.status),  # it is counted anew
+            status=jnp.maximum(status, status_where(chosen == len(self.stages), Status.OUT_OF_STEPS)),
             factors=kept,
         )
         return end_round(datafit, penalty, state, after, outcome.n_steps)
