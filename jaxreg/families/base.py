@@ -139,8 +139,8 @@ class Family(Node):
         size = jnp.abs(self.slopes(y, edges[:-1])[0]) + jnp.abs(self.slopes(y, edges[1:])[0])
         return (unexplained(low, high) > _LEAST_JUMP * size + np.sqrt(jnp.finfo(dtype).eps)).any()
 
-    def arrange(self, y: Any) -> Any:
-        """The response in the form that `total` and `derivatives` take."""
+    def arrange(self, y: Any, weights: Array) -> Any:
+        """The response in the form that `total` and `derivatives` take, beside these same weights."""
         return y
 
     def has_solution(self, y: Any, weights: Array) -> Array:

@@ -68,6 +68,15 @@ class RiskSets(Node):
         return if_any(self.tied, with_ties, lambda: ahead)
 
 
+class WeightedRiskSets(RiskSets):
+    """With what follows from the weights alone, in sorted order."""
+
+    weights: Array
+    deaths: Array  # each row's weight as an event
+    tied_weight: Array  # of the events at its time
+    removed: Array | None  # Efron's share of those
+
+
 class CoxCurvature(Curvature):
     """The exact Hessian: `diagonal`, less the outer products of each risk set's shares."""
 
@@ -136,35 +145,42 @@ class Cox(Family):
     def held_out_loss(self, y: Survival, eta: Array, test_weights: Array, train_weights: Array) -> Array:
         """That of all rows less that of the training rows, as in Verweij and van Houwelingen (1993)."""
         weights = jnp.stack([jnp.maximum(train_weights, test_weights), train_weights])[:, None]
-        both, train = self.total(self.arrange(y), eta, weights)
+        both, train = self.total(self.arrange(y, weights), eta, weights)
         return both - train
 
     def faults(self, y: Survival) -> Iterator[Fault]:
         yield Fault((y.event != 0) & (y.event != 1), "y.event must be 0 or 1, or boolean", ("row",))
 
-    def arrange(self, y: Survival) -> RiskSets:
-        return RiskSets.of(y)
+    def arrange(self, y: Survival, weights: Array) -> WeightedRiskSets:
+        sets = RiskSets.of(y)
+        weights = sets.sort(weights)
+        deaths = weights * sets.event
+        tied_weight, removed = sets.tied_sum(deaths), None
+        if self.ties == "efron":
+            counted = (deaths > 0).astype(weights.dtype)
+            before = running_sum(counted) - counted
+            share = divide(counted, sets.tied_sum(counted))
+            deaths, removed = tied_weight * share, (before - take_columns(before, sets.first)) * share
+        return WeightedRiskSets(**vars(sets), weights=weights, deaths=deaths, tied_weight=tied_weight, removed=removed)
 
-    def has_solution(self, y: RiskSets, weights: Array) -> Array:
-        return inner(y.sort(weights), y.event) > 0
+    def has_solution(self, y: WeightedRiskSets, weights: Array) -> Array:
+        return inner(y.weights, y.event) > 0
 
-    def total(self, y: RiskSets, eta: Array, weights: Array) -> Array:
-        eta, risk, deaths, tied, removed = self._terms(y, eta, weights)
-        relative = divide(y.at_risk(risk, removed), tied)  # against the saturated model, so tied is inside
-        log_total = jnp.log(jnp.where(deaths > 0, relative, 1))
-        return inner(deaths, log_total) - inner(y.sort(weights) * y.event, eta)
+    def total(self, y: WeightedRiskSets, eta: Array, weights: Array) -> Array:
+        eta, risk = _sorted_risk(y, eta, weights)
+        relative = divide(y.at_risk(risk, y.removed), y.tied_weight)  # against the saturated model
+        return inner(y.deaths, jnp.log(jnp.where(y.deaths > 0, relative, 1))) - inner(y.weights * y.event, eta)
 
-    def derivatives(self, y: RiskSets, eta: Array, weights: Array) -> tuple[Array, Curvature]:
-        _, risk, deaths, _, removed = self._terms(y, eta, weights)
-        inverse_total = (deaths > 0) / jnp.where(deaths > 0, y.at_risk(risk, removed), 1)
-        expected = y.unsort(risk * y.exposure(deaths * inverse_total, removed))
-        curvature = CoxCurvature(expected, y, risk, inverse_total, deaths, removed)
+    def derivatives(self, y: WeightedRiskSets, eta: Array, weights: Array) -> tuple[Array, Curvature]:
+        risk = _sorted_risk(y, eta, weights)[1]
+        inverse_total = (y.deaths > 0) / jnp.where(y.deaths > 0, y.at_risk(risk, y.removed), 1)
+        expected = y.unsort(risk * y.exposure(y.deaths * inverse_total, y.removed))
+        curvature = CoxCurvature(expected, y, risk, inverse_total, y.deaths, y.removed)
         return expected - weights * y.unsort(y.event), curvature
 
-    def baseline_hazard(self, y: RiskSets, eta: Array, weights: Array) -> dict[str, Array]:
+    def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Array]:
         """Each row's time, rising, and there the log of the cumulative hazard of a row with `eta` 0."""
-        _, risk, deaths, _, removed = self._terms(y, eta, weights)
-        jumps = divide(deaths, y.at_risk(risk, removed))
+        jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.removed))
         return {"times": y.time[::-1], "log_hazard": jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights)}
 
     def log_likelihood(self, y: RiskSets, deviance: Array, weights: Array, count: Array) -> Array:
@@ -174,18 +190,11 @@ class Cox(Family):
     def sample_size(self, y: RiskSets, weights: Array, count: Array) -> Array:
         return (y.event * (y.sort(weights) > 0)).sum()
 
-    def _terms(self, y: RiskSets, eta: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array | None]:
-        """In sorted order: eta, each row's risk, its weight as an event, its tie's weight, Efron's share."""
-        eta = y.sort(jnp.where(weights > 0, eta - _middle(eta, weights), 0))
-        weights = y.sort(weights)
-        deaths = weights * y.event
-        tied, removed = y.tied_sum(deaths), None
-        if self.ties == "efron":
-            counted = (deaths > 0).astype(eta.dtype)
-            before = running_sum(counted) - counted
-            share = divide(counted, y.tied_sum(counted))
-            deaths, removed = tied * share, (before - take_columns(before, y.first)) * share
-        return eta, weights * jnp.exp(eta), deaths, tied, removed
+
+def _sorted_risk(y: WeightedRiskSets, eta: Array, weights: Array) -> tuple[Array, Array]:
+    """eta less a constant, and each row's weighted risk."""
+    eta = y.sort(jnp.where(weights > 0, eta - _middle(eta, weights), 0))
+    return eta, y.weights * jnp.exp(eta)
 
 
 def _middle(eta: Array, weights: Array) -> Array:

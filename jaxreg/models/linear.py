@@ -41,7 +41,7 @@ class LinearProblem(Problem):
         family, data = self.model.family, self.data
         if family.separable:
             return LinearFit(**self.linear_fields(solution, settings))
-        y, eta = family.arrange(data.y), self._eta(solution, None) - solution.eta_at_origin[:, None]
+        y, eta = family.arrange(data.y, data.weights), self._eta(solution, None) - solution.eta_at_origin[:, None]
         fields = self.linear_fields(solution, settings, 2 * family.total(y, eta, data.weights)[:, 0])
         return SurvivalFit(**fields, **family.baseline_hazard(y, eta, data.weights), time_origin=data.y_origin)
 
@@ -67,7 +67,7 @@ class LinearProblem(Problem):
         self, solution: Coefficients, settings: Settings, deviance: Array | None = None
     ) -> dict[str, Any]:
         family, data, model = self.model.family, self.data, self.model
-        y = family.arrange(self.data.y)
+        y = family.arrange(data.y, data.weights)
         deviance = self.deviance(solution) if deviance is None else deviance
         # Where y has no unknown scale, a weight is a count of trials or an exposure, so its size matters.
         scale = 1 if family.shifts_with_y else data.weight_scale

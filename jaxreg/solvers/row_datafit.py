@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -75,7 +76,7 @@ class RowDataFit(DataFit):
         offset = jnp.zeros((), weights.dtype) if offset is None else offset
         single, preconditioner = (None, None) if fast is None else (fast.design, fast.preconditioner)
         one, centre = jnp.ones_like(weights[..., :1]), columns.centre[:, None] * exact.scale
-        y = family.arrange(y)
+        y = family.arrange(y, weights)
         fit = cls(scale, one, one, preconditioner, exact, single, centre, family, y, offset, weights, columns.centred)
         return fit._with(**lax.stop_gradient(fit)._sizes_at_null())
 
@@ -255,4 +256,5 @@ class RowDataFit(DataFit):
 
     def last(self) -> Self:
         exact, fast = (design and design._with(scale=design.scale[-1:]) for design in (self.exact, self.fast))
-        return super().last()._with(exact=exact, fast=fast, centre=self.centre[-1:], weights=self.weights[-1:])
+        y = jax.tree.map(lambda part: part[-1:] if part.ndim == self.weights.ndim else part, self.y)
+        return super().last()._with(exact=exact, fast=fast, y=y, centre=self.centre[-1:], weights=self.weights[-1:])
