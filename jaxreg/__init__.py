@@ -8,9 +8,9 @@ from jaxreg.folds import Folds
 from jaxreg.formula import design
 from jaxreg.minimization import Minimum, minimize
 from jaxreg.models.base import Model
-from jaxreg.models.bayesian import BayesianRidge
+from jaxreg.models.bayesian import BayesianFit, BayesianRidge
 from jaxreg.models.bridge import Bridge
-from jaxreg.models.components import PCR, PLS
+from jaxreg.models.components import PCR, PLS, PCRFit
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso, fused_signal
 from jaxreg.models.group import GroupLasso
@@ -24,9 +24,13 @@ from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
+from jaxreg.results.linear import LinearFit, SurvivalFit
+from jaxreg.results.ols import OLSFit
 from jaxreg.results.path import Path
+from jaxreg.results.ridge import RidgeFit
+from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.tuned import Tuned
-from jaxreg.simulation import bias_variance
+from jaxreg.simulation import BiasVariance, bias_variance
 from jaxreg.tuning import tune
 from jaxreg.verbs import cross_validate, cv_loss, fit, path
 
@@ -36,8 +40,10 @@ __all__ = [
     "OLS",
     "PCR",
     "PLS",
+    "BayesianFit",
     "BayesianRidge",
     "BestSubset",
+    "BiasVariance",
     "Bridge",
     "ConvergenceError",
     "ConvergenceWarning",
@@ -49,18 +55,25 @@ __all__ = [
     "GroupLasso",
     "Lars",
     "Lasso",
+    "LinearFit",
+    "LocalFit",
     "LocalRegression",
     "Loess",
     "MemoryLimitError",
     "Minimum",
     "Model",
+    "OLSFit",
+    "PCRFit",
     "Path",
     "Penalized",
     "Ridge",
+    "RidgeFit",
     "SmoothingSpline",
+    "SplineFit",
     "Stagewise",
     "Stepwise",
     "Survival",
+    "SurvivalFit",
     "Tuned",
     "basis",
     "bias_variance",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.core.tree import Array, Node, is_traced
+from jaxreg.core.tree import Array, Converted, Node, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_labels, one_column
 from jaxreg.data.dataset import Survival
@@ -24,8 +24,8 @@ class Folds(Node):
     (1, 5)
     """
 
-    train: Array
-    test: Array
+    train: Converted[Array]
+    test: Converted[Array]
 
     row_index = None  # of the pandas object that it was made from; not a field, so it never causes a compile
 
@@ -144,4 +144,4 @@ def _in_units_of(times: Array, span: Any, name: str) -> Any:
         return frames.numbers_of(variable, name)[0]
     if variable.kind == "duration":
         return variable.values[0]
-    return frames.numbers_of(variable, name)[0] * DAY.astype(TIME_TYPE)
+    return np.asarray(frames.numbers_of(variable, name))[0] * DAY.astype(TIME_TYPE)

@@ -11,7 +11,7 @@ from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import ConvergenceError, Status, nan_where, reason, status_where
 from jaxreg.core.lanes import lane_max
 from jaxreg.core.programs import compiled, frozen
-from jaxreg.core.tree import Array, Node, is_traced
+from jaxreg.core.tree import Array, Node, is_traced, present
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.engine.arguments import cast_floats, checked_accuracy, checked_solver
 from jaxreg.engine.grid import Grid
@@ -141,7 +141,9 @@ def _finish(
     solved = objective.result(state)
     x = implicit_diff(datafit, penalty, solved.point, solved.lipschitz)[0].reshape(shape)
     status = jnp.maximum(solved.status.max(), status_where(invalid, Status.BAD_INPUT))
-    return Minimum(nan_where(x, status > 0, (datafit, penalty)), status, solved.n_steps.max(), solved.kkt.max())
+    return Minimum(
+        nan_where(x, status > 0, (datafit, penalty)), status, present(solved.n_steps).max(), present(solved.kkt).max()
+    )
 
 
 def _finite(gradient: Array) -> Array:

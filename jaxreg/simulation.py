@@ -63,7 +63,9 @@ def bias_variance(
     noise = noise * sd.astype(noise.dtype).reshape(-1, 1)
     responses = mean.astype(noise.dtype)[:, None] + namespace(noise).concatenate([noise, -noise], 1)
     fits = path(model, X, responses, grid=grid)
-    bias2, variance, size = 0, 0, max(_ENTRIES_AT_ONCE // (len(fits) * draws), 1)
+    bias2: Any = 0
+    variance: Any = 0
+    size = max(_ENTRIES_AT_ONCE // (len(fits) * draws), 1)
     for start in range(0, n, size):
         predictions = fits.predict(values[start : start + size])
         bias2 += ((predictions.mean(-1) - mean[start : start + size]) ** 2).sum(-1) / n

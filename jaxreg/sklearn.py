@@ -166,7 +166,7 @@ def _as_survival(y: Any) -> Survival:
     if isinstance(y, Survival):
         return y
     if frames.is_frame(y):
-        parts = [frames.column_at(y, position) for position in range(len(frames.column_names(y)))]
+        parts = [frames.column_at(y, position) for position in range(len(frames.frame_names(y)))]
     else:
         parts = [y[name] for name in getattr(getattr(y, "dtype", None), "names", None) or ()]
     is_event = [set(np.asarray(part).tolist()) <= {0, 1} for part in parts]

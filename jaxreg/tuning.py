@@ -14,6 +14,7 @@ from jaxreg.engine.scores import STEP_LOSS, moves_in_steps
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
+from jaxreg.results.fit import FitType
 from jaxreg.results.tuned import Tuned
 from jaxreg.solvers import Solver
 from jaxreg.verbs import cross_validate, fit
@@ -23,7 +24,7 @@ _SPARSER = 3.0  # times the best lam, under the weakest prior
 
 
 def tune(
-    model: Model,
+    model: Model[FitType],
     X: Any,
     y: Any,
     *,
@@ -40,7 +41,7 @@ def tune(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
-) -> Tuned:
+) -> Tuned[FitType]:
     """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
 
     The first setting starts from the best point of the default grid, or from its own value if that is better.

@@ -17,13 +17,13 @@ from jaxreg.engine.arguments import Arguments
 from jaxreg.engine.call import execute
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import Fit, FitType
 from jaxreg.results.path import Path
 from jaxreg.solvers import Solver
 
 
 def fit(
-    model: Model,
+    model: Model[FitType],
     X: Any,
     y: Any,
     *,
@@ -34,7 +34,7 @@ def fit(
     init: Fit | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
-) -> Fit:
+) -> FitType:
     """Fit `model` at its own settings, to the precision of the data. `init` is an earlier fit to start from.
 
     >>> fit = jr.fit(jr.Lasso(0.1), X, y)
@@ -47,7 +47,7 @@ def fit(
 
 
 def path(
-    model: Model,
+    model: Model[FitType],
     X: Any,
     y: Any,
     *,
@@ -58,7 +58,7 @@ def path(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
-) -> Path:
+) -> Path[FitType]:
     """Fit `model` at each point of `grid`: values of its first setting, a count, or a dict of either by name.
 
     >>> jr.path(jr.Lasso(), X, y, grid=[3.0, 1.5, 0.1]).df.tolist()
@@ -71,7 +71,7 @@ def path(
 
 
 def cross_validate(
-    model: Model,
+    model: Model[FitType],
     X: Any,
     y: Any,
     *,
@@ -86,7 +86,7 @@ def cross_validate(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
-) -> CrossValidation:
+) -> CrossValidation[FitType]:
     """Score every point of `grid` on held-out rows, and refit the two chosen ones on all rows.
 
     `folds` is a count (shuffled by `key`), a label for each row, "loo", a scikit-learn splitter, its splits,
@@ -111,7 +111,7 @@ def cross_validate(
 
 
 def cv_loss(
-    model: Model,
+    model: Model[FitType],
     X: Any,
     y: Any,
     *,

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxreg
 
 PACKAGE = Path(jaxreg.__file__).parent
@@ -42,6 +44,20 @@ def test_imports_flow_one_way():
         for other in imported:
             assert LAYERS.index(other[0]) <= LAYERS.index(module[0]), (module, other)
             assert not (module[0] == other[0] == "models") or other[1] in SHARED_BY_MODELS, (module, other)
+
+
+def test_a_type_checker_knows_what_each_model_returns(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    (tmp_path / "use.py").write_text(
+        "import jaxreg as jr\n"
+        "jr.fit(jr.Lasso(0.1, penalty_factor=[1, 2]), [[1, 2]], [1]).coef.sum()\n"
+        "jr.cross_validate(jr.PCR(3), [[1, 2]], [1]).best.components\n"
+        "jr.path(jr.Loess(0.5), [1], [1])[0].coef\n"
+    )
+    report = api.run(
+        [str(tmp_path / "use.py"), f"--cache-dir={tmp_path}", f"--config-file={PACKAGE.parent}/pyproject.toml"]
+    )[0]
+    assert 'use.py:4: error: "LocalFit" has no attribute "coef"' in report and report.count("error:") == 1
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

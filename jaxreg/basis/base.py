@@ -18,7 +18,8 @@ class Basis(Node):
 
     origin: Array
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
         raise NotImplementedError
 
     def _rows(self, x: Array) -> Array:
@@ -47,9 +48,9 @@ def _evaluate(basis: Basis, parts: Any) -> Array:
 
 
 @compiled
-def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
-    x = measured_from(blank.origin, parts)
-    basis, faults = blank._learn(x, given and measured_from(blank.origin, given))
+def _learn(kind: type[Basis], origin: Array, parts: Any, given: Any, options: Any) -> tuple[Basis, list[Fault]]:
+    x = measured_from(origin, parts)
+    basis, faults = kind._learn(origin, x, given and measured_from(origin, given), *options)
     faults = [
         Fault(jnp.isinf(x), "x has infinity", ("row",)),
         Fault(jnp.isnan(x).all(), "x is NaN throughout"),
@@ -58,20 +59,18 @@ def _learn(blank: Basis, parts: Any, given: Any) -> tuple[Basis, list[Fault]]:
     return nan_where(basis, any_fault(faults)), faults
 
 
-def learn(blank: Basis, x: Any, name: str = "", given: Any = None) -> Any:
-    """Fill in a basis from x, and from the knots or breaks that are `given`."""
+def learn(kind: type[Basis], options: tuple[Any, ...], x: Any, name: str = "", given: Any = None) -> Any:
+    """A basis from x, and from the knots or breaks that are `given`."""
     values, given = _vector(x, "x"), None if given is None else _vector(given, name)
     if not len(values):
         raise ValueError("x must have at least one value")
     boundary = Boundary.of(data_type(x, values), (values, given))
     origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
-    blank = blank._with(origin=np.stack(split(np.asarray(origin), boundary.dtype)))
-    basis, faults = boundary.call(
-        _learn,
-        blank,
-        in_two_parts(values, boundary),
+    origin, given = (
+        np.stack(split(np.asarray(origin), boundary.dtype)),
         None if given is None else in_two_parts(given, boundary),
     )
+    basis, faults = boundary.call(_learn, kind, origin, in_two_parts(values, boundary), given, options)
     if not boundary.traced:
         raise_first(faults)
     return basis

@@ -15,8 +15,9 @@ from jaxreg.data.convert import whole_number
 class Powers(Basis):
     degree: int = static()
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
-        return self, []
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
+        return cls(origin, *options), []
 
     def _rows(self, x: Array) -> Array:
         return jnp.stack([(x + self.origin.sum()) ** (k + 1) for k in range(self.degree)], -1)
@@ -26,25 +27,27 @@ class Polynomial(Basis):
     """The three-term recurrence of the polynomials that are orthonormal on x."""
 
     degree: int = static()
-    mean: Array = None
-    first: Array = None  # the constant polynomial
-    centres: Array = None
-    norms: Array = None
+    mean: Array
+    first: Array  # the constant polynomial
+    centres: Array
+    norms: Array
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
+        (degree,) = options
         known, mean, ordered = ~jnp.isnan(x), jnp.nanmean(x), jnp.sort(x)
         x, first = jnp.where(known, x - mean, 0), 1 / jnp.sqrt(known.sum().astype(x.dtype))
         before, current, centres, norms = 0 * x, known * first, [], [0 * first]
-        for _ in range(self.degree):
+        for _ in range(degree):
             centres.append((x * current**2).sum())
             following = (x - centres[-1]) * current - norms[-1] * before
             norms.append(jnp.sqrt((following**2).sum()))
-            before, current = current, divide(following, norms[-1])
+            before, current = current, jnp.asarray(divide(following, norms[-1]))
         too_few = Fault(
-            (jnp.diff(ordered) > 0).sum() < self.degree,
+            (jnp.diff(ordered) > 0).sum() < degree,
             "degree must be less than the number of distinct values of x",
         )
-        return self._with(mean=mean, first=first, centres=jnp.stack(centres), norms=jnp.stack(norms[1:])), [too_few]
+        return cls(origin, degree, mean, first, jnp.stack(centres), jnp.stack(norms[1:])), [too_few]
 
     def _rows(self, x: Array) -> Array:
         columns = [jnp.zeros_like(x), jnp.full_like(x, self.first)]
@@ -62,26 +65,27 @@ def polynomial(x: Any, degree: int, raw: bool = False) -> Basis:
     >>> np.allclose(columns.T @ columns, np.eye(3))
     True
     """
-    return learn((Powers if raw else Polynomial)(None, whole_number(degree, "degree", 1)), x)
+    return learn(Powers if raw else Polynomial, (whole_number(degree, "degree", 1),), x)
 
 
 class Step(Basis):
-    bins: int | None = static()
     right: bool = static()
-    edges: Array = None
+    edges: Array
 
     @property
     def breaks(self) -> Array:
         return self.edges + self.origin.sum()
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
+        bins, right = options
         if given is not None:
             edges = jnp.sort(given)
-            return self._with(edges=edges), [Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")]
+            return cls(origin, right, edges), [Fault(~(jnp.diff(edges) > 0).all(), "breaks must be distinct numbers")]
         low, high = jnp.nanmin(x), jnp.nanmax(x)
-        edges = low + np.arange(self.bins + 1, dtype=x.dtype) * ((high - low) / self.bins)  # type: ignore[operator]
+        edges = low + np.arange(bins + 1, dtype=x.dtype) * ((high - low) / bins)
         edges = edges.at[0].set(low - (high - low) / 1000).at[-1].set(high + (high - low) / 1000)
-        return self._with(edges=edges), [Fault(low == high, "x is constant, so it cannot be cut into bins")]
+        return cls(origin, right, edges), [Fault(low == high, "x is constant, so it cannot be cut into bins")]
 
     def _rows(self, x: Array) -> Array:
         bins = (x[:, None] > self.edges if self.right else x[:, None] >= self.edges).sum(-1, keepdims=True)
@@ -101,4 +105,4 @@ def step(x: Any, bins: int | None = None, breaks: Any = None, right: bool = True
     exactly_one(bins=bins, breaks=breaks)
     if breaks is not None and np.size(breaks) < 3:
         raise ValueError("breaks must hold both outer edges and at least one between them")
-    return learn(Step(None, None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks)
+    return learn(Step, (None if bins is None else whole_number(bins, "bins", 2), bool(right)), x, "breaks", breaks)

@@ -34,22 +34,23 @@ def linear_beyond(x: Array, edges: Array) -> Array:
 
 class BSpline(Basis):
     degree: int = static()
-    count: int | None = static()  # of the knots to place at quantiles
-    edges: Array = None
+    edges: Array
 
     @property
     def knots(self) -> Array:
         return self.edges[1:-1] + self.origin.sum()
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
+        degree, count = options
         low, high = jnp.nanmin(x), jnp.nanmax(x)
-        knots = jnp.sort(given) if given is not None else _quantile_knots(x, self.count or 0, low, high)
+        knots = jnp.sort(given) if given is not None else _quantile_knots(x, count or 0, low, high)
         repeats = (knots == knots[:, None]).sum(-1)
-        return self._with(edges=jnp.concatenate([low[None], knots, high[None]])), [
+        return cls(origin, degree, jnp.concatenate([low[None], knots, high[None]])), [
             Fault(low == high, "x is constant, so it has no spline basis"),
             Fault(~((knots >= low) & (knots <= high)), "knots must lie within the range of x", ("position",)),
             Fault(
-                repeats > max(self.degree, 1),
+                repeats > max(degree, 1),
                 "x has so many ties that its knots pile up; lower df, or give distinct knots",
             ),
         ]
@@ -68,10 +69,11 @@ def _quantile_knots(x: Array, count: int, low: Array, high: Array) -> Array:
 
 
 class NaturalSpline(BSpline):
-    mixture: Array = None  # of B-splines, with no curvature at either end
+    mixture: Array  # of B-splines, with no curvature at either end
 
-    def _learn(self, x: Array, given: Array | None) -> tuple[Self, list[Fault]]:
-        basis, faults = super()._learn(x, given)
+    @classmethod
+    def _learn(cls, origin: Array, x: Array, given: Array | None, *options: Any) -> tuple[Self, list[Fault]]:
+        basis, faults = BSpline._learn(origin, x, given, *options)
         curvature = bspline_rows(basis.edges[np.array([0, -1])], basis.edges, 3, 2)[:, 1:]
         mixture = jnp.eye(curvature.shape[1], dtype=x.dtype)
         for end in range(2):  # Householder reflections, with the signs of R's
@@ -79,7 +81,7 @@ class NaturalSpline(BSpline):
             mirror = mirror / jnp.abs(mirror).max()
             mirror = mirror.at[0].add(jnp.where(mirror[0] < 0, -1, 1) * jnp.sqrt((mirror**2).sum()))
             mixture = (mixture - 2 * contract("ij,j->i", mixture, mirror)[:, None] * mirror / (mirror**2).sum())[:, 1:]
-        return basis._with(mixture=mixture), faults
+        return cls(origin, basis.degree, basis.edges, mixture), faults
 
     def _rows(self, x: Array) -> Array:
         return contract("mi,ij->mj", linear_beyond(x, self.edges)[:, 1:], self.mixture)
@@ -94,12 +96,7 @@ def bspline(x: Any, df: int | None = None, knots: Any = None, degree: int = 3) -
     """
     exactly_one(df=df, knots=knots)
     degree = whole_number(degree, "degree", 1)
-    return learn(
-        BSpline(None, degree, None if df is None else whole_number(df, "df", degree) - degree),
-        x,
-        "knots",
-        knots,
-    )
+    return learn(BSpline, (degree, None if df is None else whole_number(df, "df", degree) - degree), x, "knots", knots)
 
 
 def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
@@ -110,4 +107,4 @@ def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
     True
     """
     exactly_one(df=df, knots=knots)
-    return learn(NaturalSpline(None, 3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots)
+    return learn(NaturalSpline, (3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots)

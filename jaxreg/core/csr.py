@@ -2,13 +2,14 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, Numeric, present
 
 VECTORS_PER_BATCH = 16  # the CPU kernel is three to five times slower on any count that is not a multiple of this
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -36,14 +37,16 @@ class CSR(Node):
         zeros = jnp.zeros((self.n_rows, n_columns), self.data.dtype)
         return zeros.at[self.row_of_entries(), self.indices].add(self.data, **_IN_BOUNDS)
 
-    def take_rows(self, rows: Array, wanted: Array, capacity: int | None = None) -> Self:
+    def take_rows(self, rows: Array, wanted: Numeric, capacity: int | None = None) -> Self:
         """Those that are not `wanted` are left empty. `capacity` bounds the entries of the others."""
         place = jnp.arange(capacity or len(self.data), dtype=np.int32)
         indptr = jnp.cumulative_sum(self.counts[rows] * wanted, dtype=np.int32, include_initial=True)
-        source = place + (self.indptr[rows] - indptr[:-1]).at[_repeated_positions(indptr, len(place))].get(**_IN_BOUNDS)
+        source = place + jnp.asarray(self.indptr[rows] - indptr[:-1]).at[_repeated_positions(indptr, len(place))].get(
+            **_IN_BOUNDS
+        )
         return self._gathered(source, indptr)
 
-    def take_columns(self, columns: Array, wanted: Array, n_columns: int, capacity: int) -> Self:
+    def take_columns(self, columns: Array, wanted: Numeric, n_columns: int, capacity: int) -> Self:
         """As `take_rows`. A column that is listed twice is kept the first time."""
         absent = len(columns)
         position = jnp.where(wanted, jnp.arange(absent, dtype=np.int32), absent)
@@ -79,7 +82,7 @@ def sparse_product(matrix: CSR, transposed: CSR, vectors: Array) -> Array:
 _product = Primitive("jaxreg_sparse_product")
 
 
-def _multiply(vectors: Array, data: Array, indices: Array, indptr: Array, *_: Array) -> Array:
+def _multiply(vectors: Array, data: jax.Array, indices: jax.Array, indptr: jax.Array, *_: Array) -> Array:
     from jax.experimental.sparse import BCSR  # slow to import, and needed only for sparse data
 
     flat = vectors.reshape(-1, vectors.shape[-1])
@@ -98,7 +101,7 @@ def _transposed_product(cotangent: Array, _: Any, *parts: Array) -> list[Array |
 
 def _batched_product(operands: list[Array], axes: list[int | None]) -> tuple[Array, int]:
     if all(axis is None for axis in axes[1:]):
-        return _product.bind(jnp.moveaxis(operands[0], axes[0], 0), *operands[1:]), 0
+        return _product.bind(jnp.moveaxis(operands[0], present(axes[0]), 0), *operands[1:]), 0
     # Each target has its own working set, and so its own matrix.
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes) if axis is not None)
     stacked = [batching.bdim_at_front(operand, axis, size) for operand, axis in zip(operands, axes)]

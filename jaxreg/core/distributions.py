@@ -5,10 +5,10 @@ from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtri
 
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Numeric
 
 
-def f_tail(statistic: Array, top: Array, bottom: Array) -> Array:
+def f_tail(statistic: Array, top: Numeric, bottom: Array) -> Array:
     """The chance that F on `top` and `bottom` degrees of freedom exceeds `statistic`. t squared has `top` 1."""
     top, bottom = lax.stop_gradient(jnp.broadcast_arrays(jnp.asarray(top, statistic.dtype), bottom, statistic)[:2])
     ratio = top * statistic / bottom

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg.core.programs import Mode, mode
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Node, Tree, namespace, static
+from jaxreg.core.tree import Array, Node, Numeric, Tree, namespace, static
 
 
 class ConvergenceError(RuntimeError):
@@ -50,7 +50,7 @@ REASONS = {
 }
 
 
-def status_where(condition: Array, status: Status) -> Array:
+def status_where(condition: Numeric, status: Status) -> Array:
     return namespace(condition).where(condition, np.int8(status), np.int8(Status.OK))
 
 
@@ -61,18 +61,18 @@ def reason(status: Array) -> str:
 class Fault(Node):
     """A rule about values: `bad` marks the entries that break it, and `axes` names their axes."""
 
-    bad: Array
+    bad: Any  # an array of flags, or one flag
     message: str = static()
     axes: tuple[str, ...] = static(default=())
 
 
-def not_finite(values: Array) -> Array:
+def not_finite(values: Array) -> Any:
     """A mask of NaN and infinity; or on the host just False, if a quick sum shows that there is none."""
     xp = namespace(values)
     return np.False_ if xp is np and np.isfinite(values.sum()) else ~xp.isfinite(values)
 
 
-def any_fault(faults: Iterable[Fault]) -> Array:
+def any_fault(faults: Iterable[Fault]) -> Any:
     return functools.reduce(operator.or_, (namespace(fault.bad).any(fault.bad) for fault in faults), np.False_)
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxreg.core import progress
 from jaxreg.core.device import on_cpu
 from jaxreg.core.programs import compiled, in_python
-from jaxreg.core.tree import Array, Tree, index, join, to_host
+from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
 _SECONDS_PER_RUN = 0.5  # of a compiled loop, between two returns to Python
 _MAX_TURNS_PER_RUN, _GROWTH = 64, 8
@@ -30,7 +30,7 @@ def _reduce_batch(size: int, batched: list[bool], value: Array) -> tuple[Array, 
     return _batch_max(value.max(0)), False
 
 
-def batch_max(value: Array) -> Array:
+def batch_max(value: Numeric) -> Array:
     """The largest of some integers or flags, over any enclosing `vmap` too.
 
     A branch on it stays a branch, where `vmap` would run both sides. The larger choice must suit every lane.
@@ -38,7 +38,7 @@ def batch_max(value: Array) -> Array:
     return _batch_max(jnp.max(value))
 
 
-def if_any(needed: Array, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+def if_any(needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
     """Take the thorough route if any lane needs it."""
     return lax.cond(batch_max(needed), thorough, quick)
 
@@ -95,7 +95,7 @@ def while_loop(
     turns, share = float(_ENTRIES_PER_RUN / entries), 0.0
     while share < 1:
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
-        state, reached = _some_turns(share_done, step, constants, np.int32(turns), state)
+        state, reached = _some_turns(share_done, step, constants, np.array(turns, np.int32), state)
         share = float(to_host(reached))
         turns *= min(_SECONDS_PER_RUN / max(time.monotonic() - started, 1e-6), _GROWTH)
         progress.report(share)

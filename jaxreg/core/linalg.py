@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.tree import Array, namespace
+from jaxreg.core.tree import Array, Numeric, namespace
 
 _RUN = 32
 _HALVE_FROM = 256  # below this width, three small products are slower than one
@@ -18,7 +18,7 @@ _HALVE_FROM = 256  # below this width, three small products are slower than one
 for_cpu_alone = jax.make_user_context(False)
 
 
-def contract(subscripts: str, *operands: Array) -> Array:
+def contract(subscripts: str, *operands: Array) -> jax.Array:
     """The only matrix product: float32 would otherwise run as TF32 on a GPU and bfloat16 on a TPU."""
     return jnp.einsum(subscripts, *operands, precision="default" if for_cpu_alone.value else "highest")
 
@@ -36,7 +36,7 @@ def times_rows(matrices: Array, vectors: Array) -> Array:
     return lax.optimization_barrier(contract("...mn,...bn->...mb", matrices, vectors)).swapaxes(-1, -2)
 
 
-def gram(rows: Array) -> Array:
+def gram(rows: Array) -> jax.Array:
     """`rows.T @ rows`, skipping the quarter that symmetry gives."""
     width = rows.shape[1]
     if width < _HALVE_FROM:
@@ -67,13 +67,13 @@ def largest(a: Array) -> Array:
     return jnp.abs(a).max(-1, keepdims=True)
 
 
-def divide(a: Array, b: Array) -> Array:
+def divide(a: Numeric, b: Numeric) -> Array:
     """`a / b`, and 0 where `b` is 0."""
     xp = namespace(a, b)
     return xp.where(b == 0, 0, a / xp.where(b == 0, 1, b))
 
 
-def safe_sqrt(a: Array) -> Array:
+def safe_sqrt(a: Numeric) -> Array:
     """The square root, and 0 with slope 0 where `a` is not positive."""
     xp = namespace(a)
     return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
@@ -100,7 +100,7 @@ def epsilon(a: Array) -> float:
     return float(jnp.finfo(a.dtype).eps)
 
 
-def whitener(products: Array, tolerance: Array) -> Array:
+def whitener(products: Array, tolerance: Numeric) -> Array:
     """Lower triangular W with `W products W'` the identity, for a batch of small matrices.
 
     A direction that keeps less than `tolerance` of its square after the earlier ones gets a row of zeros.

@@ -129,13 +129,13 @@ def forwarding(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 @functools.lru_cache(_PROGRAMS_IN_MEMORY)
 def _program(function: Any, options: _Options, signature: _Signature, device: Any, x64: bool) -> _Program:
     types = [(shape, str(dtype)) for shape, dtype in signature.types]
-    entry = store.entry_for((function.__module__, function.__qualname__, signature._replace(types=types)), device)
+    entry = store.entry_for((function.__module__, function.__qualname__, signature[:2], types), device)
     with contextlib.suppress(Exception):  # JAX does not say how a stored executable can fail to load
         if entry and (stored := store.load(entry)):
-            executable, calls_lapack, structure, sources = stored
+            (content, inputs, outputs), calls_lapack, structure, sources = stored
             if calls_lapack:
                 _load_lapack()
-            executable = serialize_executable.deserialize_and_load(*executable, device.client, [device])
+            executable = serialize_executable.deserialize_and_load(content, inputs, outputs, device.client, [device])
             return _Program(executable, structure, sources)
     with progress.compiling():
         program = _compile(function, options, signature)
@@ -153,7 +153,8 @@ def _compile(function: Any, options: _Options, signature: _Signature) -> _Progra
     def jaxreg(*inputs: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(function(*signature.arguments(inputs)))
         known = {id(leaf): position for position, leaf in enumerate(inputs)} if options.forwards else {}
-        outputs, sources = [], []
+        outputs: list[Any] = []
+        sources = []
         for leaf in leaves:
             sources.append(known.get(id(leaf), len(inputs) + len(outputs)))
             if id(leaf) not in known:

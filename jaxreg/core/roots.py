@@ -1,7 +1,7 @@
 """Roots of increasing functions, many at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node, Numeric
 
 _MAX_TURNS = 200
 
@@ -24,7 +24,7 @@ class _Search(Node):
     last_value: Array
     stride: Array
     done: Array
-    turn: Array
+    turn: Index
     state: Any
 
 
@@ -33,9 +33,9 @@ def find_root(
     guess: Array,
     state: Any = None,
     *,
-    tolerance: Array = 0.0,
-    limits: tuple[Array, Array] = (-jnp.inf, jnp.inf),
-    stride: Array = 1.0,
+    tolerance: Numeric = 0.0,
+    limits: tuple[Numeric, Numeric] = (-jnp.inf, jnp.inf),
+    stride: Numeric = 1.0,
     growth: float = 2.0,
 ) -> tuple[Array, Any]:
     """Where each entry of `function(x, state) -> (value, state)` crosses 0, or the limit that it runs into.
@@ -125,10 +125,16 @@ def minimize_scalar(function: Callable[[Array], Array], low: Array, high: Array,
             x + jnp.where(trusted & (jnp.abs(move) >= resolution), move, 0.382 * wider),
         )
         value = jnp.nan_to_num(lax.stop_gradient(function(at)), nan=jnp.inf, posinf=jnp.inf)
-        return points.at[turn].set(at), values.at[turn].set(value), jnp.where(finished, len(points), turn + 1)
+        return (
+            jnp.asarray(points).at[turn].set(at),
+            jnp.asarray(values).at[turn].set(value),
+            jnp.where(finished, len(points), turn + 1),
+        )
 
     points = jnp.pad(grid, (0, 30))
-    points, values, _ = lax.while_loop(lambda s: s[2] < len(points), trial, (points, jnp.full_like(points, jnp.inf), 0))
+    points, values, _ = lax.while_loop(
+        lambda s: s[2] < len(points), cast(Any, trial), (points, jnp.full_like(points, jnp.inf), 0)
+    )
     at = points[values.argmin()]
     followed = follow_root(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1], at)
     return jnp.where((at > grid[0]) & (at < grid[-1]), followed, at)

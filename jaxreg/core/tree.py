@@ -2,15 +2,34 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Generic, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any  # a JAX array, or a NumPy one on the host side of a call
+Array: TypeAlias = jax.Array | np.ndarray[Any, Any]
+Numeric: TypeAlias = Array | np.number[Any] | np.bool_ | float  # an array, or one number for all its entries
+Index: TypeAlias = Array | np.integer[Any] | int
 Tree = TypeVar("Tree")
+Value = TypeVar("Value")
 _HOST_TYPES = (np.ndarray, np.generic, float, int)
+
+
+class Converted(Generic[Value]):
+    """For type checkers: a field that is given as anything array-like, and is a `Value` by the time it is used."""
+
+    def __get__(self, node: Any, owner: Any) -> Value:
+        raise NotImplementedError
+
+    def __set__(self, node: Any, value: Any) -> None:
+        raise NotImplementedError
+
+
+def present(value: Value | None) -> Value:
+    """An optional part that this kind of problem always has."""
+    assert value is not None
+    return value
 
 
 def is_traced(value: Any) -> bool:
@@ -30,7 +49,9 @@ def namespace(*arrays: Any) -> Any:
 def to_host(tree: Tree) -> Tree:
     """Read-only views. Ctrl-C can interrupt the wait for the values, which it could not in `asarray`."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf for leaf in leaves])
+    return jax.tree.unflatten(
+        structure, [np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf for leaf in leaves]
+    )
 
 
 def static(**options: Any) -> Any:
@@ -43,6 +64,7 @@ class Node:
     """Every subclass is a frozen dataclass and a pytree. Flattening never runs `__post_init__`."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]

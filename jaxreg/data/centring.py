@@ -49,7 +49,7 @@ def measured_from(origin: Array, parts: tuple[Array, Array | None]) -> Array:
     return (high - origin[0]) + (-origin[1] if low is None else low - origin[1])
 
 
-def subtract_into(buffer: Array, values: Array, origin: Array) -> Array:
+def subtract_into(buffer: Any, values: Any, origin: Any) -> Array:
     """Fill the leading corner of `buffer` with host `values` less `origin`, and the rest with 0."""
     with np.errstate(over="ignore"):
         np.subtract(values, origin, out=buffer[tuple(map(slice, values.shape))])

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
 from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.tree import Array, Index, Node, static
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.moments import Moments
@@ -20,37 +20,45 @@ _FINEST_RESOLUTION, _COARSEST_RESOLUTION = 1e-12, 1e-2
 
 
 class Gram(Node):
-    """One training set's Gram matrix of unit columns: held, or applied through the rows."""
+    """One training set's Gram matrix of unit columns. With a leading axis of sets, it serves `each`."""
 
-    matrix: Array | None
-    weights: Array | None
-    centre: Array | None
-    inverse_scale: Array | None
-    X: Matrix | None
+    matrix: Any
 
     def each(self, function: Callable[..., Any], *arguments: Any, light: bool = False) -> Any:
         """`function(gram, *arguments)` for every set. `light` functions hold little, so they share passes over X."""
-
-        def of_set(own: tuple[Any, ...]) -> Any:
-            return function(own[0]._with(X=self.X), *own[1:])
-
-        sets, together = (self._with(X=None), *arguments), light and self.matrix is None and len(self.centre) > 1
-        return jax.vmap(of_set)(sets) if together else one_by_one(of_set, sets)
+        return one_by_one(lambda own: function(*own), (self, *arguments))
 
     def times(self, unit: Array) -> Array:
-        if self.matrix is not None:
-            return contract("p,pq->q", unit, self.matrix)
-        coef = unit * self.inverse_scale
-        return self._against(self.X.times(coef) - (coef * self.centre).sum())
+        return contract("p,pq->q", unit, self.matrix)
 
     def column(self, j: Array) -> Array:
-        if self.matrix is not None:
-            return self.matrix[j]
-        return self._against((self.X.column(j) - self.centre[j]) * self.inverse_scale[j])
+        return self.matrix[j]
+
+
+class RowGram(Gram):
+    """The same, applied through the rows. Its `matrix` is X, which all sets share."""
+
+    weights: Array
+    centre: Array
+    inverse_scale: Array
+
+    def each(self, function: Callable[..., Any], *arguments: Any, light: bool = False) -> Any:
+        def of_set(own: tuple[Any, ...]) -> Any:
+            return function(RowGram(self.matrix, *own[:3]), *own[3:])
+
+        sets = self.weights, self.centre, self.inverse_scale, *arguments
+        return jax.vmap(of_set)(sets) if light and len(self.centre) > 1 else one_by_one(of_set, sets)
+
+    def times(self, unit: Array) -> Array:
+        coef = unit * self.inverse_scale
+        return self._against(self.matrix.times(coef) - (coef * self.centre).sum())
+
+    def column(self, j: Array) -> Array:
+        return self._against((self.matrix.column(j) - self.centre[j]) * self.inverse_scale[j])
 
     def _against(self, values: Array) -> Array:
         weighted = self.weights * values
-        return (self.X.transposed_times(weighted) - weighted.sum() * self.centre) * self.inverse_scale
+        return (self.matrix.transposed_times(weighted) - weighted.sum() * self.centre) * self.inverse_scale
 
 
 class Columns(Node):
@@ -108,15 +116,15 @@ class Columns(Node):
             gram=None if self.gram is None else self.gram[-1:],
         )
 
-    def rows(self, fold: Array, rows: Array | None) -> Array:
+    def rows(self, fold: Index, rows: Array | None) -> Array:
         """Some rows of the unit columns, as one training set scales them."""
         return (self.X.rows(rows) - self.centre[fold]) * self.inverse_scale[fold]
 
-    def weighted_rows(self, fold: Array, rows: Array | None) -> Array:
+    def weighted_rows(self, fold: Index, rows: Array | None) -> Array:
         """The same, weighted so that the Gram matrix of all rows is that set's."""
         return self.rows(fold, rows) * safe_sqrt(at_rows(self.training.of_set(fold).row_weights()[0], rows))[:, None]
 
-    def over_tiles(self, add: Callable[[Array, Self, Array], Array], total: Array) -> Array:
+    def over_tiles(self, add: Callable[[Array, Self, Any], Array], total: Array) -> Array:
         """Fold `add(total, some columns, their positions)` over all columns, so that X is never widened whole."""
         n, p = self.X.shape
         if self.X.is_dense:
@@ -140,11 +148,10 @@ class Columns(Node):
         products = self.X.transposed_times(residual) - residual.sum(-1, keepdims=True) * self.centre[:, None]
         return products * self.inverse_scale[:, None]
 
-    def grams(self) -> "Gram":
-        """Every leaf but X has a leading axis of training sets, for `Gram.each` to map over."""
+    def grams(self) -> Gram:
         if self.gram is not None:
-            return Gram(self.gram, None, None, None, None)
-        return Gram(None, self.training.row_weights(), self.centre, self.inverse_scale, self.X)
+            return Gram(self.gram)
+        return RowGram(self.X, self.training.row_weights(), self.centre, self.inverse_scale)
 
     def against(self, y: Array) -> tuple[Array, Array, Array]:
         """The centre `(K,)` of y, its mean square about that `(K,)`, and its mean products `(K, p)`."""

@@ -59,7 +59,7 @@ class Compact(Matrix):
         return self._by_tiles(lambda residual, tile: contract("...n,np->...p", residual, tile**power), residual, 0)
 
     def bad_cells(self) -> Array:
-        return np.False_
+        return np.array(False)
 
     def single_precision(self, scale: Array) -> Scaled:
         return Scaled(self._with(wide_type=np.dtype(np.float32)), scale)

@@ -58,7 +58,7 @@ def data_type(value: Any, array: Array) -> list[np.dtype[Any]]:
     return [] if isinstance(value, list | tuple) else [array.dtype]
 
 
-def as_matrix(X: Any) -> Array:
+def as_matrix(X: Any) -> Any:
     """X as `(n, p)`. A SciPy sparse matrix stays as it is."""
     array = X if is_sparse(X) and X.ndim == 2 else as_array(X, "X")
     if not is_numeric(array):
@@ -100,7 +100,7 @@ def as_labels(value: Any, name: str) -> tuple[Array, Array]:
 def one_column(value: Any) -> Any:
     """The column of a frame or matrix that has just one. Anything else stays as it is."""
     if frames.is_frame(value):
-        return frames.column_at(value, 0) if len(frames.column_names(value)) == 1 else value
+        return frames.column_at(value, 0) if len(frames.frame_names(value)) == 1 else value
     if isinstance(value, list | tuple):  # beside text, NumPy would make text of numbers and of NaN
         value = np.asarray(value, object if np.asarray(value).dtype.kind == "U" else None)
     return value[:, 0] if getattr(value, "shape", ())[1:] == (1,) else value

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxreg.core.programs import frozen
-from jaxreg.core.tree import Array, Node, namespace
+from jaxreg.core.tree import Array, Converted, Node, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_durations
 from jaxreg.data.matrix import Matrix
@@ -23,8 +23,8 @@ class Survival(Node):
     (3, [8.0, 3.0])
     """
 
-    time: Array
-    event: Array
+    time: Converted[Array]
+    event: Converted[Array]
 
     # These are not fields, so they never cause a compile.
     row_index = None

@@ -26,7 +26,7 @@ class Labelled(np.ndarray):
         return labelled(np.array(self), self.columns, self.row_index)
 
 
-def labelled(values: Array, columns: tuple[str, ...] | None, row_index: Any) -> Labelled:
+def labelled(values: Any, columns: tuple[str, ...] | None, row_index: Any) -> Labelled:
     array = values.view(Labelled)
     array.columns, array.row_index = columns, row_index
     return array
@@ -49,10 +49,10 @@ def is_series(value: Any) -> bool:
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:
-    if isinstance(X, Labelled):
-        return X.columns
-    if not is_frame(X):
-        return None
+    return frame_names(X) if is_frame(X) else X.columns if isinstance(X, Labelled) else None
+
+
+def frame_names(X: Any) -> tuple[str, ...]:
     return tuple(map(str, X.column_names if _is_arrow(X) else np.asarray(X.columns, object)))
 
 
@@ -95,7 +95,7 @@ def frame_values(frame: Any, name: str) -> Array:
         return values
     columns = [
         numbers_of(read_variable(column_at(frame, position)), f"{name} column {label!r}")
-        for position, label in enumerate(column_names(frame))
+        for position, label in enumerate(frame_names(frame))
     ]
     return np.stack(columns).T
 

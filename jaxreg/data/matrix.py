@@ -9,13 +9,13 @@ from jax import lax
 
 from jaxreg.core.failure import not_finite
 from jaxreg.core.linalg import contract, times_rows, unfused
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.tree import Array, Index, Node, static
 
 
 class Matrix(Node):
     """A dense float `(n, p)` matrix."""
 
-    values: Array
+    values: Any  # an array here; a subclass may hold parts of another kind
 
     is_dense: ClassVar[bool] = True
     is_sparse: ClassVar[bool] = False
@@ -62,7 +62,7 @@ class Matrix(Node):
         """Each training set's own `columns (K, m)`."""
         return Stacked(self.values.at[:, columns].get(mode="promise_in_bounds").transpose(1, 2, 0))
 
-    def columns_of_set(self, position: Array) -> Array:
+    def columns_of_set(self, position: Index) -> Array:
         """The columns that one training set uses, `(p, n)`."""
         return self.values.T
 
@@ -80,7 +80,7 @@ class Transposed(Matrix):
     def take_for_each_set(self, columns: Array) -> "Stacked":
         return Stacked(self.take(columns).values)
 
-    def columns_of_set(self, position: Array) -> Array:
+    def columns_of_set(self, position: Index) -> Array:
         return self.values
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
@@ -95,7 +95,7 @@ class Transposed(Matrix):
 class Stacked(Transposed):
     """Held as `(K, p, n)`: each training set has columns of its own."""
 
-    def columns_of_set(self, position: Array) -> Array:
+    def columns_of_set(self, position: Index) -> Array:
         return self.values[position]
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:

@@ -10,7 +10,7 @@ from jaxreg.core.boundary import aligned_empty
 from jaxreg.core.csr import CSR, sparse_product
 from jaxreg.core.failure import not_finite
 from jaxreg.core.padding import resized, size_class
-from jaxreg.core.tree import Array, namespace, static
+from jaxreg.core.tree import Array, Numeric, namespace, static
 from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
 
@@ -44,7 +44,7 @@ class Sparse(Matrix):
     def dtype(self) -> jnp.dtype:
         return self.values.data.dtype
 
-    def take(self, columns: Array, wanted: Array = True) -> Self:
+    def take(self, columns: Array, wanted: Numeric = True) -> Self:
         """Some columns, of which only the `wanted` keep their entries."""
         p = self.shape[1]
         capacity = math.ceil(len(self.values.data) * self.fullest_share) if len(columns) <= p // 4 else None

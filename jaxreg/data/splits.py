@@ -1,6 +1,6 @@
 """Folds, as cells of rows that every fold treats alike and a weight for each cell in each fold."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +37,7 @@ class Splits(Node):
     def trained_first(self) -> Array:
         return self._rows_of(self.train[:1].all(0))
 
-    def _rows_of(self, cells: Array) -> Array:
+    def _rows_of(self, cells: Any) -> Array:
         return namespace(cells, self.cell).asarray(cells)[self.cell]
 
     def lacks_rows(self, live: Array) -> tuple[Array, Array]:

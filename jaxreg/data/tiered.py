@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxreg.core.flow import batch_max, zeros_for
 from jaxreg.core.lanes import put_columns, take_columns
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Index
 from jaxreg.data.matrix import Matrix
 
 _MOST_COPIED = 1 << 28  # bytes; a wider choice of columns is read from X itself
@@ -73,5 +73,5 @@ class Tiered(Matrix):
             lambda: take_columns(self.whole.transposed_times(residual, power), self.columns),
         )
 
-    def columns_of_set(self, position: Array) -> Array:
+    def columns_of_set(self, position: Index) -> Array:
         return self.whole.take(self.columns).columns_of_set(position)

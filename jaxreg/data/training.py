@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.core.flow import even_size
 from jaxreg.core.linalg import divide
 from jaxreg.core.padding import resized
-from jaxreg.core.tree import Array, Node, namespace, static
+from jaxreg.core.tree import Array, Index, Node, namespace, present, static
 
 
 def at_rows(values: Array, rows: Array | None) -> Array:
@@ -58,7 +58,7 @@ class Training(Node):
     def last(self) -> Self:
         return self._with(share=self.share[-1:])
 
-    def of_set(self, position: Array) -> Self:
+    def of_set(self, position: Index) -> Self:
         return self._with(share=self.share[position][None])
 
     def row_weights(self) -> Array:
@@ -77,7 +77,7 @@ class Training(Node):
         if self.chunk_rows is not None:
             weights = at_rows(self.weights, self.chunk_rows)
             totals = (self.share[:, self.chunk_cell] * weights.sum(-1)).sum(-1, keepdims=True)
-            return Chunks(self.chunk_rows, weights, self.chunk_cell, divide(self.share, totals))
+            return Chunks(self.chunk_rows, weights, present(self.chunk_cell), divide(self.share, totals))
         rows = contiguous_chunks(len(self.weights), self.chunk_limit)
         weights = at_rows(self.row_weights(), rows)
         block = jnp.repeat(jnp.arange(self.size), 1 if rows is None else len(rows))

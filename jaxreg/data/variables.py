@@ -30,7 +30,7 @@ class Variable(NamedTuple):
     """
 
     kind: Kind
-    values: Array
+    values: Any  # a NumPy array of one of those
     levels: tuple[Any, ...] = ()  # those that occur: in their declared order, or else sorted
     declared: bool = False  # it is a categorical, and not plain text
     ordered: bool = False  # its levels are declared to be a scale
@@ -82,7 +82,7 @@ def _of_array(values: Array) -> Variable:
     if values.dtype.kind in "biuf":
         return Variable("number", values)
     if values.dtype.kind == "M":
-        return Variable("date", (values - EPOCH).astype(TIME_TYPE))
+        return Variable("date", (np.asarray(values) - EPOCH).astype(TIME_TYPE))
     if values.dtype.kind == "m":
         return Variable("duration", values.astype(TIME_TYPE))
     return _of_objects(values.tolist())

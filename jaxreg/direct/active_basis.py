@@ -46,7 +46,7 @@ class ActiveBasis(Node):
         )
         joins = is_j & wanted
         # In this order each write follows every read of the table, so it is not copied.
-        table = self.table.at[self.size].set(row)
+        table = jnp.asarray(self.table).at[self.size].set(row)
         table = table.at[:, jnp.where(wanted, j, len(row))].set(
             scale * (jnp.arange(len(table)) == self.size), mode="drop"
         )
@@ -59,9 +59,9 @@ class ActiveBasis(Node):
     def drop(self, gram: Gram, j: Array, wanted: Array) -> Self:
         """Without column j: reflect the one direction that needs it into the last row, and clear that row."""
         last, needs = self.size - 1, self.table[:, j] * wanted
-        mirror = needs.at[last].add(jnp.where(needs[last] < 0, -1, 1) * safe_sqrt((needs**2).sum()))
+        mirror = jnp.asarray(needs).at[last].add(jnp.where(needs[last] < 0, -1, 1) * safe_sqrt((needs**2).sum()))
         table = self.table - divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, self.table)
-        table = table.at[last].multiply(~wanted)
+        table = jnp.asarray(table).at[last].multiply(~wanted)
         active = self.active & ~((jnp.arange(len(self.active)) == j) & wanted)
         along = contract("sp,rp->sr", jnp.stack([gram.column(j), self.rhs]) * active, table)
         table = table.at[:, j].set(jnp.where(wanted, along[0], table[:, j]))

@@ -5,6 +5,7 @@ each subset is scored against a `reference` fit that holds those columns: what i
 """
 
 import math
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.core.linalg import contract, divide, whitener
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node
 
 _NODES, _SUBSETS = 64, 2048
 
@@ -71,8 +72,8 @@ def leaps_and_bounds(
         found = jnp.where(inside & jnp.isfinite(leading), leading, -jnp.inf)
         winner, better = found.argmax(0), found.max(0) > tree.explained[1:]
         masks = jnp.argsort(order[winner], -1) <= place[:, None]
-        explained = tree.explained.at[1:].max(found.max(0))
-        best = tree.best.at[1:].set(jnp.where(better[:, None], masks, tree.best[1:]))
+        explained = jnp.asarray(tree.explained).at[1:].max(found.max(0))
+        best = jnp.asarray(tree.best).at[1:].set(jnp.where(better[:, None], masks, tree.best[1:]))
 
         # The child that drops place i keeps the places before it, and puts the costliest of the rest first.
         child_size = jnp.broadcast_to(size[:, None] - 1, drop_cost.shape)
@@ -109,7 +110,7 @@ def leaps_and_bounds(
         jnp.int32(1),
         explained,
         jnp.zeros((p + 1, p), bool),
-        0,
+        jnp.int32(0),
     )
     tree = lax.while_loop(
         lambda t: (t.height > 0) & (t.height <= capacity - _NODES * p) & (t.turn < max_turns), expand, tree
@@ -133,14 +134,14 @@ def enumerate_subsets(gram: Array, reference: Array, with_residual: Array, size:
     ).reshape(-1, p)
     batch = min(max(_SUBSETS * 64 // p, 1), total)
 
-    def try_batch(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def try_batch(turn: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
 
         def next_column(rank: Array, table: Array) -> tuple[Array, Array]:
             column = (table <= rank[:, None]).sum(-1) - 1
             return rank - table[column], column
 
         ranks = jnp.minimum(turn * batch + jnp.arange(batch), total - 1).astype(np.int32)
-        rest = lax.scan(next_column, ranks, jnp.asarray(tables))[1].T
+        rest = lax.scan(cast(Any, next_column), ranks, jnp.asarray(tables))[1].T
         block = gram[rest[:, :, None], rest[:, None]]
         whiten = whitener(block, jitter(gram)) if size > 1 else block
         # Taking from y a multiple of a column in the subset changes none of its residuals.

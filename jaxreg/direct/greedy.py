@@ -3,12 +3,14 @@
 Each returns the coefficients `(most + 1, p)` of unit columns at every size up to `most`.
 """
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.flow import batch_max as any_lane
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, Numeric
 from jaxreg.data.columns import Gram
 from jaxreg.direct.active_basis import ActiveBasis
 
@@ -20,7 +22,7 @@ class Search(Node):
     forced: Array
     rank: Array
 
-    def grow(self, basis: ActiveBasis, wanted: Array = True) -> ActiveBasis:
+    def grow(self, basis: ActiveBasis, wanted: Numeric = True) -> ActiveBasis:
         """With a forced column that is still out, or else the one that lowers the error most."""
         gain = jnp.where(self.forced, jnp.inf, divide((self.products - basis.solution) ** 2, 1 - basis.squares))
         can_join = basis.can_join(self.alive)
@@ -49,7 +51,7 @@ class Search(Node):
         def next_size(basis: ActiveBasis, _: Array | None) -> tuple[ActiveBasis, Array]:
             basis = self.grow(basis)
             if swaps:
-                basis, _ = lax.while_loop(lambda state: any_lane(state[1]), swap, (basis, True))
+                basis, _ = lax.while_loop(lambda state: any_lane(state[1]), swap, cast(Any, (basis, True)))
             return basis, basis.coef
 
         return jnp.pad(

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, largest, safe_sqrt
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node, present
 from jaxreg.data.columns import Columns
 from jaxreg.direct.spectrum import Spectrum
 
@@ -23,9 +23,9 @@ class HeldOutDirections(Node):
 
     @classmethod
     def of(cls, columns: Columns, spectrum: Spectrum, test_rows: Array, test_weights: Array) -> Self:
-        def of_fold(fold: Array) -> Array:
+        def of_fold(fold: Index) -> Array:
             def add(total: Array, some: Columns, at: Array) -> Array:
-                tested = some.rows(fold, test_rows[fold]) * spectrum.reach[fold, at] ** 2
+                tested = some.rows(fold, test_rows[fold]) * spectrum.prior_sd[fold, at] ** 2
                 return total + contract("mp,np->mn", tested, some.weighted_rows(fold, None))
 
             if columns.gram is None:
@@ -52,12 +52,13 @@ class HeldOutDirections(Node):
         def over_directions(gains: Array, values: Array) -> Array:
             return contract("kbr,kr->kb", gains, values)
 
+        coupling, squares, strongest = map(present, (self.coupling, self.squares, self.strongest))
         weighted = self.shares * deviation
-        linear = contract("krs,ks->kr", self.coupling, components) - contract("krm,km->kr", self.predictions, weighted)
+        linear = contract("krs,ks->kr", coupling, components) - contract("krm,km->kr", self.predictions, weighted)
         total = inner(weighted, deviation)
-        errors = total + over_directions(gains**2, components**2 * self.squares)
+        errors = total + over_directions(gains**2, components**2 * squares)
         errors += 2 * over_directions(gains, components * linear)
         # Close eigenvalues, or a near-perfect fit, cancel too many digits.
-        terms = total + over_directions(gains, jnp.abs(components) * self.strongest) * largest(components)
+        terms = total + over_directions(gains, jnp.abs(components) * strongest) * largest(components)
         accurate = epsilon(errors) * terms <= (1e-8 if errors.dtype == np.float64 else 1e-4) * errors
         return errors, accurate | jnp.isnan(total)

@@ -1,13 +1,13 @@
 """Every knot of the paths of least angle regression and its relatives, for one training set."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.flow import batch_max
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node, static
+from jaxreg.core.tree import Array, Index, Node, static
 from jaxreg.data.columns import Gram
 from jaxreg.direct.active_basis import ActiveBasis
 from jaxreg.solvers.homotopy import Leaving, Position, Thresholds, next_knot
@@ -28,7 +28,7 @@ class Knots(Node):
 class _Walk(NamedTuple):
     knots: Knots
     place: Array
-    pivots: Array
+    pivots: Index
 
 
 class LarsPath(Node):
@@ -62,7 +62,7 @@ class LarsPath(Node):
         self, basis: ActiveBasis, at: Position, tie: Array, differentiable: bool
     ) -> tuple[ActiveBasis, Position]:
         thresholds, zero = Thresholds(0, self.factor), jnp.zeros_like(at.tau)
-        options = {"parallel": 64 * epsilon(zero), "tie": tie, "leaving": _LEAVING[self.kind]}
+        options: dict[str, Any] = {"parallel": 64 * epsilon(zero), "tie": tie, "leaving": _LEAVING[self.kind]}
         at, knot = next_knot(at, basis, thresholds, self._may_enter(basis), zero, **options)
         j, leaves = knot.column, basis.active[knot.column] & ~knot.stopped
         basis = basis.add(self.gram, j, knot.rhs, ~leaves & ~knot.stopped)
@@ -70,7 +70,9 @@ class LarsPath(Node):
             return basis.drop(self.gram, j, leaves), at
         if self.kind != "lar":  # a loop of one turn or none, since a branch would copy the table
             basis, _ = lax.while_loop(
-                lambda own: own[1], lambda own: (own[0].drop(self.gram, j, leaves), False), (basis, batch_max(leaves))
+                lambda own: own[1],
+                lambda own: (own[0].drop(self.gram, j, leaves), False),
+                cast(Any, (basis, batch_max(leaves))),
             )
         return basis, at
 
@@ -87,14 +89,16 @@ class LarsPath(Node):
             )
             at = at._replace(tau=jnp.where(at.tau > tie, at.tau, 0))
             place = walk.place + ((before.tau > 0) if stepwise else (at.tau < before.tau))
-            knots = Knots(knots.lam.at[place].set(at.tau), knots.coef.at[place].set(at.coef), basis, at)
+            knots = Knots(
+                jnp.asarray(knots.lam).at[place].set(at.tau), jnp.asarray(knots.coef).at[place].set(at.coef), basis, at
+            )
             return _Walk(knots, place, walk.pivots + 1)
 
-        def has_room(walk: _Walk) -> Array:
+        def has_room(walk: _Walk) -> Array | bool:
             # Stepwise regression adds a column at each knot, so its room is known beforehand.
             return stepwise or (walk.place < capacity - 1) & (walk.pivots < _PIVOTS_PER_KNOT * capacity)
 
-        def going(walk: _Walk) -> Array:
+        def going(walk: _Walk) -> Array | bool:
             return (walk.knots.end.tau > stop) & (walk.pivots < _PIVOTS_PER_KNOT * capacity)
 
         walk = _Walk(Knots(jnp.full(capacity, at.tau), jnp.tile(at.coef, (capacity, 1)), basis, at), jnp.int32(0), 0)

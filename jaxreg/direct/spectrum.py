@@ -15,7 +15,7 @@ from jax import lax
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide, epsilon, gram, inner, safe_sqrt
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Node, index
+from jaxreg.core.tree import Array, Index, Node, Numeric, index, present
 from jaxreg.data.columns import Columns
 from jaxreg.direct.triangular import add_rows, digits_to_spare, triangular_root
 
@@ -30,24 +30,24 @@ class Spectrum(Node):
     directions: Array  # (K, r, p or n)
     data: Array  # (K, r), 0 for a direction that the data say nothing about
     prior: Array  # (K, r), 0 for a direction without a penalty
-    reach: Array  # (K, p), the inverse root of each unit column's penalty; 0 if it has none
+    prior_sd: Array  # (K, p), the inverse root of each unit column's penalty; 0 if it has none
     free: Array | None  # (K, p)
     ill_conditioned: Array  # (K,), the conditioning called for an SVD
 
     @classmethod
-    def of(cls, columns: Columns, resolution: Array, penalty: Array, may_be_free: bool, least_lam: Array) -> Self:
+    def of(cls, columns: Columns, resolution: Array, penalty: Array, may_be_free: bool, least_lam: Numeric) -> Self:
         """`penalty (K, p)` multiplies each unit column's squared coefficient."""
         columns, penalty, least_lam = lax.stop_gradient((columns, penalty, least_lam))
         alive = columns.inverse_scale > 0
-        reach, free = alive * divide(1, safe_sqrt(penalty)), alive & (penalty == 0)
+        prior_sd, free = alive * divide(1, safe_sqrt(penalty)), alive & (penalty == 0)
         rank = columns.ranks()
 
-        def of_fold(fold: Array) -> tuple[Array, ...]:
+        def of_fold(fold: Index) -> tuple[Array, ...]:
             own_free = free[fold] if may_be_free else None
-            return _decompose(columns, fold, resolution[fold], reach[fold], own_free, rank[fold], least_lam)
+            return _decompose(columns, fold, resolution[fold], prior_sd[fold], own_free, rank[fold], least_lam)
 
-        directions, data, prior, ill_conditioned = each(of_fold, jnp.arange(len(reach)))
-        return cls(directions, data, prior, reach, free if may_be_free else None, ill_conditioned)
+        directions, data, prior, ill_conditioned = each(of_fold, jnp.arange(len(prior_sd)))
+        return cls(directions, data, prior, prior_sd, free if may_be_free else None, ill_conditioned)
 
     def last(self) -> Self:
         return index(self, np.s_[-1:])
@@ -73,7 +73,7 @@ class Spectrum(Node):
             return self.combine(gains * self.along(seen))
         roots, prior = safe_sqrt(columns.training.row_weights())[:, None], self.prior[:, None]
         unit = columns.transposed_times(roots * self.combine(gains * prior * self.along(seen)))
-        unit *= self.reach[:, None] ** 2
+        unit *= self.prior_sd[:, None] ** 2
         if self.free is None:
             return unit
         left = self.along(seen - roots * columns.times(unit))
@@ -97,7 +97,7 @@ class Spectrum(Node):
     def sensitive(self, columns: Columns, penalty: Array) -> Self:
         """The same values, with the derivatives that `df` needs. They hold where eigenvalues repeat, too."""
 
-        def forms(fold: Array) -> tuple[Array, Array]:
+        def forms(fold: Index) -> tuple[Array, Array]:
             directions, data, prior = self.directions[fold], self.data[fold], self.prior[fold]
             if columns.gram is not None:
                 images = contract("rp,pq->rq", directions, columns.gram[fold])
@@ -113,12 +113,18 @@ class Spectrum(Node):
 
 
 def _decompose(
-    columns: Columns, fold: Array, resolution: Array, reach: Array, free: Array | None, rank: Array, least_lam: Array
+    columns: Columns,
+    fold: Index,
+    resolution: Array,
+    prior_sd: Array,
+    free: Array | None,
+    rank: Array,
+    least_lam: Numeric,
 ) -> tuple[Array, ...]:
     primal = columns.gram is not None
     size = columns.X.shape[primal]
 
-    def eigen(scale: Array, mix: Array | None, rank: Array, least_lam: Array) -> tuple[Array, Array, Array]:
+    def eigen(scale: Array, mix: Array | None, rank: Array, least_lam: Numeric) -> tuple[Array, Array, Array]:
         """Of the columns times `scale`, after `mix` has acted on the short side."""
 
         def mixed(matrix: Array) -> Array:
@@ -129,7 +135,7 @@ def _decompose(
             def summed(add: Callable[[Array, Array], Array]) -> Array:
                 return columns.over_tiles(
                     lambda total, some, at: add(total, mixed(some.weighted_rows(fold, None) * scale[at]).T),
-                    jnp.zeros((size, size), reach.dtype),
+                    jnp.zeros((size, size), prior_sd.dtype),
                 )
 
             product = summed(lambda total, tile: total + gram(tile))
@@ -139,7 +145,7 @@ def _decompose(
         def transformed(matrix: Array) -> Array:
             return scale[:, None] * mixed(matrix)
 
-        product = transformed(transformed(columns.gram[fold]).T)
+        product = transformed(transformed(present(columns.gram)[fold]).T)
 
         def by_svd() -> tuple[Array, Array]:
             return _graded_svd(transformed(triangular_root(columns, fold).T), scale, resolution)
@@ -148,20 +154,20 @@ def _decompose(
         return vectors * scale if mix is None else contract("ra,ab->rb", vectors * scale, mix), values, ill_conditioned
 
     if free is None:
-        directions, data, ill_conditioned = eigen(reach, None, jnp.minimum(rank, (reach > 0).sum()), least_lam)
+        directions, data, ill_conditioned = eigen(prior_sd, None, jnp.minimum(rank, (prior_sd > 0).sum()), least_lam)
         return directions, data, jnp.ones_like(data), ill_conditioned
-    nothing = jnp.zeros((size, size), reach.dtype), jnp.zeros(size, reach.dtype), jnp.array(False)
+    nothing = jnp.zeros((size, size), prior_sd.dtype), jnp.zeros(size, prior_sd.dtype), jnp.array(False)
     free_rank = jnp.minimum(rank, free.sum())
     spanned, strength, fragile = if_any(
-        free, lambda: eigen(free.astype(reach.dtype), None, free_rank, 0), lambda: nothing
+        free, lambda: eigen(free.astype(prior_sd.dtype), None, free_rank, 0), lambda: nothing
     )
     if primal:
-        explained = contract("pq,rq,r->pr", columns.gram[fold], spanned, divide(1, strength))
+        explained = contract("pq,rq,r->pr", present(columns.gram)[fold], spanned, divide(1, strength))
     else:
-        explained = spanned.T * (strength > 0)
-    mix = jnp.eye(size, dtype=reach.dtype) - contract("ar,rb->ab", explained, spanned)
+        explained = jnp.where(strength > 0, spanned.T, 0)
+    mix = jnp.eye(size, dtype=prior_sd.dtype) - contract("ar,rb->ab", explained, spanned)
     directions, data, ill_conditioned = eigen(
-        reach, mix, jnp.minimum(rank - (strength > 0).sum(), (reach > 0).sum()), least_lam
+        prior_sd, mix, jnp.minimum(rank - (strength > 0).sum(), (prior_sd > 0).sum()), least_lam
     )
     prior = jnp.concatenate([jnp.ones_like(data), jnp.zeros_like(strength)])
     return jnp.concatenate([directions, spanned]), jnp.concatenate([data, strength]), prior, ill_conditioned | fragile
@@ -183,7 +189,7 @@ def _graded_svd(root: Array, scale: Array, resolution: Array) -> tuple[Array, Ar
 
 
 def _eigen(
-    product: Array, by_svd: Callable[[], tuple[Array, Array]], rank: Array, least_lam: Array
+    product: Array, by_svd: Callable[[], tuple[Array, Array]], rank: Array, least_lam: Numeric
 ) -> tuple[Array, Array, Array]:
     """Eigenvectors, as rows, and falling eigenvalues of `product`, 0 from `rank` on; or else `by_svd` of its root."""
     values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)

@@ -7,7 +7,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxreg.core.flow import each, if_any, scan
 from jaxreg.core.linalg import contract, divide, gram, safe_sqrt
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Index, present
 from jaxreg.data.columns import Columns
 from jaxreg.data.matrix import RowSharded
 from jaxreg.data.training import at_rows, contiguous_chunks
@@ -27,15 +27,15 @@ def add_rows(upper: Array, rows: Array) -> Array:
     return jnp.linalg.qr(jnp.concatenate([upper, rows]), mode="r")
 
 
-def _cholesky(columns: Columns, fold: Array) -> tuple[Array, Array, Array]:
+def _cholesky(columns: Columns, fold: Index) -> tuple[Array, Array, Array]:
     """The upper Cholesky factor, its inverse, and whether they have lost digits that QR would keep."""
     alive = columns.inverse_scale[fold] > 0
-    lower = jnp.linalg.cholesky(columns.gram[fold] + jnp.diag(~alive))
+    lower = jnp.linalg.cholesky(present(columns.gram)[fold] + jnp.diag(~alive))
     inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True).T
     return lower.T * alive, inverse * alive, ~((inverse**2).sum(1).max() < digits_to_spare(lower.dtype) / 20)
 
 
-def _by_qr(columns: Columns, fold: Array) -> Array:
+def _by_qr(columns: Columns, fold: Index) -> Array:
     """The intercept's column comes first, so that rounding in the means cannot pass for one more dimension."""
     n, p = columns.X.shape
     constant = safe_sqrt(columns.training.of_set(fold).row_weights()[0])
@@ -49,13 +49,13 @@ def _by_qr(columns: Columns, fold: Array) -> Array:
     return scan(add_chunk, jnp.zeros((size, size), columns.X.dtype), chunks)[0][-p:, -p:]
 
 
-def triangular_root(columns: Columns, fold: Array) -> Array:
+def triangular_root(columns: Columns, fold: Index) -> Array:
     """Upper triangular R with `R'R` the Gram matrix."""
     upper, _, ill_conditioned = _cholesky(columns, fold)
     return if_any(ill_conditioned, lambda: _by_qr(columns, fold), lambda: upper)
 
 
-def _independent_root(columns: Columns, fold: Array, resolution: Array) -> Array:
+def _independent_root(columns: Columns, fold: Index, resolution: Array) -> Array:
     """R, with a row of zeros for each column that lies within rounding of the span of earlier ones."""
     least = _DEPENDENT_DOUBLE if resolution.dtype == jnp.float64 else _DEPENDENT_SINGLE
     tolerance, most = jnp.maximum(least, _ROUNDING_MARGIN * resolution), columns.ranks()[fold]
@@ -67,15 +67,19 @@ def _independent_root(columns: Columns, fold: Array, resolution: Array) -> Array
         norm = jnp.sqrt((column**2).sum())
         keep = (norm > tolerance[j]) & (rank < most)
         pivot = jnp.abs(column).argmax()
-        mirror = keep * column.at[pivot].add(jnp.sign(column[pivot]) * norm)
+        mirror = keep * jnp.asarray(column).at[pivot].add(jnp.sign(column[pivot]) * norm)
         waiting -= divide(2 * mirror, (mirror**2).sum())[:, None] * contract("r,rp->p", mirror, waiting)
-        return waiting.at[pivot].multiply(~keep), upper.at[j].set(keep * waiting[pivot]), rank + keep
+        return (
+            jnp.asarray(waiting).at[pivot].multiply(~keep),
+            jnp.asarray(upper).at[j].set(keep * waiting[pivot]),
+            rank + keep,
+        )
 
     start = _by_qr(columns, fold)
     return jnp.triu(lax.fori_loop(0, len(start), set_aside, (start, jnp.zeros_like(start), 0))[1])
 
 
-def inverse_root(columns: Columns, fold: Array, resolution: Array) -> Array:
+def inverse_root(columns: Columns, fold: Index, resolution: Array) -> Array:
     """The inverse of R, with zeros for each column that depends on earlier ones. `resolution` is `(p,)`."""
     _, inverse, ill_conditioned = _cholesky(columns, fold)
 
@@ -89,15 +93,15 @@ def inverse_root(columns: Columns, fold: Array, resolution: Array) -> Array:
 
 def with_rank(columns: Columns, resolution: Array) -> Columns:
     """With each set's rank, and a Gram matrix of that rank. Long sums round too much for a singular one to stay so."""
-    frozen = lax.stop_gradient(columns)
+    fixed = lax.stop_gradient(columns)
 
-    def of_set(fold: Array) -> tuple[Array, Array]:
+    def of_set(fold: Index) -> tuple[Array, Array]:
         def by_qr() -> tuple[Array, Array]:
-            upper = _independent_root(frozen, fold, resolution[fold])
+            upper = _independent_root(fixed, fold, resolution[fold])
             return gram(upper), (jnp.diagonal(upper) != 0).sum()
 
-        as_it_is = frozen.gram[fold], (frozen.inverse_scale[fold] > 0).sum()
-        return if_any(_cholesky(frozen, fold)[2], by_qr, lambda: as_it_is)
+        as_it_is = present(fixed.gram)[fold], (fixed.inverse_scale[fold] > 0).sum()
+        return if_any(_cholesky(fixed, fold)[2], by_qr, lambda: as_it_is)
 
     matrices, rank = each(of_set, jnp.arange(len(resolution)))
-    return columns._with(gram=matrices + tangent_of(columns.gram), rank=rank)
+    return columns._with(gram=matrices + tangent_of(present(columns.gram)), rank=rank)

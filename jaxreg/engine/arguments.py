@@ -115,4 +115,6 @@ def checked_accuracy(tol: Any, max_steps: Any, grid: Grid, boundary: Boundary) -
     lam = grid.given.get("lam")
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
-    return Accuracy(None if tol is None else boundary.cast(tol), np.int32(min(max_steps, 2**30)), np.bool_(precise))
+    return Accuracy(
+        None if tol is None else boundary.cast(tol), np.array(min(max_steps, 2**30), np.int32), np.array(precise)
+    )

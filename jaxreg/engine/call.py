@@ -49,7 +49,8 @@ class Outcome(NamedTuple, Generic[Result]):
 def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: Any) -> Outcome[Result]:
     """`body(job, *more)`. A plain call that fails gets a second try, if that may do better."""
     job, caller = make_job(model, given)
-    boundary, result = caller.boundary, _run(body, job, caller, more)
+    boundary = caller.boundary
+    result: Any = _run(body, job, caller, more)
     if boundary.traced:
         return Outcome(result, caller)
     n, p = caller.shape
@@ -59,7 +60,7 @@ def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: 
         with jax.enable_x64(True):
             finished = _run(body, *make_job(model, given._replace(second_try=True)), more)
         result = finished if boundary.on_host or jax.enable_x64.value else _narrowed(finished, result)
-    if isinstance(result, Path | CrossValidation) and job.grid.counted and not job.grid.named:
+    if job.grid.counted and not job.grid.named:
         length = _useful_length(result, model)
         if length == job.grid.size and model.ragged and result.grid[-1] == 0 and (longer := model.with_longer_grid()):
             return execute(body, longer, given._replace(grid=None))

@@ -1,11 +1,14 @@
 """The flat vector that an optimiser moves, and the settings that it stands for."""
 
+from collections.abc import Mapping
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Numeric
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 
@@ -21,18 +24,18 @@ class Coordinates:
         self.origin, self.parts = ravel_pytree(zeros)
         self.low, self.high = (self.flat({name: self._ends(name)[side] for name in zeros}) for side in (0, 1))
 
-    def flat(self, parts: Settings) -> Array:
+    def flat(self, parts: Mapping[str, Numeric]) -> Array:
         """One vector from some settings' positions, with 0 for the rest."""
         return ravel_pytree({name: zero + parts.get(name, 0) for name, zero in self.zeros.items()})[0]
 
-    def _ends(self, name: str) -> tuple[Array, Array]:
+    def _ends(self, name: str) -> tuple[Numeric, Numeric]:
         within, start = self.model.ranges()[name], getattr(self.model, name)
         if within.high == np.inf:
             return -_FURTHEST, _FURTHEST
         unit = _LINEAR_UNIT * (within.high - within.low)
         return (max(within.low, within.tuned_above) - start) / unit, (within.high - start) / unit
 
-    def settings(self, position: Array) -> Settings:
+    def settings(self, position: jax.Array) -> Settings:
         return {name: self._value(name, part) for name, part in self.parts(position).items()}
 
     def _value(self, name: str, part: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxreg.core.failure import Status, nan_where, status_where
 from jaxreg.core.flow import chunk_indices, if_any, scan, unpadded, zeros_for
 from jaxreg.core.programs import compiled, fetched, frozen, in_python
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, index, join, namespace
+from jaxreg.core.tree import Array, Index, index, join, namespace
 from jaxreg.data.training import at_rows
 from jaxreg.engine.grid import simplicity
 from jaxreg.engine.job import Job
@@ -92,7 +92,7 @@ def score_folds(
         problem.data.test_weights,
     )
 
-    def of_fold(sums: Array | None, fold: Array) -> tuple[Array | None, Array]:
+    def of_fold(sums: Array | None, fold: Index) -> tuple[Array | None, Array]:
         train_weights = data.weights * splits.train[fold][splits.cell] if score.all_rows else None
         held = HeldOut(family, data.y, data.y_origin, index(splits.test_rows, fold), test_weights[fold], train_weights)
         rows = None if score.all_rows else held.rows

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, raise_first
 from jaxreg.core.programs import compiled, fetched
-from jaxreg.core.tree import Array, Node, is_traced, namespace, static
+from jaxreg.core.tree import Array, Node, is_traced, namespace, present, static
 from jaxreg.data.convert import as_array
 from jaxreg.models.base import Model, Range
 from jaxreg.models.problem import Problem, Settings
@@ -90,7 +90,7 @@ class Grid(Node):
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
         """The model with the least value of each swept setting, or 0 if unknown; the largest if it is compiled in."""
-        values = {name: np.zeros((), dtype) for name in self.settings_of(model)}
+        values: Settings = {name: np.zeros((), dtype) for name in self.settings_of(model)}
         for name in values.keys() & self.given:
             values[name] = self.given[name].max().item() if model.ranges()[name].fixed else self.given[name].min()
         return model._with(**values)
@@ -116,13 +116,13 @@ class Grid(Node):
         if self.counted:
             shape = [length for name, length in self.axes if name != self.counted]
             values = namespace(default_values).moveaxis(
-                default_values.reshape(*shape, -1), -1, self.names.index(self.counted)
+                present(default_values).reshape(*shape, -1), -1, self.names.index(self.counted)
             )
             settings[self.counted] = values.reshape(-1)
         return settings
 
     def _flat(self, axes: list[tuple[str, int]]) -> dict[str, Array]:
-        positions: Array = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
+        positions: Any = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
         return {name: self.given[name][at] for (name, _), at in zip(axes, positions) if name in self.given}
 
     def public(self, settings: Settings) -> Array | dict[str, Array]:

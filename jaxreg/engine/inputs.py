@@ -148,7 +148,7 @@ def _chunked(plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tup
     return planning.chunked(plan, model, scored + kept_rows, returned, planning.parse_bytes(max_memory))
 
 
-def _bytes(values: Array, itemsize: int) -> int:
+def _bytes(values: Any, itemsize: int) -> int:
     if is_sparse(values):  # rounded up, because it is compiled in
         return size_class(int(values.nnz) + values.shape[1], 2) * (itemsize + 4)
     return int(values.size * (1 if is_compact(values) else itemsize))

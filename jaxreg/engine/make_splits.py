@@ -158,7 +158,7 @@ def lay_out(cells: Cells, layout: Layout) -> Splits:
     return Splits(resized(cell, n), train, test, test_rows, chunk_rows, chunk_cell, limit)
 
 
-def _in_chunks(groups: list[Array], layout: Layout, limit: int, real_rows: int) -> list[Array]:
+def _in_chunks(groups: list[Any], layout: Layout, limit: int, real_rows: int) -> list[Any]:
     """Each group of rows as chunks `(count, size)` of one size, padded with n, with an equal part for each shard."""
     n, shards = layout.length, layout.shards
     parts = [

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg.core.flow import scan, zeros_for
 from jaxreg.core.programs import in_python
-from jaxreg.core.tree import Array, namespace
+from jaxreg.core.tree import Array, Index, namespace
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.splits import Splits
 from jaxreg.engine.selection import mean_and_se
@@ -35,7 +35,9 @@ class Trial(NamedTuple):
     @classmethod
     def on_all_folds(cls, data: Dataset, max_updates: int) -> Self:
         prior_sd = np.asarray(_PRIOR_SDS[0], data.weights.dtype)
-        return cls(data.splits, data.weights, data.splits.fold_weights(data.weights), prior_sd, np.int32(max_updates))
+        return cls(
+            data.splits, data.weights, data.splits.fold_weights(data.weights), prior_sd, np.array(max_updates, np.int32)
+        )
 
     def without(self, outer: Array) -> Self:
         """The test rows of the `outer` folds are used for nothing else, and those folds do not count."""
@@ -60,7 +62,7 @@ def with_chosen_prior(descend: Callable[[Trial], tuple[Array, Array, Any]], plai
         descend = jax.jit(descend)
         result = zeros_for(jax.eval_shape(descend, plain)[2])
 
-    def next_trial(state: tuple[Array, Any], turn: Array) -> tuple[tuple[Array, Any], None]:
+    def next_trial(state: tuple[Array, Any], turn: Index) -> tuple[tuple[Array, Any], None]:
         """The last turn, which has no outer folds, is in the same loop so that the optimiser is compiled once."""
         changes, (group, level) = state[0], divmod(turn, len(sds))
         outer, is_last = group_of_fold == group, group == groups

@@ -23,7 +23,7 @@ from jaxreg.results.fit import Fit, map_fits
 from jaxreg.results.path import Path
 
 
-def fit(job: Job) -> Fit:
+def fit(job: Job) -> Any:
     prepared = job.prepare() if job.has_targets else None
     return _with_shared_fields(for_each_target(_fit, job, prepared), job.model, prepared)
 

@@ -1,7 +1,7 @@
 """Held-out losses. Each takes one fold's linear predictors `(B, m)` and returns `(B,)`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxreg.core.linalg import divide
 from jaxreg.core.programs import compiled, fetched
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Numeric
 from jaxreg.data.dataset import Dataset, Survival
 from jaxreg.data.training import response_at
 from jaxreg.families import Cox, Family
@@ -36,7 +36,7 @@ class HeldOut(NamedTuple):
     def average(self, values: Array) -> Array:
         return divide(jnp.where(self.weights > 0, self.weights * values, 0).sum(-1), self.weights.sum())
 
-    def everywhere(self, values: Array, fill: Array = 0) -> Array:
+    def everywhere(self, values: Array, fill: Numeric = 0) -> Array:
         """Values of the test rows, placed among all rows."""
         if self.rows is None:
             return values
@@ -116,10 +116,10 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
         def add_block(seen: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
             rank, weight, event = block
             within = (jnp.sign(rank[:, None] - rank) * earlier * weight).sum(-1)
-            return seen.at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
+            return jnp.asarray(seen).at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
 
         blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)]
-        return lax.scan(add_block, jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
+        return lax.scan(cast(Any, add_block), jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
 
     # Events at one time are not comparable. Taken in both orders, their pairs cancel.
     orders = jnp.stack([sets.order, sets.order[sets.first + sets.last - jnp.arange(m)]])

@@ -22,7 +22,7 @@ def choose(mean: Array, se: Array, simplicity: list[Array]) -> tuple[Array, Arra
     def simplest(allowed: Array) -> Array:
         for key in simplicity:
             allowed = allowed & (key == xp.where(allowed, key, -np.inf).max())
-        return allowed.argmax()
+        return xp.argmax(allowed)
 
     usable = xp.isfinite(mean)
     least = xp.where(usable, mean, np.inf).min()

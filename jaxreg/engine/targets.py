@@ -24,11 +24,11 @@ def for_each_target(function: Callable[..., Any], job: Job, *shared: Any) -> Any
         return function(job, *shared)
     data = job.data
     targets = {
-        "job": {"start": job.start} if np.ndim(job.start) == 2 else {},
+        "job": {"start": job.start} if job.start is not None and job.start.ndim == 2 else {},
         "model": {name: getattr(job.model, name) for name in job.settings_by_target},
         "data": {"y": data.y, "y_origin": data.y_origin, "status": data.status},
     }
-    targets["data"] |= {"offset": data.offset} if np.ndim(data.offset) == 2 else {}
+    targets["data"] |= {"offset": data.offset} if data.offset is not None and data.offset.ndim == 2 else {}
     arguments = function, _with_target(job, jax.tree.map(lambda _: None, targets)), shared
     if in_python():
         return put_back_common(*_loop_in_python(arguments, targets, len(data.status), job.plan.chunk_targets))

@@ -35,7 +35,7 @@ class Search(Node):
 
 
 class _Point(NamedTuple):
-    position: Array
+    position: jax.Array
     loss: Array
     by_fold: Array
     objective: Array
@@ -43,19 +43,19 @@ class _Point(NamedTuple):
 
 
 class _State(NamedTuple):
-    candidate: Array
+    candidate: jax.Array
     current: _Point
     best: _Point
     optimizer: Any
     starts: Array | None  # each fold's latest coefficients
     history: Array
     stale: Array  # evaluations since the last gain
-    count: Array
+    n_evaluations: Array
     first_status: Array
     first_by_fold: Array
 
 
-def _with_gradient(function: Callable[[Array], tuple[Array, Any]], position: Array) -> tuple[Array, Array, Any]:
+def _with_gradient(function: Callable[[jax.Array], tuple[Array, Any]], position: jax.Array) -> tuple[Array, Array, Any]:
     """Forward mode holds nothing for a backward pass, so it is the quicker for one number."""
     if position.size == 1:
         value, slope, outcome = jax.jvp(function, (position,), (jnp.ones_like(position),), has_aux=True)
@@ -98,9 +98,9 @@ def _best(model: Model, search: Search, end: _State) -> tuple[Any, ...]:
         jnp.isfinite(end.best.loss),
         _coordinates(model, search, end.history.dtype).settings(end.best.position),
     )
-    history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.count - 1)]
+    history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.n_evaluations - 1)]
     settings, loss = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (settings, end.best.loss))
-    return settings, loss, jnp.where(found, 0, end.first_status), history, end.count
+    return settings, loss, jnp.where(found, 0, end.first_status), history, end.n_evaluations
 
 
 class _Descent(Node):
@@ -128,7 +128,7 @@ class _Descent(Node):
         """The evaluations before the first step."""
         return 1 + bool(self.search.second_start)
 
-    def objective(self, position: Array, starts: Array | None) -> tuple[Array, run.HeldOutLoss]:
+    def objective(self, position: jax.Array, starts: Array | None) -> tuple[Array, run.HeldOutLoss]:
         """What the optimiser lowers, and beside it the held-out loss."""
         space, search = self.space, self.search
         with mode(Mode.TRANSFORM):
@@ -155,18 +155,18 @@ class _Descent(Node):
             optimizer=self.optimizer.init(space.origin),
             starts=jnp.zeros((job.plan.sets, 1, job.plan.p), dtype) if warm else None,
             history=jnp.zeros(self.search.max_updates, dtype),
-            stale=np.int32(0),
-            count=np.int32(0),
-            first_status=np.int8(0),
+            stale=np.array(0, np.int32),
+            n_evaluations=np.array(0, np.int32),
+            first_status=np.array(0, np.int8),
             first_by_fold=by_fold,
         )
 
     def share_done(self, s: _State) -> Array:
         moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
         patience = _PATIENCE if self.search.optimizer is None else _PATIENCE_OF_OWN_OPTIMIZER
-        going = (s.count < self.n_starts) | (moving & (s.stale < patience))
-        going &= (s.count < self.trial.max_updates) & ~self.job.data.status.any()
-        return jnp.where((s.count == 0) | going, s.count / (self.trial.max_updates + 1), 1)
+        going = (s.n_evaluations < self.n_starts) | (moving & (s.stale < patience))
+        going &= (s.n_evaluations < self.trial.max_updates) & ~self.job.data.status.any()
+        return jnp.where((s.n_evaluations == 0) | going, s.n_evaluations / (self.trial.max_updates + 1), 1)
 
     def advance(self, s: _State) -> _State:
         """Evaluate the candidate, and propose the next."""
@@ -185,7 +185,7 @@ class _Descent(Node):
         )
         blocked = (fixed > 0) | ((s.candidate <= low) & (gradient > 0)) | ((s.candidate >= high) & (gradient < 0))
         point = _Point(s.candidate, loss, by_fold, value, jnp.where(blocked, 0, gradient))
-        usable, at_start = jnp.isfinite(loss + point.gradient.sum()), s.count < n_starts
+        usable, at_start = jnp.isfinite(loss + point.gradient.sum()), s.n_evaluations < n_starts
         # Only the default backtracks. Under the prior it takes the second start, even though its loss is higher.
         may_climb = jnp.where(at_start, has_prior, not by_default)
         # Logarithms cannot be compared across 0, which a loss of the user's may pass.
@@ -203,17 +203,17 @@ class _Descent(Node):
             value_fn=lambda position: self.objective(position, s.starts)[0],
         )
         update = _clipped_descent_step(update, current.gradient, at_start) if by_default else update
-        steps_on = (s.count >= n_starts - 1) & (accepted | (s.count == n_starts - 1))
+        steps_on = (s.n_evaluations >= n_starts - 1) & (accepted | (s.n_evaluations == n_starts - 1))
         candidate = current.position + jnp.where(steps_on, update, (s.candidate - current.position) / _BACKTRACKING)
         return _State(
-            candidate=jnp.clip(jnp.where(s.count < n_starts - 1, second, candidate), low, high),
+            candidate=jnp.clip(jnp.where(s.n_evaluations < n_starts - 1, second, candidate), low, high),
             current=current,
             best=select(loss < s.best.loss, point, s.best),
             optimizer=select(steps_on, state, s.optimizer),
             starts=select(usable, coef, s.starts),
-            history=s.history.at[s.count].set(loss),
+            history=jnp.asarray(s.history).at[s.n_evaluations].set(loss),
             stale=jnp.where((usable & (gain > _STALE_GAIN)) | at_start, 0, s.stale + 1),
-            count=s.count + 1,
-            first_status=jnp.where(s.count == 0, status.max(), s.first_status),
-            first_by_fold=jnp.where(s.count == 0, by_fold, s.first_by_fold),
+            n_evaluations=s.n_evaluations + 1,
+            first_status=jnp.where(s.n_evaluations == 0, status.max(), s.first_status),
+            first_by_fold=jnp.where(s.n_evaluations == 0, by_fold, s.first_by_fold),
         )

@@ -95,7 +95,7 @@ class Family(Node):
         """Some response that it accepts."""
         return np.arange(n) % 2.0
 
-    def held_out_loss(self, y: Any, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+    def held_out_loss(self, y: Any, eta: Array, test_weights: Array, train_weights: Any) -> Array:
         """The `total` of the test rows. The arguments are at those rows if it is `separable`, and else at all rows."""
         return self.total(y, eta, test_weights)
 

@@ -142,7 +142,7 @@ class Cox(Family):
     def example(self, n: int) -> Survival:
         return Survival(np.random.RandomState(0).exponential(size=n), super().example(n))
 
-    def held_out_loss(self, y: Survival, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+    def held_out_loss(self, y: Survival, eta: Array, test_weights: Array, train_weights: Any) -> Array:
         """That of all rows less that of the training rows, as in Verweij and van Houwelingen (1993)."""
         weights = jnp.stack([jnp.maximum(train_weights, test_weights), train_weights])[:, None]
         both, train = self.total(self.arrange(y, weights), eta, weights)

@@ -1,7 +1,7 @@
 """Families whose loss is a sum over rows."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import inner
-from jaxreg.core.tree import Array, is_jax, is_traced, namespace
+from jaxreg.core.tree import Array, Converted, is_jax, is_traced, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import data_type, one_column
 from jaxreg.data.dataset import Survival
@@ -46,7 +46,7 @@ class Huber(Family):
     True
     """
 
-    delta: Array = 1.345
+    delta: Converted[Array] = cast(Any, 1.345)
 
     shifts_with_y = True
 
@@ -98,7 +98,7 @@ class Binomial(Family):
         response = super().read(codes, n)
         return response._replace(data_types=data_type(y, response.y), classes=classes)
 
-    def held_out_loss(self, y: Array, eta: Array, test_weights: Array, train_weights: Array) -> Array:
+    def held_out_loss(self, y: Array, eta: Array, test_weights: Array, train_weights: Any) -> Array:
         return self.total(y, jnp.clip(eta, -_CLIPPED_LOGIT, _CLIPPED_LOGIT), test_weights)
 
     def loss(self, y: Array, eta: Array) -> Array:

@@ -52,7 +52,7 @@ def design(formula: str, frame: Any, *, context: Mapping[str, Any] | None = None
     if not isinstance(formula, str):
         raise TypeError(f'formula must be a string, such as "y ~ a + b"; got {type(formula).__name__}')
     frame, context = _as_frame(frame), dict(context or {})
-    columns, index = frames.column_names(frame), frames.row_index(frame)
+    columns, index = frames.frame_names(frame), frames.row_index(frame)
     frames.check_distinct(columns, "frame")
     frames.check_aligned(**{f"context[{name!r}]": value for name, value in context.items()}, frame=frame)
     left, right = syntax.sides(syntax.with_aliases(formula, columns))
@@ -108,7 +108,7 @@ def _check_supported(terms: Any) -> None:
 
 
 def _response(left: str, frame: Any, context: Mapping[str, Any]) -> Any:
-    columns, uses = frames.column_names(frame), syntax.uses_in(left)
+    columns, uses = frames.frame_names(frame), syntax.uses_in(left)
     if len(uses) == 1 and left.replace(" ", "") in (uses[0].alias, f"C({uses[0].alias})"):
         variable = _read(frame, uses[0].position, columns[uses[0].position])
         variable = variable.as_factor() if uses[0].role == "factor" else variable
@@ -145,7 +145,7 @@ class _Side:
     @classmethod
     def learn(cls, terms: Any, frame: Any, context: Mapping[str, Any]) -> tuple["_Side", Array]:
         """Also its matrix for this frame."""
-        columns, variables = frames.column_names(frame), {}
+        columns, variables = frames.frame_names(frame), {}
         expressions = dict.fromkeys(factor.expr for term in terms for factor in term.factors)
         for expression in expressions:
             if syntax.compares_logical_operand(expression):
@@ -172,7 +172,7 @@ class _Side:
                     "those of the design; use center(), scale() or cut(), or write the number into the formula"
                 )
         names = tuple(own.name for own in self.schema.values())
-        positions = frames.positions_of(names, frames.column_names(frame), "frame")
+        positions = frames.positions_of(names, frames.frame_names(frame), "frame")
         variables = {
             use: own.conform(_read(frame, position, own.name))
             for (use, own), position in zip(self.schema.items(), positions)

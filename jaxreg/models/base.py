@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.families import Family, Gaussian
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.results import text
+from jaxreg.results.fit import FitType
 from jaxreg.solvers.accuracy import Accuracy
 
 
@@ -35,7 +36,7 @@ class Range(NamedTuple):
 
     def excludes(self, value: Array) -> Array:
         inside = (value > self.low if self.open else value >= self.low) & (value <= self.high)
-        return ~(inside & (abs(value) < np.inf) if self.finite else inside)
+        return ~(inside & (value > -np.inf) & (value < np.inf) if self.finite else inside)
 
     def describe(self) -> str:
         if self.low == -np.inf:
@@ -56,7 +57,7 @@ def option(*, default: Any) -> Any:
     return static(default=default, kw_only=True)
 
 
-class Model(Node):
+class Model(Node, Generic[FitType]):
     """An immutable description of what to fit. `replace` gives a changed copy."""
 
     path_param: ClassVar[str | None] = None  # the setting that a path runs along

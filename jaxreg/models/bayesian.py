@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import divide, gram, safe_sqrt
 from jaxreg.core.programs import compiled, frozen
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, Converted, Index, index
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.direct.posterior import Posterior
@@ -33,7 +33,7 @@ class BayesianFit(CovarianceFit):
         return self.log_evidence
 
 
-class BayesianRidge(LeastSquaresModel):
+class BayesianRidge(LeastSquaresModel[BayesianFit]):
     """The posterior for noise of variance `noise_var` and coefficients of prior variance `prior_var`.
 
     The prior is on standardised columns unless `standardize=False`, and flat on the intercept. A variance left
@@ -45,8 +45,8 @@ class BayesianRidge(LeastSquaresModel):
     (True, (11, 11))
     """
 
-    noise_var: Array | None = setting(open=True)
-    prior_var: Array | None = setting(open=True, simpler=-1)
+    noise_var: Converted[Array | None] = setting(open=True)
+    prior_var: Converted[Array | None] = setting(open=True, simpler=-1)
     standardize: bool = option(default=True)
 
     pads_columns = True
@@ -65,7 +65,7 @@ class BayesianRidge(LeastSquaresModel):
         """Each training set's scales of the unit columns, its product, and the eigenvalues and vectors of that."""
         scale = Scaling.of(columns, self.standardize).scale[:, 0]
 
-        def of_set(fold: Array) -> tuple[Array, Any]:
+        def of_set(fold: Index) -> tuple[Array, Any]:
             if columns.gram is None:
                 product = gram((columns.weighted_rows(fold, None) * scale[fold]).T)
             else:
@@ -79,7 +79,7 @@ class BayesianRidge(LeastSquaresModel):
 
 
 class BayesianProblem(LeastSquaresProblem):
-    def _posterior(self, fold: Array, variances: Settings) -> Posterior:
+    def _posterior(self, fold: Index, variances: Settings) -> Posterior:
         columns, (scale, product, _) = self.columns, index(self.factors, fold)
         if columns.gram is None:
             seen = safe_sqrt(self.datafit.weights[fold, 0]) * (self.data.y_less_offset - self.null.intercept[fold, 0])
@@ -95,7 +95,7 @@ class BayesianProblem(LeastSquaresProblem):
 
     @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
-        def one(fold: Array, variances: Settings) -> tuple[Array, Settings]:
+        def one(fold: Index, variances: Settings) -> tuple[Array, Settings]:
             posterior, (scale, _, eigen) = self._posterior(fold, variances), index(self.factors, fold)
             lam = posterior.lam(*eigen)
             noise = posterior.judge(lam)[1]
@@ -110,14 +110,14 @@ class BayesianProblem(LeastSquaresProblem):
         data, columns, intercept = self.data, self.columns, self.model.intercept
         constant = jnp.log(jnp.where(data.weights > 0, data.weights, 1)).sum() - intercept * jnp.log(data.count)
         to_caller = self.factors[0][-1] * columns.inverse_scale[-1] / jnp.sqrt(data.count)
-        level_ratio = divide(1, data.count) if intercept else None
+        centre_ratio = divide(1, data.count) if intercept else None
 
         def one(variances: Settings) -> dict[str, Array]:
             posterior, sigma = self._posterior(-1, variances), jnp.sqrt(variances["noise_var"])
             lam = variances["noise_var"] / (data.count * variances["prior_var"])
             cov_root, df = posterior.root_and_df(lam)
             fields = covariance_fields(
-                sigma, cov_root * to_caller[:, None], columns.centre[-1], data.origin, level_ratio
+                sigma, cov_root * to_caller[:, None], columns.centre[-1], data.origin, centre_ratio
             )
             return fields | {"log_evidence": (constant - posterior.judge(lam)[0]) / 2, "df": df}
 

@@ -1,13 +1,14 @@
 """Bridge regression."""
 
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Scaling
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import PenalisedModel
 from jaxreg.penalties.power import Power
+from jaxreg.results.linear import LinearFit
 
 
-class Bridge(PenalisedModel):
+class Bridge(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * sum(abs(b)**q)`, for q from 0 to 2.
 
     It is the lasso at q = 1, and ridge at twice the `lam` at q = 2. Below 1 the fit is a local minimum, which
@@ -18,7 +19,7 @@ class Bridge(PenalisedModel):
     True
     """
 
-    q: Array = setting(high=2.0, simpler=-1, tuned_above=1.01)
+    q: Converted[Array] = setting(high=2.0, simpler=-1, tuned_above=1.01)
 
     penalty_type = Power
     pads_columns = True

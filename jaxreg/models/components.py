@@ -1,7 +1,7 @@
 """Regression on a few directions derived from X: principal components, and partial least squares."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.programs import compiled
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, is_traced
+from jaxreg.core.tree import Array, Index, is_traced
 from jaxreg.data.columns import Columns, Gram, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.direct.spectrum import Spectrum
@@ -19,11 +19,11 @@ from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Plan, Settings
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import Fit, FitType
 from jaxreg.results.linear import LinearFit
 
 
-class ComponentModel(LeastSquaresModel):
+class ComponentModel(LeastSquaresModel[FitType]):
     n_components: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
     standardize: bool = option(default=True)
 
@@ -72,7 +72,7 @@ class PCRFit(LinearFit):
         return self.explained_variance / self.total_variance
 
 
-class PCR(ComponentModel):
+class PCR(ComponentModel[PCRFit]):
     """Least squares on the first `n_components` principal components of the centred, standardised columns.
 
     >>> fit = jr.fit(jr.PCR(3), X, y)
@@ -89,9 +89,11 @@ class PCR(ComponentModel):
         """Eigenvectors as rows, eigenvalues, and the change in the matrix on that basis, which is 0."""
         scale = Scaling.of(columns, self.standardize).scale[:, 0]
         spectrum = Spectrum.of(columns, columns.resolution(data), 1 / scale**2, False, 0)
-        vectors = spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.reach[:, None])
+        vectors = (
+            spectrum.directions if columns.gram is None else divide(spectrum.directions, spectrum.prior_sd[:, None])
+        )
 
-        def on_basis(fold: Array) -> Array:
+        def on_basis(fold: Index) -> Array:
             if columns.gram is not None:
                 return contract(
                     "rp,pq,sq->rs", vectors[fold] * scale[fold], columns.gram[fold], vectors[fold] * scale[fold]
@@ -139,7 +141,7 @@ class PCRProblem(LeastSquaresProblem):
         )
 
 
-class PLS(ComponentModel):
+class PLS(ComponentModel[LinearFit]):
     """Partial least squares: each of `n_components` directions has the largest covariance with what is left of y.
 
     >>> np.allclose(jr.fit(jr.PLS(10), X, y).coef, jr.fit(jr.OLS(), X, y).coef)
@@ -151,7 +153,7 @@ class PLS(ComponentModel):
 
 
 class PLSProblem(LeastSquaresProblem):
-    def worked_out(self) -> Self:
+    def with_shared_work(self) -> Self:
         most = self.model.n_components
 
         def all_counts(gram: Gram, products: Array, scale: Array, rank: Array, rounding: Array) -> Array:
@@ -170,11 +172,15 @@ class PLSProblem(LeastSquaresProblem):
                 to_unit = divide(1, safe_sqrt(jnp.where(useful, square, 0)))
                 direction, image = direction * to_unit, image * to_unit
                 score = (direction * left).sum()
-                state = left - score * image, directions.at[count].set(direction), images.at[count].set(image)
+                state = (
+                    left - score * image,
+                    jnp.asarray(directions).at[count].set(direction),
+                    jnp.asarray(images).at[count].set(image),
+                )
                 return state, score * direction
 
             empty = jnp.zeros((max(most, 1), len(products)), products.dtype)
-            moves = lax.scan(add, (products, empty, empty), jnp.arange(most))[1]
+            moves = lax.scan(cast(Any, add), (products, empty, empty), jnp.arange(most))[1]
             return jnp.cumsum(jnp.pad(moves, ((1, 0), (0, 0))), 0)
 
         scale = Scaling.of(self.columns, self.model.standardize).scale[:, 0]

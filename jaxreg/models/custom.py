@@ -6,9 +6,10 @@ from typing import Any
 from jaxreg.data.columns import Scaling
 from jaxreg.models.penalised import PenalisedModel
 from jaxreg.penalties.custom import Custom, checked_penalty
+from jaxreg.results.linear import LinearFit
 
 
-class Penalized(PenalisedModel):
+class Penalized(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * penalty.value(b)`, for a convex penalty of your own.
 
     `penalty` is a pytree, such as a NamedTuple, with `value(coef)` and `prox(v, step)`. The second minimises

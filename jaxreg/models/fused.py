@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import Boundary
-from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
+from jaxreg.core.failure import Fault, any_fault, nan_where, not_finite, raise_first
 from jaxreg.core.linalg import divide, largest
 from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.centring import centre_in_program, centre_on_host
 from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_array, data_type
@@ -23,11 +23,12 @@ from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import soft_threshold
 from jaxreg.penalties.fused import Fused, fused_sizes
 from jaxreg.penalties.taut_string import local_guess, total_variation_prox
+from jaxreg.results.linear import LinearFit
 from jaxreg.solvers.implicit import implicit_diff
 from jaxreg.solvers.path import SolverResult, meet_bound
 
 
-class FusedLasso(PenalisedModel):
+class FusedLasso(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(abs(diff(b))))`.
 
     Columns are in their natural order, and are not standardised by default. `bound=(s1, s2)` in place of `lam`
@@ -38,8 +39,8 @@ class FusedLasso(PenalisedModel):
     (1, 0.0, 1)
     """
 
-    l1_ratio: Array = setting(default=0.5, high=1.0)
-    bound: Array | None = setting(per="position", finite=False)
+    l1_ratio: Converted[Array] = setting(default=0.5, high=1.0)
+    bound: Converted[Array | None] = setting(per="position", finite=False)
     standardize: bool = option(default=False)
 
     alternatives = ("bound",)
@@ -124,7 +125,7 @@ def fused_signal(y: Any, fusion: Any, sparsity: Any = 0.0) -> Array:
 def _signal_faults(y: Array, fusion: Array, sparsity: Array) -> list[Fault]:
     rule = Range()
     return [
-        Fault(~(abs(y) < np.inf), "y has NaN or infinity", ("row",)),
+        Fault(not_finite(y), "y has NaN or infinity", ("row",)),
         Fault(rule.excludes(fusion), f"fusion must be {rule.describe()}"),
         Fault(rule.excludes(sparsity), f"sparsity must be {rule.describe()}"),
     ]

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Scaling
 from jaxreg.data.convert import as_labels
 from jaxreg.models.base import option, setting
 from jaxreg.models.penalised import PenalisedModel
 from jaxreg.penalties.group import Group
+from jaxreg.results.linear import LinearFit
 
 
-class GroupLasso(PenalisedModel):
+class GroupLasso(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(w * norm(b_g)))`.
 
     `groups (p,)` has a label for each column, in any order. `group_weights`, w, follows the sorted labels and
@@ -24,8 +25,8 @@ class GroupLasso(PenalisedModel):
     """
 
     groups: Any = option(default=None)
-    group_weights: Array | None = setting(per="group")
-    l1_ratio: Array = setting(default=0.0, high=1.0)
+    group_weights: Converted[Array | None] = setting(per="group")
+    l1_ratio: Converted[Array] = setting(default=0.0, high=1.0)
 
     penalty_type = Group
     selects_columns = True

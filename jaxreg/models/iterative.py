@@ -1,20 +1,21 @@
 """A penalised objective that goes to a solver: at given values of `lam`, or under a bound."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.linalg import divide, epsilon, log_spaced
 from jaxreg.core.programs import compiled, frozen, in_python
-from jaxreg.core.tree import Array, Node, index, to_host
+from jaxreg.core.tree import Array, Node, index, present, to_host
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.duplicates import Duplicates
 from jaxreg.direct.spectrum import Spectrum
 from jaxreg.models.linear import Coefficients, make_datafit
 from jaxreg.models.penalised_problem import PenalisedProblem, penalty_of
-from jaxreg.models.problem import Plan, lanes
+from jaxreg.models.problem import Plan, Solution, lanes
+from jaxreg.penalties import L1
 from jaxreg.penalties.base import TALL_END, WIDE_END, Penalty
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
@@ -66,7 +67,8 @@ class IterativeProblem(PenalisedProblem):
         solver, free = _precise_solver(model, plan, len(exact.scale)), model.may_leave_columns_free and needs_null
         null = null_model(solver, exact, penalty, accuracy.max_steps, free)
         if duplicates is not None:
-            factor = jnp.ones_like(exact.scale) * (1 if penalty.factor is None else penalty.factor)
+            given = cast(L1, penalty).factor
+            factor = jnp.ones_like(exact.scale) * (1 if given is None else given)
             duplicates = duplicates.interchangeable(
                 factor / exact.scale, null.point.gradient / exact.scale, exact.noise
             )
@@ -140,7 +142,7 @@ class PathProblem(IterativeProblem):
         if self.model.keeps_folds(self.plan):
             return self.coefficients(solved, settings)
         last = self.last().coefficients(index(solved, np.s_[-1:]), settings)
-        return last._with(status=solved.status[..., 0], eta=solved.point.fitted + solved.point.intercept)
+        return last._with(status=solved.status[..., 0], eta=present(solved.point.fitted) + solved.point.intercept)
 
     def _sweep_objective(self) -> Objective:
         return self.objective(self.model.schedule(self.plan).solver, self.datafit, self.accuracy)
@@ -163,16 +165,18 @@ class PathProblem(IterativeProblem):
         measured = in_python() and not self.model.schedule(self.plan).low_precision
         return measured and bool((fits.kkt <= _EXACT_KKT).all())
 
-    def refit(self, settings: Settings, start: Array | None) -> tuple[Coefficients, Settings]:
+    def refit(self, settings: Settings, start: Array | None) -> tuple[Solution, Settings]:
         """On small data the sweep's programs serve again, since others would take far longer to compile than to run."""
         plan, wanted = self.plan, lanes(settings)
         if in_python() and self.model.schedule(plan).refines and plan.block >= wanted and not plan.is_grouped:
             repeated = np.minimum(np.arange(plan.chunk_points), wanted - 1)
             padded, blocks = index(settings, repeated), self._blocks(index(settings, repeated))
-            accuracy = Accuracy(self.accuracy.tol, np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE), np.True_)
+            accuracy = Accuracy(
+                self.accuracy.tol, np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE), np.array(True)
+            )
             blocks = blocks._with(objective=blocks.objective._with(accuracy=accuracy), count=np.int32(1))
             path = blocks.begin(self.start_path())
-            state = self._restart(blocks, path.state, start[:, repeated[: plan.block]], wanted)
+            state = self._restart(blocks, path.state, present(start)[:, repeated[: plan.block]], wanted)
             solution = self._finish_path(blocks.solve(path._with(state=state)).results, padded)
             if not to_host(solution.status)[-1, :wanted].any():
                 return solution, padded

@@ -12,7 +12,7 @@ from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.linalg import divide
 from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, static
+from jaxreg.core.tree import Array, Converted, static
 from jaxreg.data.columns import Gram, Scaling
 from jaxreg.direct.knots import Knots, LarsPath
 from jaxreg.models.base import option, setting
@@ -20,12 +20,13 @@ from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Settings
 from jaxreg.penalties.base import TALL_END
+from jaxreg.results.linear import LinearFit
 
 _KNOTS_PER_COLUMN = {"lasso": 3, "lar": 1, "stagewise": 8, "stepwise": 1}
 _ROOM_GROWTH = 3
 
 
-class Lars(LeastSquaresModel):
+class Lars(LeastSquaresModel[LinearFit]):
     """An exact piecewise-linear path, on the scale of `Lasso`. The default grid is its knots.
 
     `kind` is "lasso"; "lar", which never drops a column; "stagewise", the limit of tiny stagewise steps; or
@@ -37,7 +38,7 @@ class Lars(LeastSquaresModel):
     (11, 0.0, True)
     """
 
-    lam: Array | None = setting(kw_only=False)
+    lam: Converted[Array | None] = setting(kw_only=False)
     kind: str = option(default="lasso")
     standardize: bool = option(default=True)
     knot_room: int = static(default=1, init=False)  # times the usual number of knots
@@ -86,7 +87,7 @@ class LarsProblem(LeastSquaresProblem):
         stop, capacity = jnp.where(self.accuracy.max_steps > 0, least_lam, jnp.inf), self.model.knot_capacity(n, p)
         return self._for_each_set(lambda path: path.follow(*path.start(min(n, p)), stop, capacity, differentiable))
 
-    def worked_out(self) -> Self:
+    def with_shared_work(self) -> Self:
         knots = frozen(self)._first_knots(False)
         if self.model.kind == "stagewise":  # resting coefficients remember the whole path
             through = self._first_knots(True)
@@ -107,7 +108,7 @@ class LarsProblem(LeastSquaresProblem):
             after = jnp.where(exact.any(-1), exact.argmax(-1), after)
         before = jnp.maximum(after - 1, 0)
         share = divide(lam - knots.lam[after], knots.lam[before] - knots.lam[after])[:, None] * (not stepwise)
-        return knots.coef[after] + share * (knots.coef[before] - knots.coef[after]), reached.any(-1)
+        return knots.coef[after] + share * (knots.coef[before] - knots.coef[after]), jnp.any(reached, -1)
 
     def _past_first_knots(self, lam: Array, unit: Array, reached: Array) -> tuple[Array, Array]:
         """Fill in the points that are not yet `reached`, from further stretches of the path."""
@@ -130,8 +131,8 @@ class LarsProblem(LeastSquaresProblem):
         lam, kind = self.values("lam", settings), self.model.kind
         unit, reached = jax.vmap(self._between_knots, (0, None))(self.factors, lam)
         if kind in ("lasso", "stagewise"):  # only these drop columns, and so have no bound on their knots
-            constant, first = frozen((self, (lam, unit, reached)))
-            further, arrived = if_any(~reached, lambda: constant._past_first_knots(*first), lambda: first[1:])
+            fixed, first = frozen((self, (lam, unit, reached)))
+            further, arrived = if_any(~reached, lambda: fixed._past_first_knots(*first), lambda: first[1:])
             # A stagewise path is differentiated along its first stretch alone.
             unknown = tangent_of(jnp.where(reached, 0, jnp.nan) * (lam + self.products.sum()))[..., None]
             unit, reached = jnp.where(reached[..., None], unit, further) + unknown, arrived

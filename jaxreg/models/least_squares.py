@@ -1,5 +1,6 @@
 """What the models share that choose columns or directions for squared error."""
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.linalg import contract
 from jaxreg.core.programs import frozen
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, Numeric, index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.direct.triangular import with_rank
@@ -16,12 +17,14 @@ from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, make_datafit, squares_by_gram
 from jaxreg.models.problem import Cost, Plan, Problem, Settings, lanes
 from jaxreg.penalties.chosen import Chosen
+from jaxreg.results.fit import FitType
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.implicit import implicit_diff
 
 
-class LeastSquaresModel(Model):
+class LeastSquaresModel(Model[FitType]):
+    _: KW_ONLY
     intercept: bool = option(default=True)
 
     always_gram: ClassVar[bool] = False
@@ -52,7 +55,7 @@ class LeastSquaresModel(Model):
         columns, factors = prepared
         datafit = make_datafit(columns, jnp.ones_like(columns.centre)[:, None], self.family, data)
         null = datafit.at(jnp.zeros_like(datafit.scale))
-        return self.problem_type()(self, data, accuracy, plan, columns, datafit, null, factors).worked_out()
+        return self.problem_type()(self, data, accuracy, plan, columns, datafit, null, factors).with_shared_work()
 
 
 class LeastSquaresProblem(LinearProblem):
@@ -66,7 +69,7 @@ class LeastSquaresProblem(LinearProblem):
         """Of each unit column with y, `(K, p)`."""
         return -self.null.gradient[:, 0]
 
-    def worked_out(self) -> Self:
+    def with_shared_work(self) -> Self:
         """With the work that all points of the grid share added to `factors`."""
         return self
 
@@ -85,13 +88,15 @@ class LeastSquaresProblem(LinearProblem):
     def deviance(self, solution: Coefficients) -> Array:
         return squares_by_gram(self, self.columns, self.datafit, solution)
 
-    def on_chosen(self, unit: Array, mask: Array, lam: Array = 0.0, slope: Array = 0.0) -> Array:
+    def on_chosen(self, unit: Array, mask: Array, lam: Numeric = 0.0, price: Numeric = 0.0) -> Array:
         """Coefficients that solve least squares on `mask`, with their derivatives."""
         intercept = frozen(self.null.intercept) + jnp.zeros_like(unit[..., :1])
-        penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(slope, unit.dtype))
-        return implicit_diff(self.datafit, penalty, Point(frozen(unit), None, intercept), jnp.ones_like(intercept))[0]
+        penalty = Chosen(jnp.asarray(lam, unit.dtype), mask, jnp.asarray(price, unit.dtype))
+        return implicit_diff(self.datafit, penalty, Point.of_answer(frozen(unit), intercept), jnp.ones_like(intercept))[
+            0
+        ]
 
-    def coefficients(self, unit: Array, df: Array, status: Array = 0, **found: Array) -> Coefficients:
+    def coefficients(self, unit: Array, df: Numeric, status: Numeric = 0, **found: Array) -> Coefficients:
         """The solution, from coefficients `(K, B, p)` of the unit columns."""
         coef = unit * self.columns.inverse_scale[:, None]
         intercept = self.null.intercept[..., 0] - contract("kbp,kp->kb", coef, self.columns.centre)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import RowSharded
@@ -32,7 +32,7 @@ class Coefficients(Solution):
 
 
 class LinearProblem(Problem):
-    def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
+    def predict(self, solution: Coefficients, fold: Index, rows: Array | None) -> Array:
         if solution.eta is not None:
             return at_rows(solution.eta, rows)
         return self.data.X.times(solution.coef, rows) + solution.eta_at_origin[:, None]

@@ -1,6 +1,7 @@
 """Loess and kernel regression."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, safe_sqrt
 from jaxreg.core.programs import compiled, frozen
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted, Index, Numeric, present
 from jaxreg.data.convert import whole_number
 from jaxreg.data.dataset import Dataset
 from jaxreg.models.base import Model, option, setting
@@ -29,11 +30,12 @@ _MOST_OPERATIONS, _ACCELERATOR_GAIN = 1e14, 100  # about an hour on a small CPU
 _GAUSSIAN_RADIUS = 6  # standard deviations, within which a row is sure to count
 
 
-class LocalModel(Model):
+class LocalModel(Model[LocalFit]):
+    _: KW_ONLY
     degree: int = option(default=1)
 
     @property
-    def window(self) -> Array:
+    def window(self) -> Numeric:
         """The one number that sizes a window."""
         raise NotImplementedError
 
@@ -89,13 +91,14 @@ class Loess(LocalModel):
     """
 
     span: float = setting(default=0.75, kw_only=False, open=True, fixed=True)
+    _: KW_ONLY
     degree: int = option(default=2)
     robust: int = option(default=0)
 
     path_param = "span"
 
     @property
-    def window(self) -> Array:
+    def window(self) -> Numeric:
         return self.span
 
     @property
@@ -128,7 +131,7 @@ def _trimmed_sd(X: Array, live: Array) -> Array:
     count, position = live.sum(), jnp.arange(len(X))[:, None]
     ordered = jnp.sort(jnp.where(live[:, None], X, jnp.inf), 0)
 
-    def sd(trim: Array) -> Array:
+    def sd(trim: Index) -> Array:
         kept, size = (position >= trim) & (position < count - trim), count - 2 * trim
         values = jnp.where(kept, ordered - ordered[trim], 0)
         return safe_sqrt((kept * (values - values.sum(0) / size) ** 2).sum(0) / jnp.maximum(size - 1, 1))
@@ -149,7 +152,7 @@ class LocalRegression(LocalModel):
     (True, (200, 30))
     """
 
-    bandwidth: Array | None = setting(kw_only=False, open=True)
+    bandwidth: Converted[Array | None] = setting(kw_only=False, open=True)
     neighbors: int | None = setting(low=1.0, fixed=True, whole=True)
     kernel: str = option(default="gaussian")
 
@@ -158,8 +161,8 @@ class LocalRegression(LocalModel):
     ends_at_failure = True
 
     @property
-    def window(self) -> Array:
-        return self.bandwidth if self.neighbors is None else self.neighbors
+    def window(self) -> Numeric:
+        return present(self.bandwidth) if self.neighbors is None else self.neighbors
 
     def leaves_out_cheaply(self, p: int) -> bool:
         return True
@@ -190,7 +193,7 @@ class LocalProblem(SmootherProblem):
     order: Array
     rank: Array
 
-    def _smoother(self, fold: Array, window: Array) -> LocalSmoother:
+    def _smoother(self, fold: Index, window: Array) -> LocalSmoother:
         rows = self.data.X.dense()[self.order], self.weights(fold)[self.order], self.data.y_less_offset[self.order]
         return self.model.smoother(*rows, window, int(self.data.splits.row_by_row))
 
@@ -215,16 +218,18 @@ class LocalProblem(SmootherProblem):
 
     @compiled
     def solve(self, settings: Settings, start: Array | None) -> _Solved:
-        def one(fold: Array, model: LocalModel) -> _Solved:
+        def one(fold: Index, model: LocalModel) -> _Solved:
             smoother = self._smoother(fold, window := jnp.asarray(model.window, self.data.y_less_offset.dtype))
             robustness = robust_weights(smoother, model.refits)
-            failed = smoother.k is not None and smoother.k > (smoother.weights > 0).sum() - self.data.splits.row_by_row
+            failed: Any = (
+                smoother.k is not None and smoother.k > (smoother.weights > 0).sum() - self.data.splits.row_by_row
+            )
             failed |= robustness is not None and jnp.isnan(robustness).any()
             return _Solved(status_where(failed, Status.UNREACHABLE), window, robustness)
 
         return self.in_each_lane(one, settings)
 
-    def predict(self, solution: _Solved, fold: Array, rows: Array | None, own: Array | None = None) -> Array:
+    def predict(self, solution: _Solved, fold: Index, rows: Array | None, own: Array | None = None) -> Array:
         def of_lane(lane: _Solved) -> Array:
             smoother = self._smoother(fold, lane.window)._with(robustness=lane.robustness)
             return smoother.at(self.data.X.rows(rows), own=own).value

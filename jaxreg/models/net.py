@@ -8,17 +8,18 @@ import numpy as np
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import frozen
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Scaling
 from jaxreg.models.base import setting
 from jaxreg.models.penalised import FactorModel
 from jaxreg.penalties import L1
 from jaxreg.penalties import ElasticNet as ElasticNetPenalty
+from jaxreg.results.linear import LinearFit
 
 
-class NetModel(FactorModel):
-    lower: Array | None = setting(low=-np.inf, per="column", finite=False)
-    upper: Array | None = setting(low=-np.inf, per="column", finite=False)
+class NetModel(FactorModel[LinearFit]):
+    lower: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False)
+    upper: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False)
 
     selects_columns = True
     pads_columns = True
@@ -86,7 +87,7 @@ class ElasticNet(NetModel):
     ((20,), 0.8)
     """
 
-    l1_ratio: Array = setting(default=0.5, high=1.0)
+    l1_ratio: Converted[Array] = setting(default=0.5, high=1.0)
 
     penalty_type = ElasticNetPenalty
 

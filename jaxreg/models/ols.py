@@ -11,7 +11,7 @@ from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, divide, safe_sqrt
 from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, index, present
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import at_rows
@@ -24,7 +24,7 @@ from jaxreg.results.ols import OLSFit
 from jaxreg.results.uncertain import covariance_fields
 
 
-class OLS(LeastSquaresModel):
+class OLS(LeastSquaresModel[OLSFit]):
     """Minimise `sum(w * (y - intercept - X @ coef)**2)`, with the inference of R's `lm`.
 
     >>> fit = jr.fit(jr.OLS(), X, y)
@@ -48,9 +48,9 @@ class OLS(LeastSquaresModel):
 
     def factorise(self, columns: Columns, data: Dataset) -> Any:
         """W `(K, p, p)` with `W W'` the inverse Gram matrix of the independent columns."""
-        constant, resolution = frozen(columns), columns.resolution(data)
-        inverse = each(lambda fold: inverse_root(constant, fold, resolution[fold]), jnp.arange(len(resolution)))
-        whitened = contract("kpr,kps->krs", inverse, contract("kpq,kqs->kps", columns.gram, inverse))
+        fixed, resolution = frozen(columns), columns.resolution(data)
+        inverse = each(lambda fold: inverse_root(fixed, fold, resolution[fold]), jnp.arange(len(resolution)))
+        whitened = contract("kpr,kps->krs", inverse, contract("kpq,kqs->kps", present(columns.gram), inverse))
         return inverse - tangent_of(contract("kpr,krs->kps", inverse, whitened)) / 2
 
 
@@ -95,7 +95,7 @@ class OLSProblem(LeastSquaresProblem):
 
         def leverage(rows: Array | None) -> Array:
             whitened = contract("mp,pq->mq", data.X.rows(rows) - centre, cov_root)
-            return at_rows(data.weights, rows) * data.weight_scale * ((whitened**2).sum(-1) + fields["level_ratio"])
+            return at_rows(data.weights, rows) * data.weight_scale * ((whitened**2).sum(-1) + fields["centre_ratio"])
 
         fields |= {
             "cov": jnp.where(undefined | undefined[:, None], jnp.nan, fields["cov"]),

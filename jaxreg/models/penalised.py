@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 from jaxreg.core.programs import frozen
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.duplicates import Duplicates
@@ -15,14 +15,15 @@ from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.penalties import L1
 from jaxreg.penalties.base import Penalty
+from jaxreg.results.fit import FitType
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.choose import Schedule, Workload, choose_solver, workspace_entries
 from jaxreg.solvers.datafit import LowPrecisionGram
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
 
 
-class PenalisedModel(Model):
-    lam: Array | None = setting(kw_only=False)
+class PenalisedModel(Model[FitType]):
+    lam: Converted[Array | None] = setting(kw_only=False)
     family: Any = dataclasses.field(default=as_family("gaussian"), kw_only=True)
     intercept: bool = option(default=True)
     standardize: bool = option(default=True)
@@ -102,9 +103,9 @@ class PenalisedModel(Model):
     def cost(self, plan: Plan) -> Cost:
         n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets
         work, schedule = self.workload(plan), self.schedule(plan)
-        solver = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
+        solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
         if work.form == "gram":
-            operations = 2 * n * p * (p + plan.points * plan.targets) + 15 * fits * p * p
+            operations: float = 2 * n * p * (p + plan.points * plan.targets) + 15 * fits * p * p
             return Cost(2.5 * p * p, 3 * p, operations, p, per_solve=12 * p, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
         stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
@@ -115,23 +116,23 @@ class PenalisedModel(Model):
 
     def prepare(self, data: Dataset, plan: Plan) -> Any:
         columns = Columns.of(data.X, data.training, centred=self.centres, gram=self.uses_gram(plan))
-        constant, fast = frozen(columns), None
+        fixed, fast = frozen(columns), None
         if (schedule := self.schedule(plan)).low_precision:
-            fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(constant)
+            fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(fixed)
             fast = fast if schedule.preconditioned else fast._with(preconditioner=None)
         any_split_fits = self.penalty_type is L1 and not self.has_limits
-        return Prepared(columns, fast, Duplicates.of(constant) if any_split_fits else None)
+        return Prepared(columns, fast, Duplicates.of(fixed) if any_split_fits else None)
 
     def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
         problem_type = PathProblem if self.size_limit is None else self.bound_problem()
         return problem_type.of(self, prepared, data, accuracy, plan)
 
 
-class FactorModel(PenalisedModel):
+class FactorModel(PenalisedModel[FitType]):
     """A penalty that is a sum over columns, with a factor for each, and a constrained form."""
 
-    bound: Array | None = setting(simpler=-1)
-    penalty_factor: Array | None = setting(per="column")
+    bound: Converted[Array | None] = setting(simpler=-1)
+    penalty_factor: Converted[Array | None] = setting(per="column")
 
     alternatives: ClassVar[tuple[str, ...]] = ("bound",)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.programs import forwarding
-from jaxreg.core.tree import Array, Node, index, static
+from jaxreg.core.tree import Array, Index, Node, index, static
 from jaxreg.data.dataset import Dataset
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
@@ -121,7 +121,7 @@ class Problem(Node):
         """Values of the `path_param` on the last training set, from the simplest model to the most complex."""
         raise NotImplementedError
 
-    def predict(self, solution: Any, fold: Array, rows: Array | None) -> Array:
+    def predict(self, solution: Any, fold: Index, rows: Array | None) -> Array:
         """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
         raise NotImplementedError
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import Training
@@ -17,6 +17,7 @@ from jaxreg.models.penalised import FactorModel
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties import ElasticNet
+from jaxreg.results.ridge import RidgeFit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.datafit import Point
 
@@ -24,7 +25,7 @@ _MANY_TARGETS = 8
 _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix
 
 
-class Ridge(FactorModel):
+class Ridge(FactorModel[RidgeFit]):
     """Minimise `mean weighted loss + lam * sum(v * b**2) / 2`, where v is `penalty_factor (p,)`.
 
     In place of `lam`, `df=` asks for that many degrees of freedom (Gaussian only), and `bound=s` for
@@ -35,7 +36,7 @@ class Ridge(FactorModel):
     (5.0, True, (200,))
     """
 
-    df: Array | None = setting(simpler=-1, open=True)
+    df: Converted[Array | None] = setting(simpler=-1, open=True)
 
     alternatives = ("df", "bound")
     penalty_type = ElasticNet
@@ -115,7 +116,12 @@ class Ridge(FactorModel):
         if problem.spectrum is None:
             return jnp.full_like(solution.eta_at_origin, jnp.nan)
         lam, eta = (solution.found or settings).get("lam", self.lam), problem.predict(solution, -1, None)
-        strength = problem.datafit.last().full_precision().hessian(Point(None, None, 0, fitted=eta[None])).strength
+        strength = (
+            problem.datafit.last()
+            .full_precision()
+            .hessian(Point.of_answer(solution.coef[None], jnp.zeros((), eta.dtype), eta[None]))
+            .strength
+        )
         return problem.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
 
 

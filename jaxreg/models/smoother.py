@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.core.flow import one_by_one
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, Index, index
 from jaxreg.data.training import Training
 from jaxreg.models.problem import Problem, Settings, lanes
 
@@ -18,16 +18,16 @@ class SmootherProblem(Problem):
     def last(self) -> Self:
         return self._with(training=self.training.last())
 
-    def weights(self, fold: Array) -> Array:
+    def weights(self, fold: Index) -> Array:
         """One training set's row weights, of mean 1 over its rows."""
         weights = self.training.of_set(fold).row_weights()[0]
         return weights * (weights > 0).sum()
 
-    def in_each_lane(self, function: Callable[[Array, Any], Any], settings: Settings) -> Any:
+    def in_each_lane(self, function: Callable[[Index, Any], Any], settings: Settings) -> Any:
         """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`."""
         count = lanes(settings)
 
-        def of_lane(lane: Array) -> Any:
+        def of_lane(lane: Index) -> Any:
             return function(lane // count, self.model._with(**index(settings, lane % count)))
 
         results = one_by_one(of_lane, jnp.arange(self.training.size * count))

@@ -12,7 +12,7 @@ from jaxreg.core.flow import each, if_any
 from jaxreg.core.linalg import contract, divide, epsilon, inner, largest, safe_sqrt
 from jaxreg.core.programs import compiled, frozen, in_python
 from jaxreg.core.roots import find_root, solve_increasing, tangent_of
-from jaxreg.core.tree import Array, Node, index, to_host
+from jaxreg.core.tree import Array, Index, Node, index, to_host
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import at_rows
@@ -38,7 +38,7 @@ class Factorised(Node):
 
     def for_many_targets(self, data: Dataset, plan: Plan) -> Self:
         columns, spectrum = self.columns, self.spectrum
-        # The directions are constant, so a call that may be differentiated works out each fit's own leverages.
+        # The directions have no derivative, so a call that may be differentiated works out each fit's own leverages.
         ahead = self if plan.traced else self._with(hat=_hat(data, columns.last(), spectrum.last(), None))
         test_rows = data.splits.test_rows
         if test_rows is None or not plan.sweeps or (columns.gram is None and spectrum.free is not None):
@@ -119,7 +119,7 @@ class RidgeProblem(PenalisedProblem):
             **vars(last), gains=gains, components=components, centre=self._centre()[:, 0], exact=exact
         ), carry
 
-    def predict(self, solution: Coefficients, fold: Array, rows: Array | None) -> Array:
+    def predict(self, solution: Coefficients, fold: Index, rows: Array | None) -> Array:
         if (held_out := self.held_out) is None or not isinstance(solution, _Spectral):
             return super().predict(solution, fold, rows)
         loadings = solution.gains * solution.components
@@ -147,12 +147,12 @@ class RidgeProblem(PenalisedProblem):
 
     def _lam_for(self, model: Any, zero: Array) -> tuple[Array | None, Array]:
         """The lam that gives the model's `df` or `bound`, if it has either, and its status."""
-        constant = frozen(self)
-        spectrum, floor, status = constant.spectrum, constant._span()[1], zero.astype(np.int8)
+        fixed = frozen(self)
+        spectrum, floor, status = fixed.spectrum, fixed._span()[1], zero.astype(np.int8)
         search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
 
-        def lam_at(position: Array) -> Array:
-            """Logarithmic above `floor` and linear below, so that a search can window 0."""
+        def lam_at(position: Index) -> Array:
+            """Logarithmic above `floor` and linear below, so that a search can reach 0."""
             return floor * jnp.expm1(position)
 
         if model.df is not None:
@@ -161,28 +161,28 @@ class RidgeProblem(PenalisedProblem):
             return lam, status_where(jnp.abs(spectrum.df(lam) - model.df) > 1e-4 * model.df, Status.UNREACHABLE)
         if model.bound is None:
             return None, status
-        squares = constant._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
+        squares = fixed._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
 
-        def spare(position: Array, _: None) -> tuple[Array, None]:
+        def spare(position: Index, _: None) -> tuple[Array, None]:
             return frozen(model.bound) - inner(squares, spectrum.gains(lam_at(position)) ** 2), None
 
         return lam_at(find_root(spare, zero + 5, **search)[0]), status
 
     def _solve(self, settings: Settings, refine: bool) -> Coefficients:
-        model, constant = self.model_at(settings), frozen(self)
-        spectrum, datafit = constant.spectrum, constant.datafit
+        model, fixed = self.model_at(settings), frozen(self)
+        spectrum, datafit = fixed.spectrum, fixed.datafit
         zero = jnp.zeros((len(datafit.scale), lanes(settings), 1), datafit.scale.dtype)
         found, status = self._lam_for(model, zero)
         lam = frozen(model.lam if found is None else found) + zero
         # The status does not read the coefficients, so a sweep that keeps no path never computes them.
         unit, trouble = if_any(
             spectrum.ill_conditioned,
-            lambda: constant._checked(lam, refine),
-            lambda: (constant._unit_coefficients(lam), zero > 0),
+            lambda: fixed._checked(lam, refine),
+            lambda: (fixed._unit_coefficients(lam), zero > 0),
         )
-        trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), constant._components()))
+        trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), fixed._components()))
         status = jnp.maximum(status, status_where(trouble, Status.OVERFLOW))
-        solved = SolverResult.given(Point(unit / datafit.scale, None, constant._centre() + zero), status)
+        solved = SolverResult.given(Point.of_answer(unit / datafit.scale, fixed._centre() + zero), status)
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
         return self.coefficients(solved, settings, **({} if found is None else {"lam": found}))

@@ -10,7 +10,7 @@ from jaxreg.core.flow import one_by_one
 from jaxreg.core.linalg import epsilon, inverse_order
 from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.roots import minimize_scalar, solve_increasing
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted, Index, present
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.training import at_rows
 from jaxreg.models.base import Model, option, setting
@@ -25,7 +25,7 @@ _MOST_KNOTS = 2000
 _MOST_ROWS_FOR_FINE_SEARCH = 5120  # of the criterion. It is a size class, so padding never crosses it
 
 
-class SmoothingSpline(Model):
+class SmoothingSpline(Model[SplineFit]):
     """Minimise `mean(w * (y - f(x))**2) / 2 + lam / 2 * integral(f''**2)`, with a knot at every distinct x.
 
     `df=` in place of `lam` asks for that trace. With neither, `criterion` "gcv" or "loo" picks `lam`.
@@ -37,10 +37,10 @@ class SmoothingSpline(Model):
     ([1.0], [-1.0])
     """
 
-    lam: Array | None = setting(kw_only=False)
-    df: Array | None = setting(low=2.0, simpler=-1)
+    lam: Converted[Array | None] = setting(kw_only=False)
+    df: Converted[Array | None] = setting(low=2.0, simpler=-1)
     criterion: str = option(default="gcv")
-    knots: Array | None = setting(low=-np.inf, per="position")
+    knots: Converted[Array | None] = setting(low=-np.inf, per="position")
 
     path_param = "lam"
     alternatives = ("df",)
@@ -80,7 +80,7 @@ class _Solved(Solution):
 class SplineProblem(SmootherProblem):
     order: Array
 
-    def _rows(self, fold: Array) -> tuple[Array, Array, Array, Array | None]:
+    def _rows(self, fold: Index) -> tuple[Array, Array, Array, Array | None]:
         high, low = self.data.origin[:, 0]
         knots = None if self.model.knots is None else self.model.knots - high - low
         return (
@@ -96,13 +96,13 @@ class SplineProblem(SmootherProblem):
 
     @compiled
     def solve(self, settings: Settings, start: Array | None) -> _Solved:
-        def one(fold: Array, model: SmoothingSpline) -> tuple[Array, Array]:
+        def one(fold: Index, model: SmoothingSpline) -> tuple[Array, Array]:
             spline = Spline.of(*self._rows(fold))
             (low, high), lam, missed = spline.log_lam_range(), model.lam, jnp.array(False)
             if model.df is not None:
 
                 def shortfall(log_lam: Array) -> Array:
-                    return jnp.log(model.df / spline.criteria(jnp.exp(log_lam))["df"])
+                    return jnp.log(present(model.df) / spline.criteria(jnp.exp(log_lam))["df"])
 
                 guess = high - 4 * jnp.log(frozen(model.df))
                 log_lam = solve_increasing(shortfall, guess, limits=(low - 40, high + 25), tolerance=16 * epsilon(low))
@@ -119,7 +119,7 @@ class SplineProblem(SmootherProblem):
         lam, status = self.in_each_lane(one, settings)
         return _Solved(status, lam, found={"lam": lam} if self.model.lam is None else {})
 
-    def predict(self, solution: _Solved, fold: Array, rows: Array | None) -> Array:
+    def predict(self, solution: _Solved, fold: Index, rows: Array | None) -> Array:
         spline, x = Spline.of(*self._rows(fold)), at_rows(self.data.X.dense()[:, 0], rows)
         return one_by_one(lambda lam: spline.curve(lam, x), solution.lam)
 

@@ -1,6 +1,6 @@
 """Forward stagewise regression with a finite step."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,20 @@ from jax import lax
 
 from jaxreg.core.linalg import inverse_order, largest
 from jaxreg.core.programs import compiled, frozen
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted, Index
 from jaxreg.data.columns import Gram
 from jaxreg.models.base import setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Settings
+from jaxreg.results.linear import LinearFit
 
 _DEFAULT_STEP = 0.01  # of the largest simple regression coefficient
 _USUAL_GAPS = 99  # between the points of the default grid
 _GAP_PER_COLUMN, _FEW_COLUMNS = 5, 10  # its first gap is 5 steps for each of up to 10 columns
 
 
-class Stagewise(LeastSquaresModel):
+class Stagewise(LeastSquaresModel[LinearFit]):
     """`n_steps` times, move the standardised coefficient most correlated with the residual by `step`.
 
     `step` is in the units of y, and defaults to a hundredth of the largest simple regression coefficient.
@@ -32,7 +33,7 @@ class Stagewise(LeastSquaresModel):
     """
 
     n_steps: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True, high=1e7)
-    step: Array | None = setting(open=True, simpler=-1)
+    step: Converted[Array | None] = setting(open=True, simpler=-1)
 
     path_param = "n_steps"
     selects_columns = True
@@ -69,14 +70,14 @@ class StagewiseProblem(LeastSquaresProblem):
                 signs = jnp.where(jnp.arange(len(products)) == j[:, None], jnp.sign(correlation), 0)
                 return correlation - (step * signs.sum(-1))[:, None] * jax.vmap(gram.column)(j), moves + signs
 
-            def reach(state: tuple[Array, Any], lane: Array) -> tuple[tuple[Array, Any], Array]:
+            def reach(state: tuple[Array, Any], lane: Index) -> tuple[tuple[Array, Any], Array]:
                 walked = lax.fori_loop(state[0], wanted[lane], move, state[1])
                 return (wanted[lane], walked), walked[1][lane % len(step)]
 
             correlation, order = jnp.tile(products, (len(step), 1)), jnp.argsort(wanted)
             start = jnp.zeros_like(wanted[0]), (correlation, jnp.zeros_like(correlation))
-            return lax.scan(reach, start, order)[1][inverse_order(order)]
+            return lax.scan(cast(Any, reach), start, order)[1][inverse_order(order)]
 
-        constant = frozen(self)
-        moves = constant.columns.grams().each(counts, constant.products, frozen(step), light=True)
+        fixed = frozen(self)
+        moves = fixed.columns.grams().each(counts, fixed.products, frozen(step), light=True)
         return self.coefficients(moves * step[..., None], (moves != 0).sum(-1))

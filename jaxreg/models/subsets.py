@@ -19,12 +19,13 @@ from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Settings
+from jaxreg.results.linear import LinearFit
 
 _MOST_SEARCHED = 50
 _QUICK_ENUMERATION, _MOST_ENUMERATION = 2e7, 2e10
 
 
-class SubsetModel(LeastSquaresModel):
+class SubsetModel(LeastSquaresModel[LinearFit]):
     size: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
     include: Any = option(default=())
 
@@ -54,14 +55,14 @@ class SubsetModel(LeastSquaresModel):
 class SubsetProblem(LeastSquaresProblem):
     """`factors` holds the coefficients at every size, and whether the search finished."""
 
-    def searches(self, function: Any, *more: Array) -> Array:
-        constant, forced = (frozen(self), np.isin(np.arange(self.data.X.shape[1]), self.model.include))
+    def searches(self, function: Any, *more: Array) -> Any:
+        fixed, forced = (frozen(self), np.isin(np.arange(self.data.X.shape[1]), self.model.include))
 
-        def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Array:
+        def one(gram: Gram, products: Array, alive: Array, rank: Array, *more: Array) -> Any:
             return function(Search(gram, products, alive, forced, rank), *more)
 
-        return constant.columns.grams().each(
-            one, constant.products, constant.columns.inverse_scale > 0, constant.columns.ranks(), *more
+        return fixed.columns.grams().each(
+            one, fixed.products, fixed.columns.inverse_scale > 0, fixed.columns.ranks(), *more
         )
 
     @compiled
@@ -106,7 +107,7 @@ class Stepwise(SubsetModel):
 
 
 class StepwiseProblem(SubsetProblem):
-    def worked_out(self) -> Self:
+    def with_shared_work(self) -> Self:
         coefs = self.searches(lambda search: getattr(search, self.model.direction)(self.model.size))
         return self._with(factors=(coefs, jnp.ones(len(coefs), bool)))
 
@@ -160,8 +161,8 @@ class BestSubsetProblem(SubsetProblem):
         unit = basis.coef + contract("krp,krq,kq->kp", inverse_root, inverse_root, with_residual(basis.coef))
         return unit, with_residual(unit)
 
-    def worked_out(self) -> Self:
-        model, (n, p), constant = self.model, self.data.X.shape, frozen(self)
+    def with_shared_work(self) -> Self:
+        model, (n, p), fixed = self.model, self.data.X.shape, frozen(self)
         forced = np.array(model.include, int)
         free, most = np.setdiff1d(np.arange(p), forced), model.size - len(forced)
         wanted = jnp.arange(len(free) + 1) <= most if self.plan.sweeps else jnp.arange(len(free) + 1) == most
@@ -178,11 +179,11 @@ class BestSubsetProblem(SubsetProblem):
                 first, max_turns = -jnp.abs(products[free]), self.accuracy.max_steps
                 masks, finished = leaps_and_bounds(gram, reference, wanted, first, max_turns)
                 return masks[: most + 1], finished
-            masks = [enumerate_subsets(gram, reference, with_residual[free], k + 1, most) for k in range(most)]
-            return jnp.stack([jnp.zeros(len(free), bool), *masks]), jnp.array(True)
+            subsets = [enumerate_subsets(gram, reference, with_residual[free], k + 1, most) for k in range(most)]
+            return jnp.stack([jnp.zeros(len(free), bool), *subsets]), jnp.array(True)
 
-        reference = constant._greedy_fit(model.size if enumerates else p)
-        masks, finished = each(search, (constant.columns.gram, constant.products, *reference))
+        reference = fixed._greedy_fit(model.size if enumerates else p)
+        masks, finished = each(search, (fixed.columns.gram, fixed.products, *reference))
         masks = jnp.ones((len(masks), model.size + 1, p), bool).at[:, len(forced) :, free].set(masks)
 
         def refit(search: Search, masks: Array) -> Array:

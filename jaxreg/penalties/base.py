@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.linalg import divide, epsilon, largest
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Converted, Node, present
 
 _DECADES = 12  # searched on each side of the gradient's size for the top of the path
 _BISECTIONS = 48
@@ -21,7 +21,7 @@ class Penalty(Node):
     `value` and `prox` take one array. The other methods are for solvers, and take lanes: see `core.lanes`.
     """
 
-    lam: Array
+    lam: Converted[Array]
 
     # Columns at 0 can be left out of a solve, and the KKT residual can be worked out from the gradient alone.
     screens: ClassVar[bool] = False
@@ -44,7 +44,7 @@ class Penalty(Node):
         return self
 
     @property
-    def is_convex(self) -> Array:
+    def is_convex(self) -> Array | bool:
         return True
 
     @property
@@ -72,7 +72,7 @@ class Penalty(Node):
 
     def residual(self, coef: Array, gradient: Array, subgradient: Array | None) -> Array:
         """A subgradient of the whole objective, given one of the penalty: 0 proves `coef` optimal."""
-        return gradient + subgradient
+        return gradient + present(subgradient)
 
     def slope(self, coef: Array) -> Array:
         """The penalty's gradient where it has one."""

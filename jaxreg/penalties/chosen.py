@@ -7,10 +7,10 @@ from jaxreg.penalties.base import Penalty
 
 
 class Chosen(Penalty):
-    """Columns outside `mask` stay at 0. Those inside pay `lam * tilt` for each unit of coefficient."""
+    """Columns outside `mask` stay at 0. Those inside pay `lam * price` for each unit of coefficient."""
 
     mask: Array
-    tilt: Array
+    price: Array
 
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
-        return jnp.where(self.mask, point - step * self.lam * self.tilt, 0)
+        return jnp.where(self.mask, point - step * self.lam * self.price, 0)

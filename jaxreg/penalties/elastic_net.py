@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, field
-from typing import Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 
 from jaxreg.core.lanes import lane_sum, take_columns
 from jaxreg.core.linalg import divide
-from jaxreg.core.tree import Array, namespace, static
+from jaxreg.core.tree import Array, Converted, Numeric, namespace, static
 from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
 
 _RIDGE_AT_END = 10.0  # times the grid's usual ratio: the most that the ridge term may shrink its last point by
@@ -24,11 +24,11 @@ class ElasticNet(Penalty):
     [1.0, 0.0]
     """
 
-    l1_ratio: Array = 0.5
+    l1_ratio: Converted[Array] = cast(Any, 0.5)
     _: KW_ONLY
-    factor: Array | None = None
-    lower: Array | None = None
-    upper: Array | None = None
+    factor: Converted[Array | None] = cast(Any, None)
+    lower: Converted[Array | None] = cast(Any, None)
+    upper: Converted[Array | None] = cast(Any, None)
 
     screens = True
 
@@ -58,7 +58,7 @@ class ElasticNet(Penalty):
         return valid & jnp.all(lower <= upper)
 
     @property
-    def limits(self) -> tuple[Array, Array]:
+    def limits(self) -> tuple[Numeric, Numeric]:
         return -jnp.inf if self.lower is None else self.lower, jnp.inf if self.upper is None else self.upper
 
     def weights(self) -> tuple[Array, Array]:
@@ -81,7 +81,7 @@ class ElasticNet(Penalty):
             coef = jnp.where(coef > self.upper, self.upper, coef)
         return coef
 
-    def _unblocked(self, coef: Array, slope: Array) -> Array:
+    def _unblocked(self, coef: Numeric, slope: Array) -> Array:
         """The part of a slope that no limit holds back."""
         if self.lower is not None:
             slope = jnp.where(coef <= self.lower, jnp.minimum(slope, 0), slope)
@@ -133,7 +133,7 @@ class L1(ElasticNet):
     ([2.0, 0.0], 7.0)
     """
 
-    l1_ratio: float = static(default=1.0, init=False)
+    l1_ratio: Converted[Array] = static(default=1.0, init=False)
 
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         return self.feasible(soft_threshold(point, step * self.weights()[0]))
@@ -146,6 +146,6 @@ class Box(L1):
     [1.0, 0.0, 0.25]
     """
 
-    lam: float = static(default=0.0, init=False)
-    lower: Array | None = field(default=None, kw_only=False)
-    upper: Array | None = field(default=None, kw_only=False)
+    lam: Converted[Array] = static(default=0.0, init=False)
+    lower: Converted[Array | None] = field(default=cast(Any, None), kw_only=False)
+    upper: Converted[Array | None] = field(default=cast(Any, None), kw_only=False)

@@ -1,9 +1,11 @@
 """The fused lasso: the size of each coefficient, and of each step between neighbours."""
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 
 from jaxreg.core.lanes import lane_sum
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.penalties.base import Penalty, common_bound, is_share, magnitude, soft_threshold
 from jaxreg.penalties.taut_string import total_variation_prox
 
@@ -21,7 +23,7 @@ class Fused(Penalty):
     [0.5, 0.5, 2.5, 2.5]
     """
 
-    l1_ratio: Array = 0.5
+    l1_ratio: Converted[Array] = cast(Any, 0.5)
 
     links = True
 

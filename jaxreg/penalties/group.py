@@ -2,14 +2,14 @@
 
 import functools
 from dataclasses import KW_ONLY, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.lanes import in_every_lane, lane_sum, take_columns
 from jaxreg.core.linalg import divide, safe_sqrt
-from jaxreg.core.tree import Array, static
+from jaxreg.core.tree import Array, Converted, static
 from jaxreg.data.convert import as_array, as_labels
 from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
 
@@ -29,8 +29,8 @@ class Group(Penalty):
 
     groups: Any = static()
     _: KW_ONLY
-    weights: Array | None = None
-    l1_ratio: Array = 0.0
+    weights: Converted[Array | None] = cast(Any, None)
+    l1_ratio: Converted[Array] = cast(Any, 0.0)
     columns: Array | None = field(default=None, init=False)  # those of a working set; None for all
 
     screens = True

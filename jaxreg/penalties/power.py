@@ -1,18 +1,20 @@
 """The bridge penalty, `sum(abs(b)**q)`."""
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.core.lanes import lane_sum
 from jaxreg.core.linalg import epsilon
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, Converted
 from jaxreg.penalties.base import Penalty, soft_threshold
 
 _MAX_NEWTON_STEPS = 60
 
 
 class Power(Penalty):
-    q: Array
+    q: Converted[Array]
 
     @property
     def is_convex(self) -> Array:
@@ -51,5 +53,5 @@ def _shrunk_size(size: Array, weight: Array, q: Array) -> Array:
         return log_x - fall, ((fall > jnp.sqrt(epsilon(size)) / 4) & (own > 0)).any(), turn + 1
 
     start = jnp.where(q > 1, jnp.minimum(0, -log_drag / (q - 1)), 0)
-    log_x = lax.while_loop(lambda s: s[1] & (s[2] < _MAX_NEWTON_STEPS), advance, (start, True, 0))[0]
+    log_x = lax.while_loop(lambda s: s[1] & (s[2] < _MAX_NEWTON_STEPS), advance, cast(Any, (start, True, 0)))[0]
     return jnp.where(survives, size * jnp.exp(log_x), 0)

@@ -5,6 +5,8 @@ signal. Between two points where the string touches that tube, the place where t
 furthest outside it is a touching point too. So each round splits every segment at once, as quickhull does.
 """
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 from jax import lax
 
@@ -42,7 +44,7 @@ def _at(values: Array, positions: Array) -> Array:
     return jnp.take_along_axis(values, positions, -1, mode="promise_in_bounds")
 
 
-def _by_segment(like: Array, start: Array) -> Array:
+def _by_segment(like: Array, start: Array) -> Any:
     """A scatter into zeros, to each entry's segment's first position."""
     return jnp.zeros_like(like).at[(*jnp.indices(start.shape, sparse=True)[:-1], start)]
 
@@ -84,6 +86,6 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
     side = padded(jnp.zeros_like(signal) if near is None else jnp.sign(jnp.diff(near, append=near[..., -1:])))
     blank = jnp.zeros(signal.shape, jnp.int32)
     side, start, end, slope, _, _ = lax.while_loop(
-        lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS), refine, (side, blank, blank, signal, True, 0)
+        lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS), cast(Any, refine), (side, blank, blank, signal, True, 0)
     )
     return side, start, end, slope + mean

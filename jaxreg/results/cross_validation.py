@@ -1,16 +1,16 @@
 """The outcome of a cross-validated sweep."""
 
-from typing import Any, cast
+from typing import Any, Generic, cast
 
 import numpy as np
 
 from jaxreg.core.tree import Array, Node
 from jaxreg.results import text
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import FitType
 from jaxreg.results.path import Path
 
 
-class CrossValidation(Node):
+class CrossValidation(Node, Generic[FitType]):
     """Held-out losses along `grid`, and the two fits on all rows that they choose.
 
     `fold_loss` is `(K, L)`; `mean`, `se` and `converged` are `(L,)`. `best` has the lowest mean, and `best_1se`
@@ -30,9 +30,9 @@ class CrossValidation(Node):
     index_min: Array
     index_1se: Array
     at_edge: Array
-    best: Fit
-    best_1se: Fit
-    path: Path | None
+    best: FitType
+    best_1se: FitType
+    path: Path[FitType] | None
     predictions: Array | None
 
     @property
@@ -58,7 +58,7 @@ class CrossValidation(Node):
         if self.mean.ndim > 1:
             return f"{lines[0]} over {self.mean.shape[-1]} targets"
         chosen, fits = np.array([self.index_min, self.index_1se]), cast(Any, (self.best, self.best_1se))
-        columns = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
+        columns: dict[str, Any] = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
         columns |= {"loss": self.mean[chosen], "se": self.se[chosen], "df": [fit.df for fit in fits]}
         lines += text.modelled_class(self.best.classes) + text.table(["best", "best_1se"], columns)
         return "\n".join(lines + ["The best point is at an end of the grid."] * bool(self.at_edge))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -116,7 +116,7 @@ class Fit(Node):
         own, common = self._parts()
         return jax.tree.map(function, own)._with(**common, metadata=self.metadata._replace(**metadata))
 
-    def _point(self, position: Array) -> Self:
+    def _point(self, position: Any) -> Self:
         """From a swept fit, one point, or one for each target."""
         xp = namespace(position, self.status)
         if np.ndim(position) == 0:
@@ -162,6 +162,9 @@ class Fit(Node):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
         summary = self._summary() if self.converged else ["not converged"]
         return "\n".join([f"Fit of {self.model!r}", *text.modelled_class(self.classes), *summary])
+
+
+FitType = TypeVar("FitType", bound=Fit, covariant=True)
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:

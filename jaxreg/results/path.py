@@ -1,20 +1,20 @@
 """Fits along a grid of settings."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, overload
 
 import numpy as np
 
 from jaxreg.core.failure import Status
-from jaxreg.core.tree import Array, Node, index, is_traced, namespace
+from jaxreg.core.tree import Array, Index, Node, index, is_traced, namespace
 from jaxreg.results import text
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import FitType
 from jaxreg.results.linear import LinearFit
 
 CRITERIA = ("aic", "bic", "cp", "gcv", "evidence")
 
 
-class Path(Node):
+class Path(Node, Generic[FitType]):
     """A fit's arrays and methods with a leading axis along `grid`. `path[i]` is one `Fit`.
 
     >>> path = jr.path(jr.Lasso(), X, y, grid=20)
@@ -23,7 +23,7 @@ class Path(Node):
     """
 
     grid: Array | dict[str, Array]
-    fits: Fit
+    fits: FitType
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "fits":
@@ -40,9 +40,13 @@ class Path(Node):
     def __len__(self) -> int:
         return len(self.fits.status)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[FitType]:
         return (self[i] for i in range(len(self)))
 
+    @overload
+    def __getitem__(self, position: slice) -> "Path[FitType]": ...
+    @overload
+    def __getitem__(self, position: Index) -> FitType: ...
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             return Path(index(self.grid, position), self.fits._map(lambda leaf: leaf[position]))
@@ -87,7 +91,7 @@ class Path(Node):
                     return getattr(fits, name) + 0 * noise_var
             return fits.deviance / noise_var - fits.count + (xp.log(fits.count) if name == "bic" else 2) * size
 
-    def select(self, criterion: str, noise_var: Any = None) -> Fit:
+    def select(self, criterion: str, noise_var: Any = None) -> FitType:
         """The best point by `"aic"`, `"bic"`, `"cp"`, `"gcv"` or `"evidence"`."""
         values = self.criterion(criterion, noise_var)
         xp = namespace(values)
@@ -106,7 +110,7 @@ class Path(Node):
         lines += text.modelled_class(self.fits.classes)
         if self.fits.status.ndim == 1:
             shown = np.unique(np.linspace(0, len(self) - 1, min(len(self), 8)).round().astype(int))
-            columns = self.fits.settings | {
+            columns: dict[str, Any] = self.fits.settings | {
                 name: getattr(self.fits, name, None) for name in ("df", "deviance") if not self.fits.is_costly
             }
             lines += text.table([str(i) for i in shown], {k: v[shown] for k, v in columns.items() if np.ndim(v) == 1})

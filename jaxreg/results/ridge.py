@@ -6,7 +6,7 @@ from jaxreg.core.boundary import Boundary
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.padding import resized
 from jaxreg.core.programs import compiled
-from jaxreg.core.tree import Array, Node, namespace
+from jaxreg.core.tree import Array, Node, namespace, present
 from jaxreg.results.linear import LinearFit
 
 
@@ -42,7 +42,7 @@ class RidgeFit(LinearFit):
     @property
     def leverage(self) -> Array:
         if self.hat is None:
-            return self.held_leverage
+            return present(self.held_leverage)
         values = Boundary.of([self.lam.dtype], self).call(Hat.at, self.hat, self.lam)
         return values.swapaxes(-1, -2) if self.metadata.targets else values
 

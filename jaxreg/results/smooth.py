@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.failure import ConvergenceWarning
-from jaxreg.core.tree import Array, is_traced, namespace
+from jaxreg.core.tree import Array, is_traced, namespace, present
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
 from jaxreg.results.uncertain import UncertainFit, Uncertainty
@@ -56,7 +56,7 @@ class SplineFit(UncertainFit):
         """The curve's first or second derivative at x, `(m,)`."""
         if order not in (1, 2):
             raise ValueError(f"order must be 1 or 2; got {order!r}")
-        return self._at_rows(_slope if order == 1 else _bend, x)
+        return self._at_rows(_slope if order == 1 else _second_derivative, x)
 
     def _summary(self) -> list[str]:
         return [text.figures(df=self.df, gcv=self.gcv, loo=self.loo, sigma=self.sigma)]
@@ -66,7 +66,7 @@ def _slope(fit: SplineFit, X: Matrix, offset: None) -> Array:
     return fit._spline().curve(fit.lam, X.dense()[:, 0], 1)
 
 
-def _bend(fit: SplineFit, X: Matrix, offset: None) -> Array:
+def _second_derivative(fit: SplineFit, X: Matrix, offset: None) -> Array:
     return fit._spline().curve(fit.lam, X.dense()[:, 0], 2)
 
 
@@ -111,7 +111,7 @@ class LocalFit(UncertainFit):
 
     def _uncertainty(self, X: Matrix) -> Uncertainty:
         at, noise_sd, noise_df = with_noise(self._smoother(), X.dense())
-        return Uncertainty(at.value + self.eta_at_origin, at.variance_ratio, noise_sd, noise_df)
+        return Uncertainty(at.value + self.eta_at_origin, present(at.variance_ratio), noise_sd, noise_df)
 
     @property
     def leverage(self) -> Array:

@@ -1,17 +1,17 @@
 """The outcome of tuning by gradient."""
 
-from typing import Any
+from typing import Any, Generic
 
 from jaxreg.core.tree import Array, Node
 from jaxreg.results import text
-from jaxreg.results.fit import Fit
+from jaxreg.results.fit import FitType
 
 
-class Tuned(Node):
+class Tuned(Node, Generic[FitType]):
     """The best `model` seen, its `fit` on all rows, its CV `loss`, and the `history` of losses that were tried."""
 
     model: Any
-    fit: Fit
+    fit: FitType
     loss: Array
     history: Array
 

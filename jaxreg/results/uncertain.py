@@ -62,8 +62,8 @@ class CovarianceFit(LinearFit, UncertainFit):
     sigma: Array
     cov: Array
     cov_root: Array  # (p, p); the coefficients' covariance is sigma^2 times its product with its transpose
-    centre: Array  # of the columns; there the prediction has the variance ratio `level_ratio`
-    level_ratio: Array
+    centre: Array  # of the columns; there the prediction has the variance ratio `centre_ratio`
+    centre_ratio: Array
 
     padded_axes = LinearFit.padded_axes | {
         "cov": ("column", "column"),
@@ -75,17 +75,17 @@ class CovarianceFit(LinearFit, UncertainFit):
         raise NotImplementedError
 
     def _uncertainty(self, X: Matrix) -> Uncertainty:
-        ratio = self.level_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
+        ratio = self.centre_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
         return Uncertainty(self._linear(X), ratio, self.sigma, self._noise_df())
 
 
 def covariance_fields(
-    sigma: Array, cov_root: Array, centre: Array, origin: Array, level_ratio: Array | None
+    sigma: Array, cov_root: Array, centre: Array, origin: Array, centre_ratio: Array | None
 ) -> dict[str, Array]:
-    """The fields that `CovarianceFit` adds, for one fit. `level_ratio` is None without an intercept."""
+    """The fields that `CovarianceFit` adds, for one fit. `centre_ratio` is None without an intercept."""
     rows = cov_root
-    if level_ratio is not None:
+    if centre_ratio is not None:
         rows = jnp.concatenate([-contract("p,pq->q", centre + origin.sum(0), cov_root)[None], cov_root])
-    cov = gram(rows.T).at[0, 0].add(0 if level_ratio is None else level_ratio) * sigma**2
-    level_ratio = jnp.zeros_like(sigma) if level_ratio is None else level_ratio
-    return {"sigma": sigma, "cov": cov, "cov_root": cov_root, "centre": centre, "level_ratio": level_ratio}
+    cov = gram(rows.T).at[0, 0].add(0 if centre_ratio is None else centre_ratio) * sigma**2
+    centre_ratio = jnp.zeros_like(sigma) if centre_ratio is None else centre_ratio
+    return {"sigma": sigma, "cov": cov, "cov_root": cov_root, "centre": centre, "centre_ratio": centre_ratio}

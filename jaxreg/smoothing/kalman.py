@@ -5,7 +5,7 @@ right say. Their product at a row is its leave-one-out prediction. The filters h
 form, where every update adds positive terms, so ties, zero weights and gaps of any size cost no digits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def _before_each(gaps: Array, weights: Array, y: Array, roughness: Array) -> Bel
         belief = Belief(*state).merged(Belief.observed(row[1], row[2])).advanced(row[0], roughness)
         return jnp.stack(belief), state
 
-    return Belief(*lax.scan(visit, jnp.zeros(5, y.dtype), jnp.stack([gaps, weights, y], -1))[1].T)
+    return Belief(*lax.scan(cast(Any, visit), jnp.zeros(5, y.dtype), jnp.stack([gaps, weights, y], -1))[1].T)
 
 
 class EveryKnot(Node):

@@ -17,6 +17,12 @@ _ENTRIES_AT_ONCE = 1 << 19
 _GAUSS_POINTS = (1 + np.array([-1, 1]) / np.sqrt(3)) / 2
 
 
+def _basis(x: Array, edges: Array) -> Array:
+    """A constant and a line stand in for the two end B-splines, so that the penalty is exactly 0 on them."""
+    line = (2 * x - edges[0] - edges[-1]) / (edges[-1] - edges[0])
+    return jnp.column_stack([linear_beyond(x, edges)[:, 1:-1], jnp.ones_like(x), line])
+
+
 class GivenKnots(Node):
     """The same objective and methods as `EveryKnot`, over cubic splines on `edges`."""
 
@@ -37,23 +43,19 @@ class GivenKnots(Node):
         high = jnp.where(knots[-1] < high, high, knots[-1] + margin)
         edges = jnp.concatenate([low[None], knots, high[None]])
         widths = jnp.diff(edges)[:, None]
-        bends = bspline_rows((edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2)
-        bends = jnp.pad(bends[:, 1:-1], ((0, 0), (0, 2)))
-        spline = cls(x, weights, y, edges, None, contract("gi,gj->ij", bends * jnp.repeat(widths / 2, 2, 0), bends))
+        curvatures = bspline_rows((edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2)
+        curvatures = jnp.pad(curvatures[:, 1:-1], ((0, 0), (0, 2)))
+        penalty = contract("gi,gj->ij", curvatures * jnp.repeat(widths / 2, 2, 0), curvatures)
         size = min(len(x), max(_ENTRIES_AT_ONCE // len(edges), 64))
 
         @jax.checkpoint
         def add_chunk(total: Array, chunk: Array) -> tuple[Array, None]:
-            rows = jnp.column_stack([spline._rows(chunk[0]), chunk[2]])
+            rows = jnp.column_stack([_basis(chunk[0], edges), chunk[2]])
             return total + contract("mi,mj->ij", rows * chunk[1][:, None], rows), None
 
         chunks = jnp.pad(jnp.stack([x, weights, y]), ((0, 0), (0, -len(x) % size))).reshape(3, -1, size).swapaxes(0, 1)
-        return spline._with(products=jax.lax.scan(add_chunk, jnp.zeros((len(edges) + 3,) * 2, x.dtype), chunks)[0])
-
-    def _rows(self, x: Array) -> Array:
-        """A constant and a line stand in for the two end B-splines, so that the penalty is exactly 0 on them."""
-        line = (2 * x - self.edges[0] - self.edges[-1]) / (self.edges[-1] - self.edges[0])
-        return jnp.column_stack([linear_beyond(x, self.edges)[:, 1:-1], jnp.ones_like(x), line])
+        products = jax.lax.scan(add_chunk, jnp.zeros((len(edges) + 3,) * 2, x.dtype), chunks)[0]
+        return cls(x, weights, y, edges, products, penalty)
 
     def _whitener(self, roughness: Array) -> Array:
         lower = jnp.linalg.cholesky(self.products[:-1, :-1] + self.penalty / roughness)
@@ -61,7 +63,7 @@ class GivenKnots(Node):
 
     def _through(self, matrix: Array, x: Array, reduce: Callable[[Array], Any]) -> Any:
         def of_chunk(rows: Array) -> Any:
-            return reduce(contract("mi,ri->mr", self._rows(x[rows]), matrix))
+            return reduce(contract("mi,ri->mr", _basis(x[rows], self.edges), matrix))
 
         return in_chunks(of_chunk, len(x), _ENTRIES_AT_ONCE // len(self.edges))
 

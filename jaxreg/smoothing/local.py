@@ -6,7 +6,7 @@ come out ill-conditioned is done again with each query centred on its own window
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -115,9 +115,9 @@ class LocalSmoother(Node):
     def _sums(self, window: _Window, centre: Array, scale: Array, errors: bool, depth: float) -> list[Array]:
         """Kernel-weighted sums of monomials about `centre`; Gaussian weights count down to `exp(-depth)`."""
         n, size, count = (len(self.y), even_size(len(self.y), _TILE), len(_exponents(self.X.shape[1], self.degree)))
-        reach = window.width * (1 + 8 * epsilon(centre))
-        reach = jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else reach
-        low, high = lax.stop_gradient(((window.at[:, :1] - reach).min(), (window.at[:, :1] + reach).max()))
+        radius = window.width * (1 + 8 * epsilon(centre))
+        radius = jnp.sqrt(window.nearest**2 + 2 * depth * window.width**2) if self.kernel == "gaussian" else radius
+        low, high = lax.stop_gradient(((window.at[:, :1] - radius).min(), (window.at[:, :1] + radius).max()))
         tiles = chunk_indices(n, size)
         tiled = index((self.X / self.divisor, self._used_weights, self.weights, self.y), tiles)
 
@@ -161,9 +161,9 @@ class LocalSmoother(Node):
         return Estimates(value, leverage, variance_ratio, squares, gain, *frame), jnp.where(wanted, kept, 1).min()
 
     def _block(self, window: _Window, errors: bool) -> Estimates:
-        double, frozen = window.at.dtype == np.float64, lax.stop_gradient(window)
-        centre = (frozen.at.min(0) + frozen.at.max(0)) / 2
-        scale = jnp.maximum(frozen.width.max(), jnp.abs(frozen.at - centre).max())
+        double, fixed = window.at.dtype == np.float64, lax.stop_gradient(window)
+        centre = (fixed.at.min(0) + fixed.at.max(0)) / 2
+        scale = jnp.maximum(fixed.width.max(), jnp.abs(fixed.at - centre).max())
         scale = jnp.where(scale > 0, scale, 1)
         sums = self._sums(window, centre, scale, errors, 50 if double else 25)
         estimates, kept = self._solve(window, sums, centre, scale)
@@ -182,7 +182,9 @@ class LocalSmoother(Node):
                 return (centre + scale * shift, scale * safe_sqrt(jnp.maximum(square - shift**2, 1e-4))), None
 
             size = jnp.maximum(still.width, still.nearest)[0]
-            frame = lax.scan(recentre, (still.at[0], jnp.where(size > 0, size, 1) + 0 * still.at[0]), length=2)[0]
+            frame = lax.scan(
+                cast(Any, recentre), (still.at[0], jnp.where(size > 0, size, 1) + 0 * still.at[0]), length=2
+            )[0]
             return index(self._solve(window, self._sums(window, *frame, errors, depth), *frame)[0], 0)
 
         return if_any(~(kept > (1e-5 if double else 1e-2)), lambda: jax.vmap(alone)(window), lambda: estimates)

@@ -1,12 +1,14 @@
 """What a local smoother's residuals give: robust weights, and the size and degrees of freedom of the noise."""
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import chunk_indices, each, even_size, unpadded
 from jaxreg.core.linalg import contract, epsilon, safe_sqrt
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, index, present
 from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
 
 _EXACT_DF_UP_TO = 1536  # rows. It is a size class, so padding seldom crosses it
@@ -24,13 +26,13 @@ def _scaled_residuals(smoother: LocalSmoother) -> tuple[Array, Array, Array]:
 
 def robust_weights(smoother: LocalSmoother, refits: int) -> Array | None:
     def refit(robustness: Array, _: None) -> tuple[Array, None]:
-        _, scaled, settled = _scaled_residuals(smoother._with(robustness=robustness))
+        scaled, settled = _scaled_residuals(smoother._with(robustness=robustness))[1:]
         size = jnp.abs(scaled)
         # The floor leaves a window whose rows are all outliers with its plain fit.
         bisquare = jnp.where(size > 0.999, epsilon(size) ** 0.8, jnp.where(size > 0.001, (1 - scaled**2) ** 2, 1))
         return jnp.where(settled, robustness, bisquare), None
 
-    return lax.scan(refit, jnp.ones_like(smoother.y), length=refits)[0] if refits else None
+    return lax.scan(cast(Any, refit), jnp.ones_like(smoother.y), length=refits)[0] if refits else None
 
 
 def _pseudo_values(smoother: LocalSmoother) -> Array:
@@ -54,7 +56,7 @@ def with_noise(smoother: LocalSmoother, queries: Array) -> tuple[Estimates, Arra
     else:
         estimates, own = smoother.at(queries, errors=True), plain.at(plain.X, errors=True, ordered=True)
     # That of `M = (I - L)(I - L)'`, where L is the hat matrix.
-    trace = jnp.where(weights > 0, 1 - 2 * own.leverage * weights + own.squares, 0).sum()
+    trace = jnp.where(weights > 0, 1 - 2 * own.leverage * weights + present(own.squares), 0).sum()
     squares = (weights * jnp.where(weights > 0, y - own.value, 0) ** 2).sum()
     return estimates, safe_sqrt(squares / trace), _noise_df(plain, own, trace)
 
@@ -70,7 +72,7 @@ def _noise_df(plain: LocalSmoother, at: Estimates, trace: Array) -> Array:
 
     def residual_rows(block: Array, fresh: Array) -> Array:
         terms = monomials((rows - at.centre[block, None]) / at.scale[block, None], plain.degree)
-        weights = plain.weigh(index(windows, block), rows, None) * plain.weights
+        weights = plain.weigh(index(windows, block), rows, np.arange(n)) * plain.weights
         hat = jnp.where(weights > 0, weights * (terms * at.gain[block, None]).sum(-1), 0)
         return jnp.where((fresh & (plain.weights[block] > 0))[:, None], (block[:, None] == np.arange(n)) - hat, 0)
 

@@ -24,9 +24,9 @@ class Spline(Node):
     @classmethod
     def of(cls, x: Array, weights: Array, y: Array, knots: Array | None) -> Self:
         """From rising x, and weights of mean 1 over the rows that count."""
-        live, frozen = weights > 0, lax.stop_gradient(x)
-        low = frozen.min(where=live, initial=jnp.inf)
-        gaps = jnp.diff(lax.cummax(jnp.where(live, frozen, low)))
+        live, fixed = weights > 0, lax.stop_gradient(x)
+        low = fixed.min(where=live, initial=jnp.inf)
+        gaps = jnp.diff(lax.cummax(jnp.where(live, fixed, low)))
         distinct = (gaps > 0).sum() + 1
         unit = jnp.exp(divide(jnp.log(jnp.where(gaps > 0, gaps, 1)).sum(), distinct - 1))
         solver = EveryKnot(x / unit, weights, y) if knots is None else GivenKnots.of(x / unit, weights, y, knots / unit)

@@ -37,17 +37,17 @@ def kth_on_line(queries: Array, x: Array, live: Array, k: Array) -> Array:
 
 def kth_in_rows(distance: Array, k: Array) -> Array:
     """The k-th smallest along the last axis, `(b, 1)`, by halving a range of values: far quicker than a sort."""
-    frozen = lax.stop_gradient(distance)
+    fixed = lax.stop_gradient(distance)
 
     def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = state
         middle = low + (high - low) / 2
-        below = frozen <= jnp.where(middle < high, middle, low)
+        below = fixed <= jnp.where(middle < high, middle, low)
         enough = below.sum(-1, keepdims=True) >= k
-        last_below = frozen.max(-1, where=below, initial=0, keepdims=True)
-        first_above = frozen.min(-1, where=~below, initial=jnp.inf, keepdims=True)
+        last_below = fixed.max(-1, where=below, initial=0, keepdims=True)
+        first_above = fixed.min(-1, where=~below, initial=jnp.inf, keepdims=True)
         return jnp.where(enough | (low >= high), low, first_above), jnp.where(enough, last_below, high)
 
-    ends = frozen.min(-1, keepdims=True), frozen.max(-1, where=frozen < jnp.inf, initial=0, keepdims=True)
+    ends = fixed.min(-1, keepdims=True), fixed.max(-1, where=fixed < jnp.inf, initial=0, keepdims=True)
     _, value = lax.while_loop(lambda state: (state[0] < state[1]).any(), halve, ends)
-    return jnp.take_along_axis(distance, (frozen == value).argmax(-1, keepdims=True), -1)
+    return jnp.take_along_axis(distance, (fixed == value).argmax(-1, keepdims=True), -1)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxreg.core.flow import batch_max, even_size, update_if
 from jaxreg.core.lanes import take_lanes
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.elastic_net import L1
 from jaxreg.solvers.base import State, attainable
@@ -108,7 +108,7 @@ class ActiveSet(ProxNewton):
         ridge = active.astype(dtype) * self._pivot_floor(matrix)
         matrix = matrix * inverse[:, None] * inverse[..., None] + ridge[:, None] * jnp.eye(len(ridge[0]), dtype=dtype)
         tableau = jax.vmap(partial(Tableau.of, room=self.pending_updates))(sweep(matrix, active), active)
-        return _Vertex(tableau, np.int32(0), coef[:, 0] * norm, jnp.sign(coef[:, 0]), norm)
+        return _Vertex(tableau, np.array(0, np.int32), coef[:, 0] * norm, jnp.sign(coef[:, 0]), norm)
 
     def start_at_forecast(self, hessian: Hessian, penalty: Penalty, forecast: Iterate, last: Array) -> Iterate:
         """Any point of the model will do, since the pivoting starts from where it last stood."""
@@ -152,7 +152,7 @@ class ActiveSet(ProxNewton):
 
         needs_refinement = lanes > 1 and (self.precise or norm.dtype == np.float32 or batch_max(state.tolerance == 0))
 
-        def gradient_at(vertex: _Vertex, lane: Array) -> Array:
+        def gradient_at(vertex: _Vertex, lane: Index) -> Array:
             coef, gradient = (lax.dynamic_slice_in_dim(a, lane, 1, 1) for a in (start.coef, start.gradient))
             return ((gradient + hessian(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
 
@@ -238,7 +238,7 @@ def _threshold_slope(vertex: _Vertex, gradient: Array, l1: Array, lower: Array, 
     return jnp.where(vertex.tableau.active, jnp.abs(gradient + vertex.sign * l1), outside)
 
 
-def _next_unsolved(unsolved: Array, lane: Array) -> Array:
+def _next_unsolved(unsolved: Array, lane: Index) -> Array:
     """The first from `lane` on that any problem of an enclosing `vmap` needs, or the count of lanes."""
     lanes = jnp.arange(len(unsolved), dtype=np.int32)
     return -batch_max(-jnp.where(unsolved & (lanes >= lane), lanes, len(unsolved)))

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxreg.core.flow import batch_max
 from jaxreg.core.lanes import lane_max, lane_sum
-from jaxreg.core.tree import Array, select
+from jaxreg.core.tree import Array, Index, select
 from jaxreg.solvers.base import State, StepSizes
 from jaxreg.solvers.prox_newton import Iterate, Subproblem
 
@@ -25,7 +25,7 @@ class _Run(NamedTuple):
     at: Iterate
     done: Array
     steps: Array  # in each lane
-    count: Array
+    turn: Index
 
 
 def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -59,13 +59,13 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
         at = Iterate(coef, run.at.gradient + hessian(coef - run.at.coef), dual)
         done = run.done | ~(lane_max(at.kkt_residuals(penalty, hessian.scale)) > goal)
         steps = run.steps + np.int32(_STEPS_PER_REVIEW) * ~run.done
-        return _Run(select(run.done, run.at, at), done, steps, run.count + _STEPS_PER_REVIEW)
+        return _Run(select(run.done, run.at, at), done, steps, run.turn + _STEPS_PER_REVIEW)
 
     done = lane_max(start.kkt_residuals(penalty, hessian.scale)) <= goal
     first = start._with(subgradient=jnp.where(done, start.subgradient, dual))
     limit = jnp.minimum(max_steps, _STEPS_PER_INVERSE)
     run = _Run(first, done, jnp.zeros(done.shape, np.int32), 0)
-    run = lax.while_loop(lambda run: batch_max(~run.done & (run.count < limit)), steps_then_review, run)
+    run = lax.while_loop(lambda run: batch_max(~run.done & (run.turn < limit)), steps_then_review, run)
 
     seen = _balance(run.at.coef - first.coef, run.at.subgradient - first.subgradient, metric, ~run.done)
     factor = jnp.clip(jnp.where(jnp.isnan(seen), 1, jnp.sqrt(seen / rho)), 1 / _MAX_RHO_CHANGE, _MAX_RHO_CHANGE)
@@ -77,7 +77,7 @@ def rho_along_path(state: State, metric: Array) -> Array:
     if state.forecast is None:
         return state.step_sizes.rho
     change = state.forecast.change
-    rho = _RHO_ALONG_PATH * _balance(change.coef, change.gradient, metric, True)
+    rho = _RHO_ALONG_PATH * _balance(change.coef, change.gradient, metric, np.array(True))
     fresh = (state.n_rounds == 0) | ~state.step_sizes.tuned
     return jnp.where(fresh & (rho > 0) & (rho < jnp.inf), rho, state.step_sizes.rho)
 

@@ -5,7 +5,7 @@ written as A'A, that problem has a smooth dual in one variable for each row of A
 Li, Sun and Toh (2018), "On efficiently solving the subproblems of a level-set method for fused lasso problems".
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import lax
 from jaxreg.core.flow import batch_max
 from jaxreg.core.lanes import lane_max, lane_norm, lane_sum
 from jaxreg.core.linalg import contract, divide, epsilon, times_rows, unfused
-from jaxreg.core.tree import Array, select
+from jaxreg.core.tree import Array, Index, select
 from jaxreg.solvers.admm import LEAST_RHO_POWER, rho_along_path
 from jaxreg.solvers.base import State, StepSizes
 from jaxreg.solvers.newton import conjugate_gradient
@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     sigma: Array
     done: Array
     steps: Array  # in each lane
-    count: Array
+    turn: Index
 
 
 def augmented_lagrangian(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -83,7 +83,7 @@ def augmented_lagrangian(subproblem: Subproblem, state: State) -> tuple[Iterate,
             return select(accepted, trial, best), length * cut, searching & ~accepted, turn + 1
 
         search = (dual, jnp.ones_like(slope), ~run.done, 0)
-        dual, _, stuck, _ = lax.while_loop(lambda s: s[2].any() & (s[3] < _BACKTRACKS), backtrack, search)
+        dual, _, stuck, _ = lax.while_loop(lambda s: s[2].any() & (s[3] < _BACKTRACKS), cast(Any, backtrack), search)
 
         gradient = start.gradient + contract("kbr,krm->kbm", dual.variable - dual.gradient, root)
         at = Iterate(dual.coef, gradient, (dual.point - dual.coef) / step)
@@ -99,7 +99,7 @@ def augmented_lagrangian(subproblem: Subproblem, state: State) -> tuple[Iterate,
             sigma=jnp.where(solved, jnp.minimum(run.sigma * _SIGMA_GROWTH, largest_sigma), run.sigma),
             done=run.done | stuck | ~(kkt > goal),
             steps=run.steps + ~run.done,
-            count=run.count + 1,
+            turn=run.turn + 1,
         )
 
     done = lane_max(start.kkt_residuals(penalty, hessian.scale)) <= goal
@@ -108,5 +108,5 @@ def augmented_lagrangian(subproblem: Subproblem, state: State) -> tuple[Iterate,
     sigma = jnp.minimum(_FIRST_SIGMA / rho, largest_sigma) + zero
     dual, limit = _Dual(variable, zero, variable, start.coef, start.coef), jnp.minimum(max_steps, _STEPS_PER_ROUND)
     run = _Run(start, dual, start.coef, sigma, done, zero.astype(np.int32), 0)
-    run = lax.while_loop(lambda run: batch_max(~run.done & (run.count < limit)), newton_step, run)
+    run = lax.while_loop(lambda run: batch_max(~run.done & (run.turn < limit)), newton_step, run)
     return run.best, state.step_sizes._with(rho=rho), run.steps

@@ -11,7 +11,7 @@ from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import while_loop
 from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import epsilon
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, Numeric, present
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS
 from jaxreg.solvers.datafit import DataFit, Point
@@ -23,14 +23,16 @@ _ROUNDS_FOR_WIDER_WINDOW, _MAX_WIDENING = 12, 1e5
 
 
 class Forecast(Node):
-    """A guess at each lane's answer: its start plus `reach (K, B, 1)` times a `change` along the path."""
+    """A guess at each lane's answer: its start plus `multiple (K, B, 1)` times a `change` along the path."""
 
     change: Point
-    reach: Array
+    multiple: Array
 
     def from_point(self, point: Point) -> Point:
         names = [name for name in ("coef", "gradient", "intercept", "fitted") if getattr(self.change, name) is not None]
-        return point._with(**{name: getattr(point, name) + self.reach * getattr(self.change, name) for name in names})
+        return point._with(
+            **{name: getattr(point, name) + self.multiple * getattr(self.change, name) for name in names}
+        )
 
 
 class StepSizes(Node):
@@ -44,7 +46,7 @@ class StepSizes(Node):
     @classmethod
     def initial(cls, datafit: DataFit) -> Self:
         ones = jnp.ones_like(datafit.noise)
-        return cls(ones, ones, np.False_, np.False_)
+        return cls(ones, ones, np.array(False), np.array(False))
 
 
 class State(Node):
@@ -60,7 +62,7 @@ class State(Node):
     tolerance: Array
     max_steps: Array
     damping: Array
-    forecast: Forecast | None  # its reach is 0 after the first round
+    forecast: Forecast | None  # its multiple is 0 after the first round
     step_sizes: StepSizes
     factors: Any  # a solver's own matrices, which can serve the next solve along a path
 
@@ -101,8 +103,8 @@ class Solver:
         penalty: Penalty,
         start: Point,
         *,
-        tolerance: Array = 0.0,
-        max_steps: Array = DEFAULT_MAX_STEPS,
+        tolerance: Numeric = 0.0,
+        max_steps: Numeric = DEFAULT_MAX_STEPS,
         forecast: Forecast | None = None,
         step_sizes: StepSizes | None = None,
         factors: Any = None,
@@ -112,7 +114,7 @@ class Solver:
         A lane is done when its KKT residual is within `tolerance`, or as small as rounding allows. The last three
         arguments carry over what an earlier solve on the same data fit has learned.
         """
-        zero = jnp.zeros_like(start.norm)
+        zero = jnp.zeros_like(present(start.norm))
         step_sizes = step_sizes or StepSizes.initial(datafit)
         subgradient = self.initial_subgradient(penalty, start)
         kkt = self.initial_kkt(datafit, penalty, start, subgradient)
@@ -123,9 +125,9 @@ class Solver:
             subgradient=subgradient,
             kkt=kkt,
             status=status,
-            done=(status > 0) | ((kkt <= tolerance) & (forecast is None or forecast.reach == 0)),
+            done=(status > 0) | ((kkt <= tolerance) & (forecast is None or forecast.multiple == 0)),
             n_steps=zero.astype(np.int32),
-            n_rounds=np.int32(0),
+            n_rounds=np.array(0, np.int32),
             tolerance=tolerance + zero,
             max_steps=jnp.asarray(max_steps, np.int32),
             damping=zero,
@@ -153,7 +155,7 @@ class Solver:
 
 
 def _is_done(problem: Any, state: State) -> Array:
-    return state.done.all()
+    return jnp.all(state.done)
 
 
 def _step(problem: tuple[Solver, DataFit, Penalty], state: State) -> State:
@@ -191,7 +193,7 @@ def attainable(datafit: DataFit, state: State) -> Array:
     return jnp.maximum(state.tolerance - kkt_error(datafit, state.point), floor)
 
 
-def _stall_window(datafit: DataFit, penalty: Penalty, n_rounds: Array) -> Array:
+def _stall_window(datafit: DataFit, penalty: Penalty, n_rounds: Array) -> Numeric:
     """A linking penalty takes one step for all columns, so its subgradient is rounded as the largest column's is."""
     if not penalty.links:
         return _STALL_WINDOW
@@ -210,6 +212,6 @@ def end_round(datafit: DataFit, penalty: Penalty, before: State, after: State, s
     status = jnp.maximum(after.status, status_where(~converged & exhausted, Status.OUT_OF_STEPS))
     status = jnp.maximum(status, status_where(~jnp.isfinite(after.kkt), Status.OVERFLOW))
     status = jnp.where(before.done, before.status, status)
-    forecast = before.forecast and before.forecast._with(reach=jnp.zeros_like(before.forecast.reach))
+    forecast = before.forecast and before.forecast._with(multiple=jnp.zeros_like(before.forecast.multiple))
     done = before.done | converged | (status > 0)
     return after._with(status=status, done=done, n_steps=n_steps, n_rounds=before.n_rounds + 1, forecast=forecast)

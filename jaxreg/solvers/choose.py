@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from jaxreg.core.csr import VECTORS_PER_BATCH
 from jaxreg.core.device import on_cpu
@@ -116,7 +116,7 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
 
     A `wanted` solver replaces the method, and keeps the working sets.
     """
-    schedule = _schedule(work, wanted)
+    schedule = _schedule(cast(Any, work), wanted)
     return schedule if on_cpu() else schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxreg.core.lanes import lane_norm
 from jaxreg.core.linalg import contract, epsilon, safe_sqrt
-from jaxreg.core.tree import Array, Node, index
+from jaxreg.core.tree import Array, Node, Numeric, index, present
 from jaxreg.data.columns import Columns
 from jaxreg.solvers.hessian import Hessian, MatrixHessian
 from jaxreg.solvers.preconditioner import LowRankPreconditioner
@@ -27,6 +27,11 @@ class Point(Node):
     fitted: Array | None = None  # (K, B, n), without the intercept and the offset
     residual: Array | None = None  # the gradient in `fitted`
     drift: Array | None = None  # a bound on the error that float32 products have left in `gradient`
+
+    @classmethod
+    def of_answer(cls, coef: Array, intercept: Array, fitted: Array | None = None) -> Self:
+        """For where no gradient is read. An empty one takes its place."""
+        return cls(coef, coef[..., :0], intercept, fitted=fitted)
 
 
 class DataFit(Node):
@@ -66,7 +71,7 @@ class DataFit(Node):
         """In each lane. Only a data fit that is not quadratic needs it."""
         raise NotImplementedError
 
-    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+    def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
         """`damping` adds curvature, for where the plain Newton step has overshot."""
         raise NotImplementedError
 
@@ -76,7 +81,7 @@ class DataFit(Node):
 
     def rounding(self, point: Point) -> Array:
         """How far rounding the coefficients moves the gradient."""
-        return epsilon(point.coef) * self.strength * point.norm
+        return epsilon(point.coef) * self.strength * present(point.norm)
 
     def full_precision(self) -> Self:
         """Without its float32 copies."""
@@ -98,7 +103,7 @@ class LowPrecisionGram(Node):
 
     @classmethod
     def of(cls, columns: Columns) -> Self:
-        gram = columns.gram.astype(np.float32)
+        gram = present(columns.gram).astype(np.float32)
         sets, p = columns.centre.shape
         preconditioner = LowRankPreconditioner.of(
             lambda v: contract("krp,kpq->krq", v, gram), sets, columns.X.shape[0], p
@@ -126,7 +131,7 @@ class GramDataFit(DataFit):
             noise,
             jnp.ones_like(noise),
             preconditioner,
-            columns.gram,
+            present(columns.gram),
             single,
             products[:, None],
             mean,
@@ -138,7 +143,7 @@ class GramDataFit(DataFit):
         norm = lane_norm(lax.stop_gradient(coef * self.scale))
         return Point(coef, gradient, self.mean + jnp.zeros_like(norm), norm=norm)
 
-    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+    def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
         return MatrixHessian.of(self.gram, self.scale, self.noise, self.strength, single=self.single)
 
     def full_precision(self) -> Self:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.lanes import lane_totals
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Node, select
+from jaxreg.core.tree import Array, Index, Node, present, select
 from jaxreg.solvers.base import StepSizes
 from jaxreg.solvers.prox_newton import Iterate, Subproblem
 
@@ -41,7 +41,7 @@ class _Run(Node):
     lipschitz: Array
     done: Array
     steps: Array  # in each lane
-    count: Array
+    count: Index
 
 
 def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepSizes, Array]:
@@ -65,17 +65,17 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
             mobility = jnp.where(penalty.active(run.best.coef), step * scale, 0)
             capacitance_inverse = preconditioner.capacitance_inverse(mobility * scale, hessian.strength)
 
-        def momentum_at(turn: Array) -> Array:
+        def momentum_at(turn: Index) -> Array:
             age = run.momentum_age + jnp.asarray(turn, step.dtype)
             return age / (age + _MOMENTUM_DELAY)
 
-        def take_step(turn: Array, last: _Step) -> _Step:
+        def take_step(turn: Index, last: _Step) -> _Step:
             momentum = momentum_at(turn)
             plain = used = last.gradient + _LOOK_AHEAD * momentum * last.gradient_move
             if preconditioner is not None:
 
                 def corrected() -> Array:
-                    plain_step = mobility * (plain + last.subgradient)
+                    plain_step = mobility * (plain + present(last.subgradient))
                     return plain - scale * preconditioner.correction(capacitance_inverse, plain_step)
 
                 used = if_any(preconditioner.present, corrected, lambda: plain)
@@ -95,13 +95,13 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
         at, probe = Iterate(coef, gradient, (carried - move) * inverse_step - used), move - _LOOK_AHEAD * carried
 
         value = penalty.lane_value(at.coef)
-        bend = jnp.where(move != 0, at.gradient - used, 0)
+        gradient_change: Array = jnp.where(move != 0, at.gradient - used, 0)
         climb = (at.gradient + run.best.gradient) * (at.coef - run.best.coef)
-        sums = climb, probe**2 * inverse_step, bend**2 * step, (used + at.subgradient) * move
-        climb, length, bend, uphill, kkt = lane_totals(sums, [at.kkt_residuals(penalty, scale)])
-        rise = climb / 2 + value - run.penalty_value
+        sums = climb, probe**2 * inverse_step, gradient_change**2 * step, (used + at.subgradient) * move
+        twice_climb, length, gradient_change, uphill, kkt = lane_totals(sums, [at.kkt_residuals(penalty, scale)])
+        rise = twice_climb / 2 + value - run.penalty_value
         worse = ~(rise <= 16 * eps * jnp.abs(value))
-        curvature = jnp.sqrt(divide(bend, length))
+        curvature = jnp.sqrt(divide(gradient_change, length))
         above_rounding = length > rounding * run.lipschitz
         # Without convexity, too long a step can flip a coefficient on and off for ever.
         worse |= jnp.logical_not(penalty.is_convex) & (rise >= 0) & (kkt > goal) & above_rounding
@@ -111,7 +111,9 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
         least = jnp.maximum(least, run.lipschitz * (run.count >= _PROBING_STEPS))
         restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
-        move, gradient_move = select(restart, (0, 0), (move, gradient_move))  # they may hold an overflow
+        move, gradient_move = (
+            jnp.where(restart, 0, part) for part in (move, gradient_move)
+        )  # they may hold an overflow
         age = jnp.where(restart, 0, run.momentum_age + _STEPS_PER_REVIEW)
         lipschitz = jnp.where(run.done, run.lipschitz, jnp.maximum(run.lipschitz * change, least))
         done = run.done | (~worse & ((kkt <= goal) | (length == 0))) | ~jnp.isfinite(lipschitz)

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxreg.core.lanes import lane_norm
 from jaxreg.core.linalg import scrambled
-from jaxreg.core.tree import Array, index, static
+from jaxreg.core.tree import Array, Numeric, index, static
 from jaxreg.solvers.datafit import DataFit, Point
 from jaxreg.solvers.hessian import Hessian
 
@@ -53,7 +53,7 @@ class FunctionDataFit(DataFit):
     """`fun(x, *args)`, with x laid out as one vector in each lane. What `fun` closes over becomes an input too."""
 
     function: _Traced = static()
-    inputs: list[Array]
+    inputs: list[Any]
 
     is_convex = False
 
@@ -101,7 +101,7 @@ class FunctionDataFit(DataFit):
     def value(self, point: Point) -> Array:
         return self._values(point.coef)
 
-    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
+    def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
         typical = self._typical_curvature(point.coef)
         typical = jnp.where(typical > 0, typical, 1)
         strength = typical * (1 + damping)

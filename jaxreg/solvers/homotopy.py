@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
 
-from jaxreg.core.tree import Array, select
+from jaxreg.core.tree import Array, Numeric, select
 
 Leaving = Literal["at_zero", "never", "on_reversal"]  # the lasso; least angle regression; forward stagewise
 
@@ -30,11 +30,11 @@ class Factorisation(Protocol):
 
 
 class Thresholds(NamedTuple):
-    l1: Array
+    l1: Numeric
     slope: Array
-    lower: Array = -jnp.inf
-    upper: Array = jnp.inf
-    slack: Array = 0.0  # a column stays out if its gradient would end no further than this past its threshold
+    lower: Numeric = -jnp.inf
+    upper: Numeric = jnp.inf
+    slack: Numeric = 0.0  # a column stays out if its gradient would end no further than this past its threshold
 
 
 class Position(NamedTuple):
@@ -56,11 +56,11 @@ def next_knot(
     at: Position,
     factors: Factorisation,
     thresholds: Thresholds,
-    may_enter: Array,
+    may_enter: Numeric,
     stop: Array,
     *,
     parallel: float,
-    tie: Array = 0.0,
+    tie: Numeric = 0.0,
     leaving: Leaving = "at_zero",
 ) -> tuple[Position, Knot]:
     """Move to the next knot, or to `tau = stop` if that comes first.

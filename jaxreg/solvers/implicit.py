@@ -79,7 +79,7 @@ def _solve_on_active_set(
     p = point.coef.shape[-1]
     if not (penalty.screens and isinstance(datafit, RowDataFit)):
         return vector + _correction(datafit, penalty, point, step, vector, transposed)
-    responsive = penalty.responsive(point.coef, point.gradient).reshape(-1, p).any(0)
+    responsive = jnp.any(penalty.responsive(point.coef, point.gradient).reshape(-1, p), 0)
 
     def on_columns(capacity: int) -> Array:
         if capacity == p:

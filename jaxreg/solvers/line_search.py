@@ -1,6 +1,6 @@
 """Shorten a Newton step that has overshot, and notice a loss that falls for ever."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +8,7 @@ from jax import lax
 from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.linalg import epsilon
-from jaxreg.core.tree import Array
+from jaxreg.core.tree import Array, present
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.base import State, kkt_residual, rounding_level
 from jaxreg.solvers.datafit import DataFit, Point
@@ -69,7 +69,7 @@ def line_search(
         return batch_max(carry[0].length != carry[1])
 
     full = jnp.where(state.done, 0, jnp.ones_like(state.kkt))
-    return lax.while_loop(searching, try_length, (Trial(start, state.kkt, full - 1), full, 0))[0]
+    return lax.while_loop(searching, try_length, cast(Any, (Trial(start, state.kkt, full - 1), full, 0)))[0]
 
 
 def _between(start: Array, end: Array, length: Array) -> Array:
@@ -85,7 +85,7 @@ def diverges(datafit: Any, penalty: Penalty, state: State, after: Point) -> Arra
     vanished = (state.kkt < level) & ~state.done
 
     def leaps_for_free() -> Array:
-        leap = after.fitted + after.intercept - before.fitted - before.intercept
+        leap = present(after.fitted) + after.intercept - present(before.fitted) - before.intercept
         leap = lane_max(jnp.where(datafit.weights > 0, jnp.abs(leap), 0))
         cost = penalty.lane_value(after.coef) - penalty.lane_value(before.coef)
         gain = state.kkt * lane_max(jnp.abs(after.coef - before.coef) * datafit.scale)

@@ -5,7 +5,7 @@ Hessian, both scaled by the root of the step, small changes obey `(I - J + J H) 
 `change = push + J w` makes the system in w symmetric, and confines it to the range of J: the active set.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxreg.core.lanes import lane_max, lane_norm, lane_sum
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, select
+from jaxreg.core.tree import Array, Index, Numeric, select
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.hessian import Hessian, LinearMap
 from jaxreg.solvers.prox_newton import Iterate
@@ -22,7 +22,7 @@ _BACKTRACKS = 8
 
 
 def conjugate_gradient(
-    operator: LinearMap, target: Array, diagonal: Array, goal: Array, max_steps: Array
+    operator: LinearMap, target: Array, diagonal: Numeric, goal: Numeric, max_steps: Index
 ) -> tuple[Array, Array, Array]:
     """Solve in every lane until the residual's norm is at most `goal`. Returns that norm too, and the steps.
 
@@ -39,7 +39,9 @@ def conjugate_gradient(
         return solution + length * direction, residual, following, new_size, steps + 1
 
     start = (jnp.zeros_like(target), target, target / diagonal, lane_sum(target**2 / diagonal), 0)
-    solution, _, _, size, steps = lax.while_loop(lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, start)
+    solution, _, _, size, steps = lax.while_loop(
+        lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, cast(Any, start)
+    )
     return solution, jnp.sqrt(size), steps
 
 
@@ -109,5 +111,5 @@ def newton_step(
         return best, length, searching & ~better, turn + 1
 
     state = (at, jnp.ones_like(value), wanted, 0)
-    best, _, _, turns = lax.while_loop(lambda s: s[2].any() & (s[3] < _BACKTRACKS), attempt, state)
+    best, _, _, turns = lax.while_loop(lambda s: s[2].any() & (s[3] < _BACKTRACKS), cast(Any, attempt), state)
     return best, steps + turns

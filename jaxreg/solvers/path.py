@@ -15,7 +15,7 @@ from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import compiled
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array, Node, index, select, static
+from jaxreg.core.tree import Array, Index, Node, Numeric, index, present, select, static
 from jaxreg.data.duplicates import Duplicates
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import ROUNDING_SHARE, Accuracy
@@ -40,7 +40,7 @@ class SolverResult(Node):
     n_steps: Array | None = None
 
     @classmethod
-    def given(cls, point: Point, status: Array = 0) -> Self:
+    def given(cls, point: Point, status: Numeric = 0) -> Self:
         """For a point that no solver has produced."""
         return cls(point, jnp.zeros(point.intercept.shape, np.int8) + status, jnp.ones_like(point.intercept))
 
@@ -129,8 +129,10 @@ class WarmStart(Node):
 
     def begin(self, objective: Objective, lanes: int, factors: Any) -> State:
         start, last_lam = self._start(objective)
-        reach = divide(objective.penalty.lam + jnp.zeros((lanes, 1), last_lam.dtype) - last_lam, self.lam_change)
-        forecast = Forecast(self.change, jnp.where(jnp.isfinite(reach), jnp.clip(reach, 0, _FURTHEST_FORECAST), 0))
+        multiple = divide(objective.penalty.lam + jnp.zeros((lanes, 1), last_lam.dtype) - last_lam, self.lam_change)
+        forecast = Forecast(
+            self.change, jnp.where(jnp.isfinite(multiple), jnp.clip(multiple, 0, _FURTHEST_FORECAST), 0)
+        )
         start = broadcast_lanes(start, lanes)
         return objective.init(start, forecast=forecast, step_sizes=self.step_sizes, factors=factors)
 
@@ -143,7 +145,7 @@ class WarmStart(Node):
 
 
 def _change(start: Point, end: Point) -> Point:
-    fitted = None if end.fitted is None else end.fitted - start.fitted
+    fitted = None if end.fitted is None else end.fitted - present(start.fitted)
     return Point(end.coef - start.coef, end.gradient - start.gradient, end.intercept - start.intercept, fitted=fitted)
 
 
@@ -157,7 +159,7 @@ def cold_start(objective: Objective) -> tuple[WarmStart, Any]:
 
 
 class PathState(Node):
-    block: Array  # that is being solved
+    block: Index  # that is being solved
     state: State
     warm_start: WarmStart  # from the block before
     results: SolverResult  # a lane for each point of every block
@@ -172,7 +174,7 @@ class Blocks(Node):
 
     objective: Objective
     settings: Settings  # (blocks, B)
-    count: Array  # the blocks to solve
+    count: Index  # the blocks to solve
     keeps_fitted: bool = static()
     keeps_folds: bool = static()  # their coefficients, beside those of the last training set
 
@@ -180,14 +182,14 @@ class Blocks(Node):
     def shape(self) -> tuple[int, ...]:
         return next(iter(self.settings.values())).shape
 
-    def at(self, block: Array) -> Objective:
+    def at(self, block: Index) -> Objective:
         return self.objective.at(index(self.settings, jnp.minimum(block, self.shape[0] - 1)))
 
-    def result(self, block: Array, state: State) -> SolverResult:
+    def result(self, block: Index, state: State) -> SolverResult:
         point = state.point if self.keeps_fitted else state.point._with(fitted=None)
         solved = self.objective.with_copies(self.at(block).result(state)._with(point=point))
         coef = solved.point.coef if self.keeps_folds else solved.point.coef[-1:]
-        return solved._with(point=Point(coef, None, point.intercept, fitted=solved.point.fitted))
+        return solved._with(point=Point.of_answer(coef, point.intercept, solved.point.fitted))
 
     @partial(compiled, donates=True)
     def begin(self, learned: tuple[WarmStart, Any] | None) -> PathState:
@@ -235,7 +237,7 @@ def meet_bound(
     """
     floor = _LINEAR_BELOW * top
 
-    def spare(position: Array, state: Any) -> tuple[Array, Any]:
+    def spare(position: Index, state: Any) -> tuple[Array, Any]:
         size, status, state = solve(floor * jnp.expm1(position), state)
         return jnp.where(status > 0, -1, jnp.where(size == bound, 0, 1 - 2 * size / (bound + size))), state
 

@@ -15,7 +15,7 @@ from jax import lax
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import contract, epsilon, scrambled, unfused, whitener
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node
 
 _POWER_STEPS = 2
 _MAX_RANK = 16
@@ -27,7 +27,7 @@ def _leading_directions(hessian: Callable[[Array], Array], shape: tuple[int, int
     """`U (K, r, p)` with `U'U` just below the Hessian: a Nystrom sketch after a few power steps."""
     start = jnp.broadcast_to(scrambled(shape[1:], np.float32), shape)
 
-    def power_step(turn: Array, basis: Array) -> Array:
+    def power_step(turn: Index, basis: Array) -> Array:
         image = hessian(basis)
         against = jnp.where(turn < _POWER_STEPS, image, basis)
         return contract("krs,ksp->krp", whitener(contract("krp,ksp->krs", against, image), 100 * epsilon(image)), image)

@@ -15,7 +15,7 @@ from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import if_any, zeros_for
 from jaxreg.core.lanes import take_lanes
 from jaxreg.core.linalg import inner
-from jaxreg.core.tree import Array, Node, select
+from jaxreg.core.tree import Array, Node, Numeric, present, select
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.base import Solver, State, attainable, column_residuals, end_round, kkt_residual
 from jaxreg.solvers.datafit import DataFit, Point
@@ -76,7 +76,7 @@ class ProxNewton(Solver):
         coef = penalty.feasible(jnp.where(forecast.coef * last > 0, forecast.coef, 0))
         return Iterate(coef, forecast.gradient + hessian.for_many_products()(coef - forecast.coef), penalty.slope(coef))
 
-    def shares_hessian(self, state: State) -> Array:
+    def shares_hessian(self, state: State) -> Numeric:
         """Whether `minimize` needs one Hessian for all the lanes of a training set, even if it is not stored."""
         return False
 
@@ -103,12 +103,12 @@ class ProxNewton(Solver):
         intercept = expected.intercept
         if hessian.centre is not None:
             intercept -= inner(hessian.centre, hessian.scale * (answer.coef - expected.coef))
-            intercept -= expected.intercept_gradient / hessian.strength
+            intercept -= present(expected.intercept_gradient) / hessian.strength
         point, kkt, length = line_search(datafit, penalty, state, answer.coef, intercept, answer.subgradient)
         after = after._with(
             point=point,
             kkt=kkt,
-            subgradient=jnp.where(length > 0, answer.subgradient, state.subgradient),
+            subgradient=jnp.where(length > 0, answer.subgradient, present(state.subgradient)),
             damping=_next_damping(state, length, exact),
         )
         if datafit.may_diverge:
@@ -124,8 +124,8 @@ class ProxNewton(Solver):
         point, expected = state.point, state.expected
         gradient = expected.gradient
         if hessian.centre is not None:
-            gradient -= hessian.scale * hessian.centre * expected.intercept_gradient
-        start = Iterate(point.coef, gradient, state.subgradient)
+            gradient -= hessian.scale * hessian.centre * present(expected.intercept_gradient)
+        start = Iterate(point.coef, gradient, present(state.subgradient))
         if state.forecast is not None:
             forecast = start._with(coef=expected.coef)
             start = if_any(
@@ -178,17 +178,17 @@ class ProxNewton(Solver):
         )
 
     def _new_factors(
-        self, datafit: DataFit, penalty: Penalty, point: Point, damping: Array, struggling: Array
+        self, datafit: DataFit, penalty: Penalty, point: Point, damping: Array, struggling: Numeric
     ) -> Factors:
         hessian = datafit.hessian(point, damping)
         if datafit.is_quadratic:
-            return Factors(None, self.factorise(hessian, penalty, point.coef), np.float32(0))
+            return Factors(None, self.factorise(hessian, penalty, point.coef), np.array(0, np.float32))
         usual, dtype = hessian.product_type, point.coef.dtype
         if usual == dtype:
             stored = hessian.explicit(dtype)
         else:
             stored = if_any(struggling, lambda: hessian.explicit(dtype), lambda: hessian.explicit(usual))
-        return Factors(stored, self.factorise(stored, penalty, point.coef), np.float32(0))
+        return Factors(stored, self.factorise(stored, penalty, point.coef), np.array(0, np.float32))
 
 
 def _gather_lanes(tree: Any, lanes: Array) -> Any:

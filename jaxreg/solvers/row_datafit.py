@@ -12,7 +12,7 @@ from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import lane_inner, lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array, Node, cast_to, static
+from jaxreg.core.tree import Array, Node, Numeric, cast_to, present, static
 from jaxreg.data.columns import Columns
 from jaxreg.data.matrix import Scaled
 from jaxreg.data.tiered import Tiered
@@ -100,8 +100,13 @@ class RowDataFit(DataFit):
         return not self.family.shifts_with_y
 
     @property
+    def design(self) -> Scaled:
+        """The one that steps use."""
+        return self.fast or present(self.exact)
+
+    @property
     def is_sparse(self) -> bool:
-        return (self.fast or self.exact).matrix.is_sparse
+        return self.design.matrix.is_sparse
 
     @property
     def _has_intercept(self) -> bool:
@@ -141,29 +146,34 @@ class RowDataFit(DataFit):
         size = jnp.where(self.noise > 0, self.noise, 1)  # so that float32 can hold it
         return (design.transposed_times(residual * (1 / size)) * size - self.centre * total) * self.scale
 
-    def _point(self, coef: Array, intercept: Array, fitted: Array, drift: Array = 0) -> Point:
+    def _point(self, coef: Array, intercept: Array, fitted: Array, drift: Numeric = 0) -> Point:
         """Without its gradient."""
         residual = self._derivatives(fitted, intercept)[0]
         total = residual.sum(-1, keepdims=True) if self._has_intercept and not self.is_quadratic else None
         norm = lane_norm(lax.stop_gradient(coef * self.scale))
-        point = Point(coef, None, intercept, norm=norm, intercept_gradient=total, fitted=fitted, residual=residual)
-        return point._with(drift=drift + jnp.zeros_like(norm))
+        point = Point.of_answer(coef, intercept, fitted)
+        return point._with(norm=norm, intercept_gradient=total, residual=residual, drift=drift + jnp.zeros_like(norm))
 
     def _with_exact_gradient(self, point: Point) -> Point:
-        return point._with(gradient=self._gradient(self.exact, point.residual, point.intercept_gradient))
+        return point._with(
+            gradient=self._gradient(present(self.exact), present(point.residual), point.intercept_gradient)
+        )
 
     def _with_updated_gradient(self, before: Point, after: Point) -> Point:
-        total = None if after.intercept_gradient is None else after.intercept_gradient - before.intercept_gradient
+        total = (
+            None if after.intercept_gradient is None else after.intercept_gradient - present(before.intercept_gradient)
+        )
         return after._with(
-            gradient=before.gradient + self._gradient(self.fast, after.residual - before.residual, total)
+            gradient=before.gradient
+            + self._gradient(self.design, present(after.residual) - present(before.residual), total)
         )
 
     def _exact_point(self, coef: Array, intercept: Array, fitted: Array | None = None) -> Point:
-        fitted = self._fitted(self.exact.times, coef) if fitted is None else fitted
+        fitted = self._fitted(present(self.exact).times, coef) if fitted is None else fitted
         return self._with_exact_gradient(self._point(coef, intercept, fitted))
 
     def at(self, coef: Array, intercept: Array | None = None) -> Point:
-        fitted = self._fitted(self.exact.times, coef)
+        fitted = self._fitted(present(self.exact).times, coef)
         if intercept is None or self.is_quadratic:
             return self._exact_point(coef, self._best_intercept(fitted), fitted)
         for _ in range(2 * self._has_intercept):  # at the root, two Newton steps give its derivatives
@@ -180,7 +190,7 @@ class RowDataFit(DataFit):
         if self.fast is None:
             return self._exact_point(coef, intercept)
         change = coef - point.coef
-        drift = point.drift + _SINGLE_ROUNDING * self.strength * lane_norm(change * self.scale)
+        drift = present(point.drift) + _SINGLE_ROUNDING * self.strength * lane_norm(change * self.scale)
 
         def updated() -> Point:
             fitted = self.fitted_at(point, coef)
@@ -190,21 +200,21 @@ class RowDataFit(DataFit):
 
     def fitted_at(self, point: Point, coef: Array) -> Array:
         """From those at `point`, with a rounding error in proportion to the change."""
-        times = self.exact.times if self.fast is None else in_range(self.fast.times, self._coef_size)
-        return point.fitted + self._fitted(times, coef - point.coef)
+        times = present(self.exact).times if self.fast is None else in_range(self.fast.times, self._coef_size)
+        return present(point.fitted) + self._fitted(times, coef - point.coef)
 
-    def restrict(self, columns: Array | None, wanted: Array = True, widths: tuple[int, ...] = ()) -> Self:
+    def restrict(self, columns: Array | None, wanted: Numeric = True, widths: tuple[int, ...] = ()) -> Self:
         """The data fit of some columns, with the others at 0. `columns` is as for `take_columns`, or None for all.
 
         Those that are not `wanted` come last, and are left out. A dense X then has products of these `widths`.
         """
-        design, scale, centre, preconditioner = self.fast or self.exact, self.scale, self.centre, self.preconditioner
+        design, scale, centre, preconditioner = self.design, self.scale, self.centre, self.preconditioner
         if columns is not None:
             matrix, own = design.matrix, take_columns(design.scale, columns)
             if matrix.is_sparse:
                 matrix = matrix.take(columns, wanted)
             elif widths:
-                matrix = Tiered.of(matrix, columns, wanted.sum(), widths)
+                matrix = Tiered.of(matrix, columns, jnp.sum(wanted), widths)
             else:
                 matrix = matrix.take(columns) if columns.ndim == 1 else matrix.take_for_each_set(columns[:, 0])
             design = Scaled(matrix, own * wanted)
@@ -218,14 +228,14 @@ class RowDataFit(DataFit):
         if self.fast is None:
             return self._with_exact_gradient(after)
         updated = partial(self._with_updated_gradient, before, after)
-        return self._unless_drifted(updated, after.drift, tolerance, after.coef, after.intercept)
+        return self._unless_drifted(updated, present(after.drift), tolerance, after.coef, after.intercept)
 
     def value(self, point: Point) -> Array:
-        return lane_sum(self.family.total(self.y, point.fitted + point.intercept + self.offset, self.weights))
+        return lane_sum(self.family.total(self.y, present(point.fitted) + point.intercept + self.offset, self.weights))
 
-    def hessian(self, point: Point, damping: Array = 0) -> Hessian:
-        design, centre, centring = self.fast or self.exact, None, self.weights if self.centred else None
-        eta = point.fitted + point.intercept + self.offset
+    def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
+        design, centre, centring = self.design, None, self.weights if self.centred else None
+        eta = present(point.fitted) + point.intercept + self.offset
         curvature = self.family.derivatives(self.y, eta, self.weights)[1]
         if not self.is_quadratic:
             # A loss that is flat in every row has no Newton step at all without damping.
@@ -237,7 +247,7 @@ class RowDataFit(DataFit):
             centring = jnp.where(strength > 0, curvature.diagonal * divide(1, strength), self.weights)
             centre = design.transposed_times(centring) - self.centre
         strength = jnp.where(strength > 0, strength, 1)
-        diagonal = strength * (design.scale != 0)
+        diagonal: Array = strength * (design.scale != 0)
         if design.matrix.is_sparse and not self.is_quadratic:  # the few rows of a column may be far from typical
             diagonal = design.transposed_times(curvature.diagonal, power=2)
             diagonal -= 0 if centre is None else strength * (self.centre + centre) ** 2
@@ -248,7 +258,7 @@ class RowDataFit(DataFit):
         """A robust loss is flat in most rows when y is large, so take the secant of its slope to a perfect fit."""
         if not self.family.shifts_with_y:
             return super().typical_curvature(null)
-        miss = null.fitted + null.intercept + self.offset - self.y
+        miss = present(null.fitted) + null.intercept + self.offset - self.y
         return divide(lane_sum(null.residual * miss), lane_sum(self.weights * miss**2))
 
     def full_precision(self) -> Self:

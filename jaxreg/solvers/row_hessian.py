@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.core.flow import each
 from jaxreg.core.lanes import lane_inner, take_lanes
 from jaxreg.core.linalg import contract
-from jaxreg.core.tree import Array, index
+from jaxreg.core.tree import Array, Index, index
 from jaxreg.data.matrix import Scaled, Stacked
 from jaxreg.families.base import Curvature
 from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symmetric_times, with_rounding_ridge
@@ -52,7 +52,7 @@ class RowHessian(Hessian):
         own = {name: getattr(self, name) for name in ("strength", "unit_diagonal", "centre", "centring")}
         return self._with(**index(own, np.s_[:, :1]), curvature=self.curvature.of_lanes(np.s_[:, :1]))
 
-    def _columns_of_set(self, position: Array, dtype: Any) -> Array:
+    def _columns_of_set(self, position: Index, dtype: Any) -> Array:
         """Centred unit columns, `(m, n)`."""
         columns = self.design.matrix.columns_of_set(position).astype(dtype)
         if self.centring is not None:
@@ -63,7 +63,7 @@ class RowHessian(Hessian):
         if not self.design.matrix.is_dense:
             return super().unit_matrix(dtype)
 
-        def of_set(position: Array) -> Array:
+        def of_set(position: Index) -> Array:
             return self.curvature.of_lanes((position, 0)).gram(self._columns_of_set(position, dtype))
 
         return with_rounding_ridge(each(of_set, jnp.arange(len(self.scale))), jnp.eye(self.scale.shape[-1]), dtype)
@@ -82,7 +82,7 @@ class RowHessian(Hessian):
         mobility, dtype = self.scale**2 / shift, self.product_type
         roots = jnp.sqrt(jnp.maximum(self.curvature.diagonal, 0))
 
-        def of_set(position: Array) -> Array:
+        def of_set(position: Index) -> Array:
             columns = self._columns_of_set(position, dtype) * roots[position]
             rows = (columns * jnp.sqrt(mobility[position, 0, :, None]).astype(dtype)).T
             return contract("im,jm->ij", rows, rows)

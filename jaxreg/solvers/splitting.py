@@ -1,11 +1,13 @@
 """Solvers that need only the penalty's proximal map, and so take any penalty."""
 
+from typing import cast
+
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import batch_max, if_any
 from jaxreg.core.linalg import epsilon
-from jaxreg.core.tree import Array, cast_to
+from jaxreg.core.tree import Array, Index, Numeric, cast_to
 from jaxreg.solvers.admm import admm
 from jaxreg.solvers.augmented_lagrangian import augmented_lagrangian
 from jaxreg.solvers.base import State, StepSizes
@@ -39,7 +41,7 @@ class Splitting(ProxNewton):
         return *cast_to((answer, step_sizes), state.kkt.dtype), steps
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
-        start, newton_steps, max_steps = subproblem.start, 0, jnp.asarray(_STEPS_PER_ROUND)
+        start, newton_steps, max_steps = subproblem.start, cast(Index, 0), jnp.asarray(_STEPS_PER_ROUND)
         if self.precise:
             start, newton_steps = _polished(subproblem, state)
             max_steps = jnp.minimum(max_steps, _STEPS_BETWEEN_NEWTON_STEPS * (state.n_rounds + 1))
@@ -84,7 +86,7 @@ class ADMM(Splitting):
     True
     """
 
-    def shares_hessian(self, state: State) -> Array:
+    def shares_hessian(self, state: State) -> Numeric:
         return True
 
     def iterate(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -102,7 +104,7 @@ class Hybrid(Splitting):
     patience: int = 40
     second_order: bool = False  # for wide dense data: semismooth Newton steps take the place of ADMM
 
-    def shares_hessian(self, state: State) -> Array:
+    def shares_hessian(self, state: State) -> Numeric:
         return batch_max(state.step_sizes.ill_conditioned)
 
     def iterate(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxreg.core.flow import even_size
 from jaxreg.core.linalg import contract, times_rows, whitener
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Index, Node
 
 _SMALL_BLOCK, _LARGE_BLOCK, _LARGE_FROM = 16, 48, 200  # columns swept by one product; the size that needs the larger
 
@@ -32,7 +32,7 @@ def sweep(matrices: Array, active: Array) -> Array:
     size = even_size(m, _LARGE_BLOCK if m >= _LARGE_FROM else _SMALL_BLOCK)
     rank = jnp.where(active, jnp.cumsum(active, -1, dtype=jnp.int32) - 1, -1)
 
-    def sweep_block(block: Array, matrices: Array) -> Array:
+    def sweep_block(block: Index, matrices: Array) -> Array:
         is_pivot = rank[:, None] == block * size + jnp.arange(size)[:, None]
         pivots, wanted = is_pivot.argmax(-1), is_pivot.any(-1)
         rows = jnp.take_along_axis(matrices, pivots[..., None], 1, mode="promise_in_bounds")
@@ -111,6 +111,8 @@ class Tableau(Node):
         corner = rows[:, slots] - contract("ci,di->cd", swept, on_active)
         places, columns = jnp.where(wanted, slots, m), jnp.arange(m, dtype=slots.dtype)
         swept = swept.at[jnp.arange(len(slots))[:, None], places].set(corner, mode="drop")
-        matrix = self.matrix.at[places[:, None], columns].set(swept, mode="drop")
+        matrix = jnp.asarray(self.matrix).at[places[:, None], columns].set(swept, mode="drop")
         matrix = matrix.at[columns[:, None], places].set(swept.T, mode="drop")
-        return self._with(matrix=matrix, diagonal=self.diagonal.at[places].set(jnp.diagonal(corner), mode="drop"))
+        return self._with(
+            matrix=matrix, diagonal=jnp.asarray(self.diagonal).at[places].set(jnp.diagonal(corner), mode="drop")
+        )

@@ -10,7 +10,7 @@ from jax import lax
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, update_if
 from jaxreg.core.lanes import put_columns, take_columns
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, Numeric, present
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS
 from jaxreg.solvers.active_set import ActiveSet
@@ -85,13 +85,13 @@ class WorkingSet(Solver):
 
     def initial_kkt(self, datafit: DataFit, penalty: Penalty, start: Point, subgradient: Array | None) -> Array:
         """Each stage measures its own, on far fewer columns."""
-        return jnp.full_like(start.norm, jnp.inf)
+        return jnp.full_like(present(start.norm), jnp.inf)
 
     def initial_factors(self, datafit: Any, penalty: Penalty, start: Point) -> list[_Kept | None]:
         def blank(stage: Stage) -> _Kept:
             columns = jnp.zeros((len(datafit.scale), 1, stage.capacity), np.int32)
             restricted = (datafit.restrict(columns), penalty.take(columns), _on_columns(start, columns))
-            return _Kept(columns[:, 0], stage.solver.initial_factors(*restricted), np.False_)
+            return _Kept(columns[:, 0], stage.solver.initial_factors(*restricted), np.array(False))
 
         return [blank(stage) if stage.keeps_tableau(datafit) else None for stage in self.stages]
 
@@ -134,7 +134,7 @@ class WorkingSet(Solver):
         self, stage: Stage, kept: _Kept | None, score: Array, datafit: RowDataFit, penalty: Penalty, state: State
     ) -> tuple[_Outcome, _Kept | None]:
         p, start, forecast, factors = score.shape[-1], state.point, state.forecast, None
-        columns, wanted = None, True
+        columns, wanted = None, cast(Numeric, True)
         if stage.capacity == p and not stage.widths:
             restricted = datafit.restrict(None)
         elif kept is None:
@@ -164,7 +164,7 @@ class WorkingSet(Solver):
         slow = inner.step_sizes.ill_conditioned | (inner.status == Status.OUT_OF_STEPS).any()
         step_sizes = inner.step_sizes._with(ill_conditioned=slow)
         outcome = _Outcome(inner.point._with(coef=coef, gradient=None), step_sizes, inner.status, inner.n_steps)
-        return outcome, kept and _Kept(columns[:, 0], inner.factors, jnp.isfinite(inner.factors.wasted_rounds))
+        return outcome, kept and _Kept(present(columns)[:, 0], inner.factors, jnp.isfinite(inner.factors.wasted_rounds))
 
     def _forcing(self, score: Array, stage: Stage) -> Array:
         """A set that is bound to change again is not worth solving closely."""
@@ -175,7 +175,7 @@ class WorkingSet(Solver):
 
 def _needs_double(datafit: DataFit, state: State) -> Array:
     """Whether steps in float32 would round the coefficients by more than the tolerance allows, or overflow."""
-    size = datafit.noise + datafit.strength * state.point.norm
+    size = datafit.noise + datafit.strength * present(state.point.norm)
     extreme = jnp.abs(jnp.log10(datafit.noise * datafit.scale)) > _SINGLE_DECADES
     return (state.tolerance < _SINGLE_TOLERANCE * size).any() | extreme.any()
 
@@ -190,7 +190,7 @@ def _taken(stage: Stage, score: Array) -> Array:
     return jnp.where(batch_max(_needed(stage, score)) <= sizes, sizes, stage.capacity).min()
 
 
-def _best_columns(stage: Stage, score: Array, sparse: bool) -> tuple[Array, Array]:
+def _best_columns(stage: Stage, score: Array, sparse: bool) -> tuple[Array, Numeric]:
     """The columns of highest score, and a mask of those in use. These come first, in their own order."""
     top, columns = lax.top_k(score, stage.capacity)
     if not (sparse or stage.widths):
@@ -207,7 +207,7 @@ def _suits(stage: Stage, score: Array, datafit: DataFit, state: State) -> Array:
     return ~batch_max(unfit) & (batch_max(state.step_sizes.ill_conditioned) | (not stage.reserve))
 
 
-def _on_columns(point: Point, columns: Array, wanted: Array = True) -> Point:
+def _on_columns(point: Point, columns: Array, wanted: Numeric = True) -> Point:
     return point._with(coef=take_columns(point.coef, columns), gradient=take_columns(point.gradient, columns) * wanted)
 
 
@@ -227,7 +227,7 @@ def _exchange(
 
     def exchanged() -> Array:
         staying = take_columns(kept.columns, slots)
-        return kept.columns.at[jnp.arange(sets)[:, None], slots].set(jnp.where(swaps, entrants, staying))
+        return jnp.asarray(kept.columns).at[jnp.arange(sets)[:, None], slots].set(jnp.where(swaps, entrants, staying))
 
     columns = lax.cond(renews, lambda: lax.top_k(score, stage.capacity)[1], exchanged)[:, None]
     restricted, solver = datafit.restrict(columns), cast(ActiveSet, stage.solver)
