@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.programs import Mode, mode
+from jaxreg.core.programs import Mode, in_python, mode
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Node, Numeric, Tree, namespace, static
 
@@ -97,6 +97,8 @@ def nan_where(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
 
     Their derivatives in `inputs` become NaN too, even those that would be 0, which looks like an optimum.
     """
+    if in_python() and not failed.any():
+        return tree
     inputs = jax.tree.leaves(inputs) if mode.value is Mode.TRANSFORM else []
     tangent = sum(tangent_of(leaf.sum()) for leaf in inputs if is_float(leaf))
 

@@ -35,6 +35,7 @@ class Cells(NamedTuple):
     train: Array
     test: Array
     order: Array | None = None  # a traced shuffle: row `order[i]` takes the place of row i
+    is_default: bool = False  # they follow from the counts of rows and folds alone
 
 
 def read_folds(folds: Any, key: Any, X: Any, y: Any, n: int, boundary: Boundary) -> Cells:
@@ -45,7 +46,7 @@ def read_folds(folds: Any, key: Any, X: Any, y: Any, n: int, boundary: Boundary)
         if not 2 <= folds <= n:
             raise ValueError(f"folds must be from 2 to the number of rows, {n}; got {folds}")
         if key is None:
-            return _of_labels(_default_labels(n, int(folds)), int(folds))
+            return _default_cells(n, int(folds))
         order = boundary.run(_permutation, np.uint32(key % 2**32) if isinstance(key, int | np.integer) else key, n)
         labels = np.arange(n) % folds
         if is_traced(order):
@@ -85,8 +86,8 @@ def _times_listed(rows: Any, n: int) -> Array:
 
 
 @functools.lru_cache(maxsize=4)
-def _default_labels(n: int, k: int) -> Array:
-    return shuffled(n) % k
+def _default_cells(n: int, k: int) -> Cells:
+    return _of_labels(shuffled(n) % k, k)._replace(is_default=True)
 
 
 @compiled
@@ -136,8 +137,17 @@ def _of_weights(folds: Folds, n: int) -> Cells:
 
 
 def lay_out(cells: Cells, layout: Layout) -> Splits:
+    return _default_splits(len(cells.cell), len(cells.train), layout) if cells.is_default else _lay_out(cells, layout)
+
+
+@functools.lru_cache(maxsize=4)
+def _default_splits(n: int, k: int, layout: Layout) -> Splits:
+    return _lay_out(_default_cells(n, k), layout)
+
+
+def _lay_out(cells: Cells, layout: Layout) -> Splits:
     """With the rows of each test set, and those of each cell if one pass over X can serve all training sets."""
-    cell, train, test, order = cells
+    cell, train, test, order, _ = cells
     n, cell, limit = layout.length, cell.astype(np.int32), layout.chunk_limit
     if is_traced(train) or is_traced(test):
         return Splits(cell, train, test, None, None, None, limit)

@@ -22,7 +22,7 @@ OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
 _MAX_PADDING = 1.1  # times the operations, beside the following, which take a millisecond or two
 _FREE_OPERATIONS_IN_SWEEP, _FREE_OPERATIONS_IN_FIT = 1.3e8, 3e7
 _OPERATIONS_TO_COPY = 100  # an entry of X
-_FEWEST_ROWS, _FEWEST_COLUMNS = 128, 64  # of the coarsest size class
+_FEWEST_ROWS, _FEWEST_COLUMNS = 128, (16, 64)  # of the coarsest size class: beside so few rows, and beside more
 _SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # of the finer ones
 
 
@@ -55,7 +55,7 @@ def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> 
 
     free = 0 if saves_memory else _FREE_OPERATIONS_IN_SWEEP if plan.sweeps else _FREE_OPERATIONS_IN_FIT
     most, wanted = _MAX_PADDING * operations(plan) + free, model.method(plan)
-    shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS))]
+    shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS[n > _FEWEST_ROWS]))]
     shapes += [(size_class(n, sizes), size_class(p, sizes)) for sizes in _SIZES_PER_DOUBLING]
     for rows, columns in dict.fromkeys(shapes):
         columns = columns if pads_columns else p
