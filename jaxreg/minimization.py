@@ -127,7 +127,7 @@ def _begin(
     start, origin = (datafit.at(penalty.feasible(x)) for x in (x0.reshape(1, 1, -1), jnp.zeros_like(datafit.scale)))
     invalid = ~jnp.isfinite(datafit.value(start) + start.gradient).all() | ~penalty.is_valid
     invalid |= accuracy.tol is not None and ~(accuracy.tol >= 0)
-    null = SolverResult.given(start._with(gradient=jnp.fmax(jnp.abs(start.gradient), _finite(origin.gradient))))
+    null = SolverResult.at(start._with(gradient=jnp.fmax(jnp.abs(start.gradient), _finite(origin.gradient))))
     datafit = datafit.calibrated(start, lane_max(null.point.gradient))
     accuracy = accuracy._with(max_steps=jnp.where(invalid, 0, accuracy.max_steps))
     objective = Objective(solver, datafit, penalty, null, accuracy)

@@ -59,7 +59,7 @@ def tune(
     if moves_in_steps(loss, model.family, n):
         raise ValueError(STEP_LOSS)
     max_updates = whole_number(max_updates, "max_updates", 2)
-    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
+    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
     common = {"offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory, "solver": solver}
     model, first = model.unset(), str(model.path_param)
     model = model._with(**{name: model.in_effect(name, p) for name in names})
@@ -71,7 +71,7 @@ def tune(
     second_start: Settings = {}
     unset = all(getattr(model, name) is None for name in (first, *model.alternatives))
     if first in names or (unset and not model.optional):
-        cv = cross_validate(model, X, y, folds=given.folds, loss=loss, key=key, weights=weights, keep=(), **common)
+        cv = cross_validate(model, X, y, folds=arguments.folds, loss=loss, key=key, weights=weights, keep=(), **common)
         model, second_start = _starts(model, cv, bool(regularised))
         names = tuple(dict.fromkeys((first, *names))) if regularised else names
     if missing := [name for name in names if getattr(model, name) is None]:
@@ -79,7 +79,7 @@ def tune(
 
     shapes = tuple((name, (counts[name],) if name in counts else np.shape(getattr(model, name))) for name in names)
     search = tuner.Search(follows, second_start, shapes, regularised, optimizer, max_updates)
-    outcome = execute(tuner.tune, model, given._replace(tuned=names), search)
+    outcome = execute(tuner.tune, model, arguments._replace(tuned=names), search)
     settings, value, status, history, count, used = outcome.result
     outcome.require(status, "a fold's fit")
     tuned, used = model._with(**settings), used[:n]

@@ -64,8 +64,10 @@ def path(
     >>> jr.path(jr.Lasso(), X, y, grid=[3.0, 1.5, 0.1]).df.tolist()
     [0.0, 1.0, 3.0]
     """
-    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep="path")
-    outcome = execute(run.path, model, given)
+    arguments = Arguments(
+        X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep="path"
+    )
+    outcome = execute(run.path, model, arguments)
     outcome.warn(outcome.result.status, "points")
     return outcome.result
 
@@ -98,8 +100,8 @@ def cross_validate(
     >>> cv.predictions.shape, cv.best.coef[:2].round().tolist()
     ((100, 200), [2.0, -1.0])
     """
-    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep=keep)
-    outcome = execute(run.cross_validate, model, given.validating(folds, key, loss))
+    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep=keep)
+    outcome = execute(run.cross_validate, model, arguments.validating(folds, key, loss))
     cv, caller = outcome
     if not caller.boundary.traced:
         status = np.asarray(cv.status)
@@ -131,8 +133,8 @@ def cv_loss(
     >>> bool(slope(0.5) > 0)
     True
     """
-    given = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
-    outcome = execute(run.cv_loss, model, given)
+    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
+    outcome = execute(run.cv_loss, model, arguments)
     value, status = outcome.result
     outcome.require(status, "a fold's fit")
     return value

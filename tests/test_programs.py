@@ -1,5 +1,6 @@
 """Programs on disk, size classes, and what a plain call promises beside its numbers."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -187,6 +188,22 @@ def test_padding_shows_in_no_result(monkeypatch, model, X):
         close(getattr(padded, name), getattr(exact, name))
     for name in ("coef", "df", "bic"):
         close(getattr(padded.path, name), getattr(exact.path, name))
+
+
+def test_padding_leaves_the_grids_of_lars_as_they_are(monkeypatch):
+    def grids():
+        named, several = jr.path(jr.Lars(), X, y, grid={"lam": None}), jr.path(jr.Lars(), X, np.column_stack([y, y**2]))
+        return named.grid["lam"], several.grid, jr.path(jr.Lars(kind="lar"), X, y, grid=17).grid
+
+    padded = grids()
+    monkeypatch.setattr(planning, "padded", lambda plan, *rest: plan)
+    for ours, exact in zip(padded, grids()):
+        close(ours, exact)
+
+
+def test_no_two_arrays_of_a_result_share_memory():
+    arrays = jax.tree.leaves(jr.cross_validate(jr.Ridge(penalty_factor=np.ones(7)), X, y))
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
 
 
 def test_a_working_set_that_is_outgrown_gets_a_second_try(monkeypatch):

@@ -92,15 +92,18 @@ class Boundary(NamedTuple):
         """In the caller's kind of array. NumPy results are writable, and share no memory with anything else."""
         if not self.on_host:
             return jax.device_put(result, self.device) if self.in_python else result
-        return jax.tree.map(_own_copy, result)
+        seen: set[int] = set()
+
+        def own_copy(leaf: Any) -> Any:
+            values = np.asarray(leaf.block_until_ready() if is_jax(leaf) else leaf)
+            is_own = values.flags.owndata and values.flags.writeable and id(values) not in seen
+            seen.add(id(values))
+            return (values if is_own else values.copy())[()]
+
+        return jax.tree.map(own_copy, result)
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return self.hand_back(self.run(function, *arguments))
-
-
-def _own_copy(leaf: Any) -> Any:
-    values = np.asarray(leaf.block_until_ready() if is_jax(leaf) else leaf)
-    return (values if values.flags.owndata and values.flags.writeable else values.copy())[()]
 
 
 def copy_host_arrays(tree: Tree) -> Tree:

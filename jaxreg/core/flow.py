@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxreg.core import progress
 from jaxreg.core.device import on_cpu
-from jaxreg.core.programs import compiled, in_python
+from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
 _SECONDS_PER_RUN = 0.5  # of a compiled loop, between two returns to Python
@@ -61,7 +61,7 @@ def chunk_indices(length: int, size: int) -> Array:
     return np.minimum(np.arange(-(-length // size) * size, dtype=np.int32), length - 1).reshape(-1, size)
 
 
-def unpadded(chunks: Array, length: int) -> Array:
+def valid_mask(chunks: Array, length: int) -> Array:
     """A mask of the first `length` places in `chunks`."""
     return np.arange(chunks.size).reshape(chunks.shape) < length
 
@@ -81,34 +81,34 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
 
 
 def while_loop(
-    share_done: Callable[[Any, Tree], Array], step: Callable[[Any, Tree], Tree], constants: Any, state: Tree
+    fraction_done: Callable[[Any, Tree], Array], step: Callable[[Any, Tree], Tree], constants: Any, state: Tree
 ) -> Tree:
-    """Apply `step(constants, state)` until `share_done(constants, state)` is 1. The first `state` is overwritten.
+    """Apply `step(constants, state)` until `fraction_done(constants, state)` is 1. The first `state` is overwritten.
 
     In a plain call the compiled loop returns to Python about twice a second, so that Ctrl-C ends the work.
     """
     if not in_python():
         return lax.while_loop(
-            lambda state: batch_max(share_done(constants, state) < 1), partial(step, constants), state
+            lambda state: batch_max(fraction_done(constants, state) < 1), partial(step, constants), state
         )
     entries = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves((constants, state)))
-    turns, share = float(_ENTRIES_PER_RUN / entries), 0.0
-    while share < 1:
+    turns, fraction = float(_ENTRIES_PER_RUN / entries), 0.0
+    while fraction < 1:
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
-        state, reached = _some_turns(share_done, step, constants, np.array(turns, np.int32), state)
-        share = float(to_host(reached))
+        state, reached = _some_turns(fraction_done, step, constants, np.array(turns, np.int32), state)
+        fraction = float(to_host(reached))
         turns *= min(_SECONDS_PER_RUN / max(time.monotonic() - started, 1e-6), _GROWTH)
-        progress.report(share)
+        progress.report(fraction)
     return state
 
 
-@partial(compiled, donates=True)
-def _some_turns(share_done: Any, step: Any, constants: Any, turns: Array, state: Tree) -> tuple[Tree, Array]:
+@donating
+def _some_turns(fraction_done: Any, step: Any, constants: Any, turns: Array, state: Tree) -> tuple[Tree, Array]:
     def unfinished(carry: tuple[Array, Tree]) -> Array:
-        return (carry[0] > 0) & (share_done(constants, carry[1]) < 1)
+        return (carry[0] > 0) & (fraction_done(constants, carry[1]) < 1)
 
     _, state = lax.while_loop(unfinished, lambda carry: (carry[0] - 1, step(constants, carry[1])), (turns, state))
-    return state, share_done(constants, state)
+    return state, fraction_done(constants, state)
 
 
 def each(function: Callable[[Any], Any], inputs: Any) -> Any:

@@ -24,8 +24,10 @@ def resized(values: Array, length: int, axis: int = 0, fill: Any = 0) -> Array:
     """A host array, cut or padded along one axis. One of the right length may be any kind of array."""
     if values.shape[axis] == length:
         return values
-    shape, kept = list(values.shape), (slice(None),) * (axis % values.ndim) + (slice(min(length, values.shape[axis])),)
+    shape, leading = list(values.shape), (slice(None),) * (axis % values.ndim)
+    if length < shape[axis]:
+        return values[(*leading, slice(length))]
     shape[axis] = length
-    result = np.full(shape, fill, values.dtype)
-    result[kept] = values[kept]
-    return result
+    padded = np.full(shape, fill, values.dtype)
+    padded[(*leading, slice(values.shape[axis]))] = values
+    return padded

@@ -72,7 +72,7 @@ class _Signature(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Any) -> tuple["_Signature", list[Any]]:
-        """And the inputs."""
+        """The signature of some arguments, and the inputs among their leaves."""
         leaves, structure = jax.tree.flatten(arguments)
         inputs, constants, types = [], [], []
         for leaf in leaves:
@@ -99,16 +99,12 @@ class _Program(NamedTuple):
     sources: list[int]  # each leaf of the result, as a position among the inputs and then the outputs
 
 
-def compiled(
-    function: Callable[Parameters, Result], *, forwards: bool = False, donates: bool = False
-) -> Callable[Parameters, Result]:
-    """`function` as one program of a plain call. It takes its arguments by position.
+def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`function` as one program of a plain call. It takes its arguments by position."""
+    return _as_program(function, _Options(forwards=False, donates=False))
 
-    If it `forwards`, arrays that it returns unchanged are not copied. If it `donates`, its last argument, a tree of
-    arrays, is overwritten.
-    """
-    options = _Options(forwards, donates)
 
+def _as_program(function: Callable[Parameters, Result], options: _Options) -> Callable[Parameters, Result]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if not in_python():
@@ -121,9 +117,14 @@ def compiled(
     return call  # type: ignore[return-value]
 
 
+def donating(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`compiled`, for a function that may overwrite its last argument, a tree of arrays."""
+    return _as_program(function, _Options(forwards=False, donates=True))
+
+
 def forwarding(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`compiled`, for a function whose result holds X or other large inputs."""
-    return compiled(function, forwards=True)
+    """`compiled`, for a function whose result holds large inputs, such as X, which are then not copied."""
+    return _as_program(function, _Options(forwards=True, donates=False))
 
 
 @functools.lru_cache(_PROGRAMS_IN_MEMORY)
@@ -165,7 +166,7 @@ def _compile(function: Any, options: _Options, signature: _Signature) -> _Progra
         return outputs
 
     count = len(signature.types)
-    donated = range(count - options.donates * signature.structure.children()[-1].num_leaves, count)
+    donated = range(count - signature.structure.children()[-1].num_leaves, count) if options.donates else ()
     shapes = [
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype, True)) for shape, dtype in signature.types
     ]

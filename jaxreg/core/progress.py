@@ -39,11 +39,11 @@ def shown(at_once: bool) -> Iterator[None]:
             progress.bar.close()
 
 
-def report(share: float, label: str = "jaxreg") -> None:
-    """This share of the current part is done."""
+def report(fraction: float, label: str = "jaxreg") -> None:
+    """This fraction of the current part is done."""
     if (progress := _current.get()) is None:
         return
-    progress.done = max(progress.done, min(progress.start + share * progress.width, 1))
+    progress.done = max(progress.done, min(progress.start + fraction * progress.width, 1))
     if time.monotonic() < progress.shown_from:
         return
     if progress.bar is None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, unpadded
+from jaxreg.core.flow import chunk_indices, even_size, one_by_one, scan, valid_mask
 from jaxreg.core.linalg import contract, divide, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, Index, Node, static
 from jaxreg.data.dataset import Dataset
@@ -136,7 +136,7 @@ class Columns(Node):
             centre, inverse = self.centre[:, at], self.inverse_scale[:, at] * fresh
             return add(total, self._with(X=self.X.take(at), centre=centre, inverse_scale=inverse), at), None
 
-        return scan(add_tile, total, (tiles, unpadded(tiles, p)))[0]
+        return scan(add_tile, total, (tiles, valid_mask(tiles, p)))[0]
 
     def times(self, unit: Array) -> Array:
         """`(K, B, p) -> (K, B, n)`."""

@@ -112,7 +112,7 @@ def checked_accuracy(tol: Any, max_steps: Any, grid: Grid, boundary: Boundary) -
     if tol is not None and as_array(tol, "tol").ndim:
         raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
     precise = not grid.axes or (tol is not None and (is_traced(tol) or float(tol) < PRECISE_BELOW))
-    lam = grid.given.get("lam")
+    lam = grid.values.get("lam")
     if tol is None and lam is not None and not is_traced(lam):
         precise = bool(lam.min() <= PRECISE_BELOW * lam.max())
     return Accuracy(

@@ -24,7 +24,7 @@ from jaxreg.results.path import Path
 
 Result = TypeVar("Result")
 
-_WORTH_SECOND_TRY = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
+_SOLVER_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
 _LONG_SECONDS = 5  # a job that is expected to take so long shows its progress from the start
 
 
@@ -46,26 +46,26 @@ class Outcome(NamedTuple, Generic[Result]):
             warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))
 
 
-def execute(body: Callable[..., Result], model: Model, given: Arguments, *more: Any) -> Outcome[Result]:
-    """`body(job, *more)`. A plain call that fails gets a second try, if that may do better."""
-    job, caller = make_job(model, given)
-    boundary = caller.boundary
+def execute(body: Callable[..., Result], model: Model, arguments: Arguments, *more: Any) -> Outcome[Result]:
+    """`body(job, *more)`. A plain call is repeated where another way may do better."""
+    job, caller = make_job(model, arguments)
     result: Any = _run(body, job, caller, more)
-    if boundary.traced:
+    if caller.boundary.traced:
         return Outcome(result, caller)
     n, p = caller.shape
     if job.data.splits.row_by_row and not model.leaves_out_cheaply(p) and _has_status(result, (Status.UNSCORED,)):
-        return execute(body, model, given._replace(folds=np.arange(n)))  # a row has leverage 1, so refit
-    if model.iterates(job.plan) and _has_status(result, _WORTH_SECOND_TRY) and _has_second_try(job, boundary):
+        return execute(body, model, arguments._replace(folds=np.arange(n)), *more)  # a row has leverage 1, so refit
+    if _is_worth_second_try(result, job, caller.boundary):
         with jax.enable_x64(True):
-            finished = _run(body, *make_job(model, given._replace(second_try=True)), more)
-        result = finished if boundary.on_host or jax.enable_x64.value else _narrowed(finished, result)
+            second = _run(body, *make_job(model, arguments._replace(second_try=True)), more)
+        result = second if caller.boundary.on_host or jax.enable_x64.value else _narrowed(second, result)
     if job.grid.counted and not job.grid.named:
         length = _useful_length(result, model)
-        if length == job.grid.size and model.ragged and result.grid[-1] == 0 and (longer := model.with_longer_grid()):
-            return execute(body, longer, given._replace(grid=None))
-        result = result.up_to(length) if length < job.grid.size else result
-    return Outcome(boundary.hand_back(result), caller)
+        if length < job.grid.size:
+            result = result.up_to(length)
+        elif job.grid.at_knots and result.grid[-1] == 0 and (longer := model.with_longer_grid()):
+            return execute(body, longer, arguments, *more)
+    return Outcome(caller.boundary.hand_back(result), caller)
 
 
 def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any, ...]) -> Result:
@@ -76,7 +76,7 @@ def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any,
         result = boundary.run(_checked, body, job, names if boundary.in_python else None, more)
     if boundary.sharded and not boundary.traced and _has_status(result, (Status.BAD_INPUT,)):
         raise_first(boundary.run(_faults, job), names)
-    return _as_asked_for(result, job, caller)
+    return _without_padding(result, job, caller)
 
 
 def _checked(body: Callable[..., Result], job: Job, names: tuple[str, ...] | None, more: tuple[Any, ...]) -> Result:
@@ -93,23 +93,27 @@ def _faults(job: Job) -> Any:
     return list(job.centred().faults())
 
 
-def _has_second_try(job: Job, boundary: Boundary) -> bool:
+def _is_worth_second_try(result: Any, job: Job, boundary: Boundary) -> bool:
+    """Whether a solver has failed that had only float32, or not all its stages."""
     model, plan = job.model, job.plan
+    if not (model.iterates(plan) and _has_status(result, _SOLVER_FAILURES)):
+        return False
     return boundary.dtype == np.float32 or model.method(plan) != model.method(plan._replace(first_try=False))
 
 
 def _has_status(result: Any, statuses: tuple[Status, ...]) -> bool:
-    leaves = [leaf for leaf in jax.tree.leaves(result) if getattr(leaf, "dtype", None) == np.int8]
-    return any(np.isin(leaf, statuses).any() for leaf in leaves)
+    """Statuses are the only int8 arrays in a result."""
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(result) if getattr(leaf, "dtype", None) == np.int8]
+    return any(leaf.any() and np.isin(leaf, statuses).any() for leaf in leaves)
 
 
-def _as_asked_for(result: Any, job: Job, caller: Caller) -> Any:
-    """Without the padding, and with each fit told what it came from."""
+def _without_padding(result: Any, job: Job, caller: Caller) -> Any:
+    """Each fit also gets the caller's own model, and its metadata."""
     (n, p), model = caller.shape, copy_host_arrays(caller.model)
 
     def finish(fit: Fit) -> Fit:
         metadata = caller.metadata._replace(swept=fit.status.ndim > caller.metadata.targets)
-        return fit._with(given=model, metadata=metadata)._grown(row=n - job.plan.n, column=p - job.plan.p)
+        return fit._with(given=model, metadata=metadata)._resized(row=n - job.plan.n, column=p - job.plan.p)
 
     if isinstance(result, CrossValidation) and n < job.plan.n:
         fold_loss = result.fold_loss[:n] if job.data.splits.row_by_row else result.fold_loss

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.failure import Status, nan_where, status_where
-from jaxreg.core.flow import chunk_indices, if_any, scan, unpadded, zeros_for
+from jaxreg.core.flow import chunk_indices, if_any, scan, valid_mask, zeros_for
 from jaxreg.core.programs import compiled, fetched, frozen, in_python
 from jaxreg.core.roots import tangent_of
 from jaxreg.core.tree import Array, Index, index, join, namespace
@@ -44,20 +44,21 @@ def along_grid(job: Job, problem: Problem, settings: Settings, visit: Callable[[
 
 
 def over_groups(job: Job, function: Callable[[Job, bool], tuple[Any, Scores]]) -> tuple[Any, Scores]:
-    """Work on a few training sets at a time. `function(job, keeps)` returns something to keep, and its folds' scores.
+    """Work on a few training sets at a time. `function(job, is_last)` returns something to keep, and its folds' scores.
 
-    What is kept is that of the last group, which ends with all rows if the job fits them.
+    What is kept is that of the last group, which ends with all rows if the job fits them. In a traced loop every
+    group is taken for the last.
     """
     splits = job.data.splits
     groups = chunk_indices(len(splits) + splits.with_all_rows, job.plan.chunk_sets)
 
     def next_group(carry: Any, group: tuple[Array, Array]) -> tuple[Any, Scores]:
-        keeps = not in_python() or group[0][-1] == groups[-1, -1]
-        kept, scores = fetched(function(job.with_splits(splits.some(*group)), bool(keeps)))
+        is_last = not in_python() or group[0][-1] == groups[-1, -1]
+        kept, scores = fetched(function(job.with_splits(splits.some(*group)), bool(is_last)))
         predictions = None if scores.predictions is None else carry[1] + scores.predictions
         return (kept, predictions), scores._replace(predictions=None)
 
-    inputs, carry = (groups, unpadded(groups, len(splits))), (None, 0)
+    inputs, carry = (groups, valid_mask(groups, len(splits))), (None, 0)
     if not in_python():
         next_group = jax.jit(next_group)
         carry = zeros_for(jax.eval_shape(next_group, carry, index(inputs, 0))[0])
@@ -78,7 +79,7 @@ def fits_on_all_rows(problem: Problem, solution: Solution, settings: Settings) -
     solution, status = index(solution, -1), problem.data.status
     fits = problem.summarise(solution, settings)
     found = nan_where(solution.found or {}, jnp.maximum(solution.status, status) > 0)
-    return fits._with(settings=settings | found)._marked(status, _inputs(problem))
+    return fits._with(settings=settings | found)._nan_if_failed(status, _inputs(problem))
 
 
 @compiled

@@ -21,10 +21,11 @@ _MAX_POINTS = 1_000_000
 class Grid(Node):
     """A product of axes. At most one, the model's first setting, is a count whose values depend on the data."""
 
-    given: dict[str, Array]
+    values: dict[str, Array]
     axes: tuple[tuple[str, int], ...] = static()
     named: bool = static()  # it came as a dict, and goes back as one
     in_order: bool = static()  # known to run from the simplest model up, so results need no second copy
+    at_knots: bool = static(default=False)  # the counted axis is the knots of a piecewise-linear path
 
     @classmethod
     def empty(cls) -> Self:
@@ -45,7 +46,7 @@ class Grid(Node):
             entries[first] = None
         if not entries:
             raise ValueError("grid names no setting")
-        given, axes = {}, []
+        known, axes, at_knots = {}, [], model.ragged and first in entries and entries[first] is None
         for name, values in entries.items():
             if name not in ranges or ranges[name].per:
                 sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
@@ -66,15 +67,15 @@ class Grid(Node):
                 values = np.asarray(values)
                 bad = ranges[name].excludes(values) | (ranges[name].whole & (values != np.round(values)))
                 raise_first([Fault(bad, f"{name} in grid must be {ranges[name].describe()}", ("position",))])
-            given[name] = values.astype(np.int32) if ranges[name].whole else boundary.cast(values)
+            known[name] = values.astype(np.int32) if ranges[name].whole else boundary.cast(values)
             axes.append((name, len(values)))
         if (size := math.prod(length for _, length in axes)) > _MAX_POINTS:
             raise ValueError(f"grid must have at most {_MAX_POINTS:,} points; its axes multiply to {size:,}")
         in_order = len(axes) == 1 and all(
             not is_traced(values) and bool(np.all(ranges[name].simpler * np.diff(np.asarray(values)) <= 0))
-            for name, values in given.items()
+            for name, values in known.items()
         )
-        return cls(given, tuple(axes), isinstance(grid, Mapping), in_order)
+        return cls(known, tuple(axes), isinstance(grid, Mapping), in_order, at_knots)
 
     @property
     def names(self) -> list[str]:
@@ -86,13 +87,13 @@ class Grid(Node):
 
     @property
     def counted(self) -> str | None:
-        return next((name for name in self.names if name not in self.given), None)
+        return next((name for name in self.names if name not in self.values), None)
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
         """The model with the least value of each swept setting, or 0 if unknown; the largest if it is compiled in."""
         values: Settings = {name: np.zeros((), dtype) for name in self.settings_of(model)}
-        for name in values.keys() & self.given:
-            values[name] = self.given[name].max().item() if model.ranges()[name].fixed else self.given[name].min()
+        for name in values.keys() & self.values:
+            values[name] = self.values[name].max().item() if model.ranges()[name].fixed else self.values[name].min()
         return model._with(**values)
 
     def settings_of(self, model: Model) -> list[str]:
@@ -100,15 +101,15 @@ class Grid(Node):
         return [name for name in self.names if name in model.ranges()]
 
     def faults(self, model: Model) -> Iterator[Fault]:
-        for name, values in self.given.items():
+        for name, values in self.values.items():
             within = model.ranges().get(name, Range())
             yield Fault(within.excludes(values), f"{name} in grid must be {within.describe()}", ("position",))
 
     def default_values(self, problem: Problem) -> Array:
         """The counted axis, `(M, count)`, for each of the M combinations of the other axes."""
-        others = self._flat([axis for axis in self.axes if axis[0] in self.given])
+        others = self._flat([axis for axis in self.axes if axis[0] in self.values])
         count = dict(self.axes)[str(self.counted)]
-        return fetched(_default_values(problem, others, count))
+        return fetched(_default_values(problem, others, count, self.at_knots))
 
     def settings(self, default_values: Array | None) -> dict[str, Array]:
         """Each swept setting at each point, `(L,)`, in row-major order."""
@@ -123,16 +124,16 @@ class Grid(Node):
 
     def _flat(self, axes: list[tuple[str, int]]) -> dict[str, Array]:
         positions: Any = np.indices([length for _, length in axes]).reshape(len(axes), -1) if axes else []
-        return {name: self.given[name][at] for (name, _), at in zip(axes, positions) if name in self.given}
+        return {name: self.values[name][at] for (name, _), at in zip(axes, positions) if name in self.values}
 
     def public(self, settings: Settings) -> Array | dict[str, Array]:
         return settings if self.named else settings[self.names[0]]
 
 
 @compiled
-def _default_values(problem: Problem, others: Settings, count: int) -> Array:
+def _default_values(problem: Problem, others: Settings, count: int, at_knots: bool) -> Array:
     def at(settings: Settings) -> Array:
-        return problem.default_grid(problem.model._with(**settings), count)
+        return problem.knots(count) if at_knots else problem.default_grid(problem.model._with(**settings), count)
 
     return jax.vmap(at)(others) if others else at({})[None]
 

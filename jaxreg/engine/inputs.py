@@ -46,40 +46,48 @@ class Caller(NamedTuple):
     shape: tuple[int, int]  # of X
 
 
-def make_job(model: Model, given: Arguments) -> tuple[Job, Caller]:
+def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     check_model(model)
-    X = as_matrix(given.X)
+    X = as_matrix(arguments.X)
     n, p = X.shape
     if not n or not p:
         raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
-    response = model.family.read(given.y, n)
+    response = model.family.read(arguments.y, n)
     y, target_axis = response.y, response.y.shape[1:]
-    weights = np.ones(n, bool) if given.weights is None else per_row(given.weights, "weights", n)
-    offset = None if given.offset is None else per_row(given.offset, "offset", n, y.shape)
-    names, start = frames.column_names(given.X), checked_start(given.init, p, target_axis)
+    weights = np.ones(n, bool) if arguments.weights is None else per_row(arguments.weights, "weights", n)
+    offset = None if arguments.offset is None else per_row(arguments.offset, "offset", n, y.shape)
+    names, start = frames.column_names(arguments.X), checked_start(arguments.init, p, target_axis)
     frames.check_distinct(names or (), "X")
-    frames.check_aligned(X=given.X, y=given.y, weights=given.weights, offset=given.offset, folds=given.folds)
+    frames.check_aligned(
+        X=arguments.X, y=arguments.y, weights=arguments.weights, offset=arguments.offset, folds=arguments.folds
+    )
 
-    types = [np.dtype(np.float64)] if given.second_try else data_type(given.X, X) + response.data_types
-    boundary = Boundary.of(types, (model, X, y, weights, offset, start, given.arrays()))
+    types = [np.dtype(np.float64)] if arguments.second_try else data_type(arguments.X, X) + response.data_types
+    boundary = Boundary.of(types, (model, X, y, weights, offset, start, arguments.arrays()))
     X, y, weights, offset = boundary.fetch((X, y, weights, offset))
     model = cast_settings(model.unset(), boundary, target_axis)
-    grid = Grid.of(given.grid, model, n, p, boundary) if given.sweeps else Grid.empty()
+    grid = Grid.of(arguments.grid, model, n, p, boundary) if arguments.sweeps else Grid.empty()
     model = model.unset(*grid.names)
     stand_in = grid.stand_in(model, boundary.dtype)
     stand_in.check(n, p)
 
-    accuracy, score = checked_accuracy(given.tol, given.max_steps, grid, boundary), find_score(given.loss, model.family)
-    keep = checked_keep(given.keep, target_axis > (1,))
-    plan, splits = _plan(stand_in, given, X, y, grid, bool(accuracy.precise), boundary)
-    if given.sweeps and given.grid is None:  # the counts that are compiled in follow the padded sizes
+    accuracy, score = (
+        checked_accuracy(arguments.tol, arguments.max_steps, grid, boundary),
+        find_score(arguments.loss, model.family),
+    )
+    keep = checked_keep(arguments.keep, target_axis > (1,))
+    plan, splits = _plan(stand_in, arguments, X, y, grid, bool(accuracy.precise), boundary)
+    if arguments.sweeps and arguments.grid is None:  # the counts that are compiled in follow the padded sizes
         longest = Grid.of(None, model, plan.n, plan.p, boundary)
-        grid, stand_in = longest if model.ragged else grid, longest.stand_in(model, boundary.dtype)
-        plan = plan._replace(points=max(plan.points, longest.size))
-    plan = _chunked(plan, stand_in, splits, score.all_rows, keep, given.max_memory)
+        stand_in, plan = longest.stand_in(model, boundary.dtype), plan._replace(points=max(plan.points, longest.size))
+    plan = _chunked(plan, stand_in, splits, score.all_rows, keep, arguments.max_memory)
     data, uncentred = _dataset(stand_in, X, y, weights, offset, splits, plan, boundary)
-    if isinstance(given.folds, int | np.integer) and not is_traced(live := data.live) and 0 < live.sum() < given.folds:
-        raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {given.folds}")
+    if (
+        isinstance(arguments.folds, int | np.integer)
+        and not is_traced(live := data.live)
+        and 0 < live.sum() < arguments.folds
+    ):
+        raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {arguments.folds}")
 
     per_column = [name for name, within in model.ranges().items() if within.per == "column"]
     padded = {name: resized(value, plan.p, fill=1) for name in per_column if np.ndim(value := getattr(model, name))}
@@ -90,19 +98,19 @@ def make_job(model: Model, given: Arguments) -> tuple[Job, Caller]:
 
 
 def _plan(
-    model: Model, given: Arguments, X: Array, y: Any, grid: Grid, precise: bool, boundary: Boundary
+    model: Model, arguments: Arguments, X: Array, y: Any, grid: Grid, precise: bool, boundary: Boundary
 ) -> tuple[Plan, Splits]:
     """The padded sizes, and the folds laid out for them."""
     (n, p), itemsize = X.shape, boundary.dtype.itemsize
-    row_by_row = isinstance(given.folds, str) and given.folds == "loo" and given.key is None and n > 1
+    row_by_row = isinstance(arguments.folds, str) and arguments.folds == "loo" and arguments.key is None and n > 1
     # Where the formula fails, `execute` must see that it has, and refit.
-    by_leverage = not (boundary.traced or given.tuned or is_sparse(X))
-    by_leverage &= model.leaves_out_by_leverage(given.weights is not None)
+    by_leverage = not (boundary.traced or arguments.tuned or is_sparse(X))
+    by_leverage &= model.leaves_out_by_leverage(arguments.weights is not None)
     row_by_row &= by_leverage or model.leaves_out_cheaply(p)
     cells = None
-    if given.validates and not row_by_row:
-        cells = read_folds(given.folds, given.key, given.X, given.y, n, boundary)
-    with_all_rows = given.sweeps or not given.validates
+    if arguments.validates and not row_by_row:
+        cells = read_folds(arguments.folds, arguments.key, arguments.X, arguments.y, n, boundary)
+    with_all_rows = arguments.sweeps or not arguments.validates
     sets, targets = (len(cells.train) if cells else row_by_row) + with_all_rows, y.shape[1] if len(y.shape) == 2 else 1
     plan = Plan(
         n=n,
@@ -113,21 +121,21 @@ def _plan(
         itemsize=itemsize,
         x_bytes=_bytes(X, itemsize),
         sparse=is_sparse(X),
-        solver=checked_solver(given.solver),
+        solver=checked_solver(arguments.solver),
         precise=precise,
-        sweeps=given.sweeps,
+        sweeps=arguments.sweeps,
         traced=boundary.traced,
-        first_try=not (boundary.traced or given.tuned or given.second_try),
+        first_try=not (boundary.traced or arguments.tuned or arguments.second_try),
         row_shards=sharding.shards(X, 0),
         target_shards=sharding.shards(y, 1),
     )
-    if given.solver is not None and not model.iterates(plan):
+    if arguments.solver is not None and not model.iterates(plan):
         raise ValueError(f"{type(model).__name__} is fitted by a direct method here, so leave solver out")
-    if boundary.in_python and not callable(given.loss):  # the caller's own loss sees all rows
-        pads_columns = model.pads_columns and not any(model.ranges()[name].per for name in given.tuned)
-        plan = planning.padded(plan, model, pads_columns, given.max_memory is not None)
+    if boundary.in_python and not callable(arguments.loss):  # the caller's own loss sees all rows
+        pads_columns = model.pads_columns and not any(model.ranges()[name].per for name in arguments.tuned)
+        plan = planning.padded(plan, model, pads_columns, arguments.max_memory is not None)
 
-    limit = plan.n if plan.row_shards > 1 else planning.rows_per_chunk(plan.p, itemsize, given.max_memory)
+    limit = plan.n if plan.row_shards > 1 else planning.rows_per_chunk(plan.p, itemsize, arguments.max_memory)
     splits = Splits.without_folds(plan.n, limit)
     if cells:
         # A traced shuffle hides which device holds each fold's rows.
@@ -157,7 +165,7 @@ def _bytes(values: Any, itemsize: int) -> int:
 def _dataset(
     model: Model, X: Array, y: Any, weights: Array, offset: Array | None, splits: Splits, plan: Plan, boundary: Boundary
 ) -> tuple[Dataset, tuple[str, ...]]:
-    """And the names of the arrays that the host could not centre."""
+    """The dataset, and the names of its arrays that the host could not centre."""
     family, shape = model.family, (plan.n, plan.p)
 
     def padded(values: Array) -> Array:

@@ -92,7 +92,7 @@ class Job(Node):
 
     def _shared_faults(self) -> Iterator[Fault]:
         data, splits, tol = self.data, self.data.splits, self.accuracy.tol
-        yield Fault(~_is_size(data.weights), "weights must be finite and not negative", ROW_AXES)
+        yield Fault(~_is_nonnegative(data.weights), "weights must be finite and not negative", ROW_AXES)
         yield Fault(~data.live.any(), "weights are 0 in every row, so there is nothing to fit")
         message = "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in"
         yield Fault(data.X.bad_cells(), message, ("row", "column"))
@@ -100,11 +100,13 @@ class Job(Node):
         yield from self.model._with(**dict.fromkeys(self.grid.settings_of(self.model))).faults()
         yield from self.model.family.smoothness_faults(data.weights.dtype)
         if tol is not None:
-            yield Fault(~_is_size(tol), "tol must be finite and not negative")
+            yield Fault(~_is_nonnegative(tol), "tol must be finite and not negative")
         if len(splits):
             for side in (splits.train, splits.test):
                 if side.dtype != bool:
-                    yield Fault(~_is_size(side).all(-1), "folds must hold finite weights of at least 0", ("fold",))
+                    yield Fault(
+                        ~_is_nonnegative(side).all(-1), "folds must hold finite weights of at least 0", ("fold",)
+                    )
             untrained, untested = splits.lacks_rows(data.weights > 0)
             yield Fault(untrained, "folds and weights leave a fold no training rows", ("fold",))
             yield Fault(untested, "folds and weights leave no row to test on")
@@ -129,7 +131,7 @@ class Job(Node):
         return xp.all(xp.isnan(y), 0, where=live[:, None])
 
 
-def _is_size(values: Array) -> Array:
+def _is_nonnegative(values: Array) -> Array:
     return (values >= 0) & (values < np.inf)
 
 

@@ -103,7 +103,7 @@ def _of_labels(labels: Array, k: int) -> Cells:
         )
     # An identity matrix is a window that slides over one vector, so that n folds do not take n^2 bytes.
     spike = np.arange(2 * k - 1) == k - 1
-    return Cells(labels, *(sliding_window_view(vector, k)[::-1] for vector in (~spike, spike)))
+    return Cells(labels, sliding_window_view(~spike, k)[::-1], sliding_window_view(spike, k)[::-1])
 
 
 def _split(splitter: Any, n: int, X: Any, y: Any) -> list[tuple[Array, Array]]:
@@ -155,9 +155,9 @@ def _lay_out(cells: Cells, layout: Layout) -> Splits:
     by_cell = np.argsort(cell.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32)
     members = np.split(by_cell, np.cumsum(sizes)[:-1])
     tested = [np.concatenate([by_cell[:0], *(members[c] for c in np.flatnonzero(weights))]) for weights in test]
-    test_rows, chunk_rows, chunk_cell = np.concatenate(_in_chunks(tested, layout, 2 * n, len(cell))), None, None
+    test_rows, chunk_rows, chunk_cell = np.concatenate(_in_chunks(tested, layout, 2 * n)), None, None
     if len(sizes) <= min(MAX_CELLS, 3 * len(train) + 2) and len(train) <= MAX_CELLS // 2:
-        chunks = _in_chunks(members, layout, min(limit, -(-2 * n // len(sizes))), len(cell))
+        chunks = _in_chunks(members, layout, min(limit, -(-2 * n // len(sizes))))
         chunk_rows = np.concatenate(chunks)
         chunk_cell = np.repeat(np.arange(len(sizes), dtype=np.int32), list(map(len, chunks)))
     elif len(sizes) == len(cell) > len(train):  # each row has weights of its own
@@ -168,15 +168,15 @@ def _lay_out(cells: Cells, layout: Layout) -> Splits:
     return Splits(resized(cell, n), train, test, test_rows, chunk_rows, chunk_cell, limit)
 
 
-def _in_chunks(groups: list[Any], layout: Layout, limit: int, real_rows: int) -> list[Any]:
+def _in_chunks(groups: list[Any], layout: Layout, limit: int) -> list[Any]:
     """Each group of rows as chunks `(count, size)` of one size, padded with n, with an equal part for each shard."""
     n, shards = layout.length, layout.shards
     parts = [
         [rows[rows // (n // shards) == shard] for shard in range(shards)] if shards > 1 else [rows] for rows in groups
     ]
     lengths = [max(1, *map(len, group)) for group in parts]
-    if shards == 1 and max(lengths) <= -(-real_rows // len(groups)) and len(groups) <= MAX_CELLS:
-        lengths = [-(-n // len(groups))] * len(groups)  # equal folds get shapes that depend on the size class alone
+    if shards == 1 and max(lengths) <= -(-n // len(groups)) and len(groups) <= MAX_CELLS:
+        lengths = [-(-n // len(groups))] * len(groups)  # their shapes then depend on the size class alone
     elif shards == 1:
         lengths = [size_class(length, 8) for length in lengths]
     size, chunks = even_size(max(lengths), limit // shards), []

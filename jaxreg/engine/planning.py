@@ -113,4 +113,4 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: 
     targets = (room - sets * cost.per_set) // (need(sets, points, 1) - sets * cost.per_set)
     targets = min(targets, most_lanes / (plan.sets * plan.points)) if cost.batches_targets else 1
     sets, targets = even_size(plan.sets, sets), even_size(plan.targets, int(targets))
-    return plan._replace(chunk_sets=sets, chunk_points=points, chunk_targets=targets, block=block)
+    return plan._replace(chunk_sets=sets, chunk_points=points, chunk_targets=targets, block_size=block)

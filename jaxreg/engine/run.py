@@ -35,7 +35,7 @@ def _fit(job: Job, prepared: Any) -> Fit:
 
 
 def path(job: Job) -> Path:
-    return Path(*_sweep(_path, job))
+    return Path(*_on_shared_grid(_path, job))
 
 
 def _path(job: Job, problem: Problem, settings: Settings) -> Fit:
@@ -43,25 +43,16 @@ def _path(job: Job, problem: Problem, settings: Settings) -> Fit:
 
 
 def cross_validate(job: Job) -> CrossValidation:
-    grid, (fields, fits) = _sweep(_cross_validate, job)
+    grid, (fields, fits) = _on_shared_grid(_cross_validate, job)
     return CrossValidation(grid=grid, path=None if fits is None else Path(grid, fits), **fields)
 
 
 def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dict[str, Any], Fit | None]:
     """The fields of one target's `CrossValidation`, and its path if that is kept."""
-
-    def sweep(problem: Problem, summarises: bool = True) -> tuple[Any, Scores]:
-        def visit(solution: Solution, chunk: Settings) -> tuple[Any, Scores]:
-            scores = score_folds(problem, solution, chunk, job.score, "predictions" in job.keep)
-            summarise = _whole_fits if "path" in job.keep else _what_a_refit_needs
-            return summarise(problem, solution, chunk) if summarises else None, scores
-
-        return along_grid(job, problem, settings, visit)
-
     if job.plan.is_grouped:
-        all_rows, scores = over_groups(job, lambda some, keeps: sweep(some.problem(), keeps))
+        all_rows, scores = over_groups(job, lambda group, last: _solve_and_score(job, group.problem(), settings, last))
     else:
-        all_rows, scores = sweep(problem)
+        all_rows, scores = _solve_and_score(job, problem, settings, True)
     fits, fit_status, starts = all_rows
     xp, fold_weight = namespace(scores.loss), job.fold_weights()
     status = xp.maximum(xp.maximum(scores.status, fit_status), status_where(~fold_weight.any(), Status.UNSCORED))
@@ -69,11 +60,9 @@ def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dic
     index_min, index_1se, at_edge = choose(mean, se, simplicity(job.model, settings))
 
     chosen = xp.stack([index_1se, index_min])
-    best = fits and fits._map(lambda values: values[chosen])
-    if best is None or not problem.is_exact(best):
-        refit = problem.refit(index(settings, chosen), index(starts, np.s_[None, chosen]))
-        best = fetched(fits_on_all_rows(problem, *refit))._map(lambda values: values[:2])
-    best = best._marked(status[chosen], job.model)
+    best = _chosen_fits(problem, fits, starts, index(settings, chosen), chosen)._nan_if_failed(
+        status[chosen], job.model
+    )
     fields = {
         "fold_loss": xp.where(fold_weight[:, None] > 0, scores.loss.T, np.nan),
         "mean": mean,
@@ -87,6 +76,25 @@ def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dic
         "predictions": _mean_predictions(job, scores.predictions, status),
     }
     return fields, fits
+
+
+def _solve_and_score(job: Job, problem: Problem, settings: Settings, has_all_rows: bool) -> tuple[Any, Scores]:
+    """What is kept of the fits on all rows, if those are among the training sets, and the folds' scores."""
+    summarise = _whole_fits if "path" in job.keep else _what_a_refit_needs
+
+    def visit(solution: Solution, chunk: Settings) -> tuple[Any, Scores]:
+        scores = score_folds(problem, solution, chunk, job.score, "predictions" in job.keep)
+        return summarise(problem, solution, chunk) if has_all_rows else None, scores
+
+    return along_grid(job, problem, settings, visit)
+
+
+def _chosen_fits(problem: Problem, path: Fit | None, starts: Array | None, settings: Settings, chosen: Array) -> Fit:
+    """At full accuracy: from the path if it has that, and else solved again."""
+    if path is not None and problem.is_exact(fits := path._map(lambda values: values[chosen])):
+        return fits
+    solution, padded_settings = problem.refit(settings, index(starts, np.s_[None, chosen]))
+    return fetched(fits_on_all_rows(problem, solution, padded_settings))._map(lambda values: values[: len(chosen)])
 
 
 def _whole_fits(problem: Problem, solution: Solution, settings: Settings) -> tuple[Fit | None, Array, Array | None]:
@@ -107,7 +115,7 @@ def _mean_predictions(job: Job, sums: Array | None, status: Array) -> Array | No
     return nan_where(xp.where(tested > 0, divide(sums, tested), np.nan), status > 0)
 
 
-def _sweep(function: Callable[[Job, Problem, Settings], Any], job: Job) -> tuple[Any, Any]:
+def _on_shared_grid(function: Callable[[Job, Problem, Settings], Any], job: Job) -> tuple[Any, Any]:
     """The grid, which all targets share, and `function` of each target.
 
     If the training sets come in groups, the problem that `function` gets is that of all rows alone.
@@ -153,11 +161,9 @@ class HeldOutLoss(NamedTuple):
 
 
 def cv_loss(job: Job) -> tuple[Array, Array]:
-    """And its status."""
-    held_out = held_out_loss(job)
-    return held_out.mean if job.score.smooth or not job.plan.traced else without_derivative(
-        held_out.mean
-    ), held_out.status
+    """The mean held-out loss, and its status."""
+    mean, _, status, _ = held_out_loss(job)
+    return without_derivative(mean) if job.plan.traced and not job.score.smooth else mean, status
 
 
 def held_out_loss(job: Job, prepared: Any = None, starts: Array | None = None) -> HeldOutLoss:
@@ -174,7 +180,7 @@ def _held_out_loss(job: Job, prepared: Any, starts: Array | None) -> HeldOutLoss
         return None if starts is None else solution.coef, fetched(score_folds(problem, solution, {}, job.score, False))
 
     if job.plan.is_grouped:
-        coef, scores = over_groups(job, lambda some, _: score(some.problem()))
+        coef, scores = over_groups(job, lambda group, _: score(group.problem()))
     else:
         coef, scores = score(job.problem(prepared))
     fold_weight = job.fold_weights()

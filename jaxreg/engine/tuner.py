@@ -80,7 +80,7 @@ def tune(job: Job, search: Search) -> tuple[Any, ...]:
         if not job.plan.is_grouped and set(names).isdisjoint(job.model.prepares_with):
             prepared = own._with(model=job.model._with(**dict.fromkeys(names))).prepare()
         descent = _Descent(own, search, trial, prepared)
-        end = fetched(while_loop(_Descent.share_done, _Descent.advance, descent, descent.start()))
+        end = fetched(while_loop(_Descent.fraction_done, _Descent.advance, descent, descent.start()))
         return end.first_by_fold, end.best.by_fold, end
 
     plain = nested.Trial.on_all_folds(job.data, search.max_updates)
@@ -161,7 +161,7 @@ class _Descent(Node):
             first_by_fold=by_fold,
         )
 
-    def share_done(self, s: _State) -> Array:
+    def fraction_done(self, s: _State) -> Array:
         moving = (s.candidate != s.current.position).any() & jnp.isfinite(s.best.loss)
         patience = _PATIENCE if self.search.optimizer is None else _PATIENCE_OF_OWN_OPTIMIZER
         going = (s.n_evaluations < self.n_starts) | (moving & (s.stale < patience))

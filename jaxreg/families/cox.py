@@ -181,7 +181,10 @@ class Cox(Family):
     def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Array]:
         """Each row's time, rising, and there the log of the cumulative hazard of a row with `eta` 0."""
         jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.removed))
-        return {"times": y.time[::-1], "log_hazard": jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights)}
+        return {
+            "_times": y.time[::-1],
+            "_log_hazard": jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights),
+        }
 
     def log_likelihood(self, y: RiskSets, deviance: Array, weights: Array, count: Array) -> Array:
         deaths = y.sort(weights) * y.event

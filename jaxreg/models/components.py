@@ -55,9 +55,9 @@ class PCRFit(LinearFit):
         count = self.settings.get("n_components")
         return values if count is None or is_traced(count) else values[: int(np.max(np.asarray(count)))]
 
-    def _grown(self, **added: int) -> Self:
+    def _resized(self, **added: int) -> Self:
         used = self._with(directions=self.components, variances=self.explained_variance)
-        return LinearFit._grown(used, **added)
+        return LinearFit._resized(used, **added)
 
     @property
     def components(self) -> Array:

@@ -148,8 +148,11 @@ class PathProblem(IterativeProblem):
         return self.objective(self.model.schedule(self.plan).solver, self.datafit, self.accuracy)
 
     def _blocks(self, settings: Settings) -> Blocks:
-        blocks = {name: values.reshape(-1, self.plan.block) for name, values in frozen(settings).items()}
-        count, keeps_fitted = np.int32(lanes(settings) // self.plan.block), self.model.workload(self.plan).keeps_fitted
+        blocks = {name: values.reshape(-1, self.plan.block_size) for name, values in frozen(settings).items()}
+        count, keeps_fitted = (
+            np.int32(lanes(settings) // self.plan.block_size),
+            self.model.workload(self.plan).keeps_fitted,
+        )
         return Blocks(self._sweep_objective(), blocks, count, keeps_fitted, self.model.keeps_folds(self.plan))
 
     def start_path(self) -> Any:
@@ -157,8 +160,8 @@ class PathProblem(IterativeProblem):
 
     def solve_path(self, settings: Settings, carry: Any) -> tuple[Coefficients, Any]:
         blocks = self._blocks(settings)
-        path = blocks.solve(blocks.begin(carry))
-        return self._finish_path(path.results, settings), path.learned
+        path_state = blocks.solve(blocks.begin(carry))
+        return self._finish_path(path_state.results, settings), path_state.learned
 
     def is_exact(self, fits: Any) -> bool:
         """Pivoting on least squares mostly is."""
@@ -168,16 +171,16 @@ class PathProblem(IterativeProblem):
     def refit(self, settings: Settings, start: Array | None) -> tuple[Solution, Settings]:
         """On small data the sweep's programs serve again, since others would take far longer to compile than to run."""
         plan, wanted = self.plan, lanes(settings)
-        if in_python() and self.model.schedule(plan).refines and plan.block >= wanted and not plan.is_grouped:
+        if in_python() and self.model.schedule(plan).refines and plan.block_size >= wanted and not plan.is_grouped:
             repeated = np.minimum(np.arange(plan.chunk_points), wanted - 1)
             padded, blocks = index(settings, repeated), self._blocks(index(settings, repeated))
             accuracy = Accuracy(
                 self.accuracy.tol, np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE), np.array(True)
             )
             blocks = blocks._with(objective=blocks.objective._with(accuracy=accuracy), count=np.int32(1))
-            path = blocks.begin(self.start_path())
-            state = self._restart(blocks, path.state, present(start)[:, repeated[: plan.block]], wanted)
-            solution = self._finish_path(blocks.solve(path._with(state=state)).results, padded)
+            path_state = blocks.begin(self.start_path())
+            state = self._restart(blocks, path_state.state, present(start)[:, repeated[: plan.block_size]], wanted)
+            solution = self._finish_path(blocks.solve(path_state._with(state=state)).results, padded)
             if not to_host(solution.status)[-1, :wanted].any():
                 return solution, padded
         return super().refit(settings, start)
@@ -199,7 +202,7 @@ class BoundProblem(IterativeProblem):
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         point = self.start_at(self.solver_penalty, start, lanes(settings))
         zero = jnp.zeros_like(point.intercept)
-        return self.search(settings, SolverResult.given(point)._with(kkt=zero, n_steps=zero.astype(np.int32)))
+        return self.search(settings, SolverResult.at(point)._with(kkt=zero, n_steps=zero.astype(np.int32)))
 
     def minimize(self, start: Point, **fields: Array) -> SolverResult:
         """With these values of the penalty's fields in each lane."""

@@ -94,11 +94,12 @@ class LarsProblem(LeastSquaresProblem):
             knots = knots._with(lam=knots.lam + tangent_of(through.lam), coef=knots.coef + tangent_of(through.coef))
         return self._with(factors=knots)
 
+    def knots(self, count: int) -> Array:
+        return frozen(self.factors.lam[-1, :count]).at[-1].set(0)
+
     def default_grid(self, model: Any, count: int) -> Array:
-        knots = frozen(self.factors.lam[-1])
-        if count == len(knots):
-            return knots.at[-1].set(0)
-        return knots[0] * TALL_END ** jnp.linspace(0, 1, count, dtype=knots.dtype)
+        top = frozen(self.factors.lam[-1, 0])
+        return top * TALL_END ** jnp.linspace(0, 1, count, dtype=top.dtype)
 
     def _between_knots(self, knots: Knots, lam: Array) -> tuple[Array, Array]:
         """The coefficients `(B, p)` at each `lam`, and whether the knots reach that far."""

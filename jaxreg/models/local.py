@@ -243,11 +243,11 @@ class LocalProblem(SmootherProblem):
         smoother, count = self._smoother(-1, solution.window[0]), len(solution.window)
         return LocalFit(
             **self.fit_fields(solution, settings),
-            y=jnp.tile(smoother.y, (count, 1)),
+            _y=jnp.tile(smoother.y, (count, 1)),
             eta_at_origin=jnp.full(count, self.data.y_origin.sum()),
             window=solution.window,
-            robustness=solution.robustness,
-            X=smoother.X,
-            weights=smoother.weights,
-            rank=self.rank,
+            _robustness=solution.robustness,
+            _X=smoother.X,
+            _weights=smoother.weights,
+            _rank=self.rank,
         )

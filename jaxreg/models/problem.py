@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     chunk_sets: int = 1
     chunk_points: int = 1
     chunk_targets: int = 1
-    block: int = 1  # of those points, the ones that are solved side by side
+    block_size: int = 1  # of those points, the ones that are solved side by side
 
     @property
     def is_grouped(self) -> bool:
@@ -119,6 +119,10 @@ class Problem(Node):
 
     def default_grid(self, model: Any, count: int) -> Array:
         """Values of the `path_param` on the last training set, from the simplest model to the most complex."""
+        raise NotImplementedError
+
+    def knots(self, count: int) -> Array:
+        """The default grid of a `ragged` model, padded by repeating its last point."""
         raise NotImplementedError
 
     def predict(self, solution: Any, fold: Index, rows: Array | None) -> Array:

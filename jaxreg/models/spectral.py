@@ -182,7 +182,7 @@ class RidgeProblem(PenalisedProblem):
         )
         trouble |= ~jnp.isfinite(contract("kbr,kcr->kbc", spectrum.gains(lam), fixed._components()))
         status = jnp.maximum(status, status_where(trouble, Status.OVERFLOW))
-        solved = SolverResult.given(Point.of_answer(unit / datafit.scale, fixed._centre() + zero), status)
+        solved = SolverResult.at(Point.of_answer(unit / datafit.scale, fixed._centre() + zero), status)
         if model.bound is not None:
             found = self.bound_multiplier(solved, settings, lam)
         return self.coefficients(solved, settings, **({} if found is None else {"lam": found}))

@@ -132,9 +132,9 @@ class SplineProblem(SmootherProblem):
             **self.fit_fields(solution._with(status=status), settings),
             **criteria,
             lam=solution.lam,
-            y=jnp.tile(y, (count, 1)),
+            _y=jnp.tile(y, (count, 1)),
             eta_at_origin=jnp.full(count, self.data.y_origin.sum()),
-            x=x,
-            weights=weights,
-            knots=knots,
+            _x=x,
+            _weights=weights,
+            _knots=knots,
         )

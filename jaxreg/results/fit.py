@@ -126,13 +126,13 @@ class Fit(Node):
             swept=False,
         )
 
-    def _marked(self, status: Array, inputs: Any = ()) -> Self:
+    def _nan_if_failed(self, status: Array, inputs: Any = ()) -> Self:
         """With NaN in place of every number that `status`, or its own status, says is not to be trusted."""
         status = namespace(self.status, status).maximum(self.status, status)
         own, common = self._with(settings=None)._parts()
         return nan_where(own, status > 0, inputs)._with(**common, status=status, settings=self.settings)
 
-    def _grown(self, **added: int) -> Self:
+    def _resized(self, **added: int) -> Self:
         """With so many zeros added to each axis of rows or columns, or so many entries cut off if it is negative."""
         fields = {}
         for name, axes in self.padded_axes.items():
@@ -214,7 +214,7 @@ def _evaluate_in_runs(function: Callable[..., Array], fit: Fit, X: Array, offset
         width = size_class(p) if p > _FEWEST_COLUMNS else _FEWEST_COLUMNS
         most = max(comfortable_bytes() // 32 // (width * dtype.itemsize), _FEWEST_ROWS)
         length = min(coarse_class(m, _FEWEST_ROWS) if fit.status.size == 1 else size_class(m, 4), most)
-    buffer, fit, results = aligned_empty((length, width), dtype), fit._grown(column=width - p), []
+    buffer, fit, results = aligned_empty((length, width), dtype), fit._resized(column=width - p), []
     for start in range(0, m, length):
         rows = X[start : start + length]
         part = None if offset is None else resized(offset[start : start + length], length)

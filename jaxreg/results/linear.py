@@ -63,11 +63,11 @@ class LinearFit(Fit):
 class SurvivalFit(LinearFit):
     """A Cox fit, with its baseline hazard."""
 
-    log_hazard: Array  # cumulative, of a row at `origin`, at each of `times`
-    times: Array  # rising, measured from `time_origin`; some are those of deleted rows
+    _log_hazard: Array  # cumulative, of a row at `origin`, at each of `times`
+    _times: Array  # rising, measured from `time_origin`; with those of deleted and padded rows
     time_origin: Array
 
-    common = (*LinearFit.common, "times", "time_origin")
+    common = (*LinearFit.common, "_times", "time_origin")
 
     def survival(self, X: Any, times: Any, *, offset: Any = None) -> Array:
         """The chance that each row outlives each of `times`, `(m, len(times))`. A row of zeros gives the baseline."""
@@ -79,6 +79,6 @@ class SurvivalFit(LinearFit):
 
 
 def _survival(fit: SurvivalFit, X: Matrix, offset: Array | None, times: Array) -> Array:
-    log_hazard = jnp.append(-jnp.inf, fit.log_hazard)[jnp.searchsorted(fit.times, times, side="right")]
+    log_hazard = jnp.append(-jnp.inf, fit._log_hazard)[jnp.searchsorted(fit._times, times, side="right")]
     eta = X.times(fit.coef) + (0 if offset is None else offset)
     return jnp.exp(-jnp.exp(eta[:, None] + log_hazard + 0 * times))

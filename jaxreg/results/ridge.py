@@ -46,8 +46,8 @@ class RidgeFit(LinearFit):
         values = Boundary.of([self.lam.dtype], self).call(Hat.at, self.hat, self.lam)
         return values.swapaxes(-1, -2) if self.metadata.targets else values
 
-    def _grown(self, **added: int) -> Self:
-        grown, hat = super()._grown(**added), self.hat
+    def _resized(self, **added: int) -> Self:
+        grown, hat = super()._resized(**added), self.hat
         if hat is None:
             return grown
         rows = len(hat.base) + added.get("row", 0)

@@ -28,29 +28,29 @@ class SplineFit(UncertainFit):
     deviance: Array
     sigma: Array
     lam: Array
-    y: Array
     eta_at_origin: Array
-    x: Array  # rising
-    weights: Array
-    knots: Array | None
+    _y: Array  # the private fields include any padded rows
+    _x: Array  # rising
+    _weights: Array
+    _knots: Array | None
 
-    common = (*UncertainFit.common, "x", "weights", "knots")
+    common = (*UncertainFit.common, "_x", "_weights", "_knots")
     padded_axes = UncertainFit.padded_axes | {"leverage": ("row",)}
     is_costly = True
 
     @property
     def training_x(self) -> Array:
-        return self.x[self.weights > 0] + self.origin.sum()
+        return self._x[self._weights > 0] + self.origin.sum()
 
     def _spline(self) -> Spline:
-        return Spline.of(self.x, self.weights, self.y, self.knots)
+        return Spline.of(self._x, self._weights, self._y, self._knots)
 
     def _linear(self, X: Matrix) -> Array:
         return self._spline().curve(self.lam, X.dense()[:, 0]) + self.eta_at_origin
 
     def _uncertainty(self, X: Matrix) -> Uncertainty:
         ratio = self._spline().variance_ratio(self.lam, X.dense()[:, 0])
-        return Uncertainty(self._linear(X), ratio, self.sigma, (self.weights > 0).sum() - self.df)
+        return Uncertainty(self._linear(X), ratio, self.sigma, (self._weights > 0).sum() - self.df)
 
     def derivative(self, x: Any, order: int = 1) -> Array:
         """The curve's first or second derivative at x, `(m,)`."""
@@ -76,25 +76,25 @@ class LocalFit(UncertainFit):
     Where a window's rows do not determine the local polynomial, the prediction is NaN, with a warning.
     """
 
-    y: Array
     eta_at_origin: Array
+    _y: Array  # the private fields include any padded rows
     window: Array  # the bandwidth, the span or the number of neighbours
-    robustness: Array | None
-    X: Array  # in rising order of the first column
-    weights: Array
-    rank: Array  # each original row's place in that order
+    _robustness: Array | None
+    _X: Array  # in rising order of the first column
+    _weights: Array
+    _rank: Array  # each original row's place in that order
 
-    common = (*UncertainFit.common, "X", "weights", "rank")
-    padded_axes = UncertainFit.padded_axes | {"rank": ("row",)}
+    common = (*UncertainFit.common, "_X", "_weights", "_rank")
+    padded_axes = UncertainFit.padded_axes | {"_rank": ("row",)}
     is_costly = True
 
     @property
     def training_x(self) -> Array:
-        return self.X[self.weights > 0] + self.origin.sum(0)
+        return self._X[self._weights > 0] + self.origin.sum(0)
 
     def _smoother(self, robust: bool = True) -> Any:
-        plain = self.model.smoother(self.X, self.weights, self.y, self.window)
-        return plain._with(robustness=self.robustness) if robust else plain
+        plain = self.model.smoother(self._X, self._weights, self._y, self.window)
+        return plain._with(robustness=self._robustness) if robust else plain
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
         predictions = super().predict(X, offset=offset, link=link)
@@ -116,7 +116,7 @@ class LocalFit(UncertainFit):
     @property
     def leverage(self) -> Array:
         values = self._compute(_leverage)
-        return namespace(values).take(values, self.rank, int(self.metadata.swept))
+        return namespace(values).take(values, self._rank, int(self.metadata.swept))
 
     @property
     def df(self) -> Array:
@@ -136,7 +136,7 @@ class LocalFit(UncertainFit):
         return self._compute(_sigma)
 
     def _summary(self) -> list[str]:
-        return [text.figures(rows=float(np.sum(self.weights > 0)), df=self.df)]
+        return [text.figures(rows=float(np.sum(self._weights > 0)), df=self.df)]
 
 
 def _leverage(fit: LocalFit, X: Matrix, offset: None) -> Array:
@@ -149,12 +149,12 @@ def _df(fit: LocalFit, X: Matrix, offset: None) -> Array:
 
 def _mean_square(fit: LocalFit, inflate: bool) -> Array:
     at = fit._smoother().at_own_rows()
-    residual = jnp.where(fit.weights > 0, fit.y - at.value, 0) / (1 - at.leverage if inflate else 1)
-    return (fit.weights * residual**2).sum() / fit.weights.sum()
+    residual = jnp.where(fit._weights > 0, fit._y - at.value, 0) / (1 - at.leverage if inflate else 1)
+    return (fit._weights * residual**2).sum() / fit._weights.sum()
 
 
 def _gcv(fit: LocalFit, X: Matrix, offset: None) -> Array:
-    return _mean_square(fit, False) / (1 - _df(fit, X, None) / (fit.weights > 0).sum()) ** 2
+    return _mean_square(fit, False) / (1 - _df(fit, X, None) / (fit._weights > 0).sum()) ** 2
 
 
 def _loo(fit: LocalFit, X: Matrix, offset: None) -> Array:

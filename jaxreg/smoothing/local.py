@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, unpadded, zeros_for
+from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, valid_mask, zeros_for
 from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, safe_sqrt, whitener
 from jaxreg.core.tree import Array, Node, index, join, static
 from jaxreg.smoothing.windows import distances, kernel_weights, kth_in_rows, kth_on_line
@@ -129,7 +129,7 @@ class LocalSmoother(Node):
             first = contract("bm,mf->bf", kernel, used[:, None] * with_y)
             return [first, *(contract("bm,mf->bf", kernel**2, weight[:, None] * terms) for weight in squared)]
 
-        inputs = (*tiled, tiles, unpadded(tiles, n))
+        inputs = (*tiled, tiles, valid_mask(tiles, n))
         empty = zeros_for(jax.eval_shape(of_tile, *index(inputs, 0)))
 
         def add_tile(total: list[Array], tile: Array) -> tuple[list[Array], None]:

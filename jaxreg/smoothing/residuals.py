@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import chunk_indices, each, even_size, unpadded
+from jaxreg.core.flow import chunk_indices, each, even_size, valid_mask
 from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, index, present
 from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
@@ -68,7 +68,7 @@ def _noise_df(plain: LocalSmoother, at: Estimates, trace: Array) -> Array:
         return trace
     windows, rows = plain.windows(plain.X), plain.X / plain.divisor
     positions = chunk_indices(n, even_size(n, min(BLOCK, -(-n // 2))))
-    blocks = positions, unpadded(positions, n)
+    blocks = positions, valid_mask(positions, n)
 
     def residual_rows(block: Array, fresh: Array) -> Array:
         terms = monomials((rows - at.centre[block, None]) / at.scale[block, None], plain.degree)

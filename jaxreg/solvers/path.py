@@ -13,7 +13,7 @@ from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, if_any, while_loop
 from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.programs import compiled
+from jaxreg.core.programs import compiled, donating
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Index, Node, Numeric, index, present, select, static
 from jaxreg.data.duplicates import Duplicates
@@ -27,7 +27,7 @@ Settings = dict[str, Array]  # the values of each setting that is swept
 
 _LAST_LANE = np.s_[..., -1:, :]
 _FURTHEST_FORECAST = 1.5  # times the change over the last block
-_ROUNDS_PER_TURN = 4  # of the loop along a path, which can be stopped only between two turns
+_ROUNDS_PER_TURN = 4  # calls of `step` in one turn of the loop along a path, which can stop only between turns
 _INFINITE_LAM = 1e25
 _LINEAR_BELOW = 1e-6  # of the top: the search for a multiplier is logarithmic above this, and can reach 0 below
 
@@ -40,7 +40,7 @@ class SolverResult(Node):
     n_steps: Array | None = None
 
     @classmethod
-    def given(cls, point: Point, status: Numeric = 0) -> Self:
+    def at(cls, point: Point, status: Numeric = 0) -> Self:
         """For a point that no solver has produced."""
         return cls(point, jnp.zeros(point.intercept.shape, np.int8) + status, jnp.ones_like(point.intercept))
 
@@ -53,10 +53,10 @@ def null_model(solver: Solver, datafit: DataFit, penalty: Penalty, max_steps: Ar
     """The solution at an infinite lam, in one lane for each fold. It takes a solve only if some columns are `free`."""
     start = datafit.at(penalty.feasible(jnp.zeros_like(datafit.scale)))
     if not free:
-        return SolverResult.given(start)
+        return SolverResult.at(start)
     infinite = penalty._with(lam=jnp.full_like(datafit.noise, _INFINITE_LAM))
     state = solver.solve(datafit, infinite, solver.init(datafit, infinite, start, max_steps=max_steps))
-    return SolverResult.given(state.point, state.status)
+    return SolverResult.at(state.point, state.status)
 
 
 class Objective(Node):
@@ -123,7 +123,7 @@ class WarmStart(Node):
     step_sizes: StepSizes
 
     def _start(self, objective: Objective) -> tuple[Point, Array]:
-        """And its lam. A block whose lam does not carry on falling starts again from the null model."""
+        """The point to start from, and its lam. A block whose lam does not go on falling starts from the null model."""
         restarts = ~(objective.penalty.lam[:, :1] <= self.lam)
         return select(restarts, objective.null.point, self.point), jnp.where(restarts, jnp.inf, self.lam)
 
@@ -191,7 +191,7 @@ class Blocks(Node):
         coef = solved.point.coef if self.keeps_folds else solved.point.coef[-1:]
         return solved._with(point=Point.of_answer(coef, point.intercept, solved.point.fitted))
 
-    @partial(compiled, donates=True)
+    @donating
     def begin(self, learned: tuple[WarmStart, Any] | None) -> PathState:
         """From what earlier blocks have `learned`, if any came before."""
         (blocks, lanes), (warm_start, factors), first = self.shape, learned or cold_start(self.objective), np.int32(0)
@@ -201,9 +201,9 @@ class Blocks(Node):
         return PathState(first, state, warm_start, results)
 
     def solve(self, path: PathState) -> PathState:
-        return while_loop(Blocks._share_done, Blocks._advance, self, path)
+        return while_loop(Blocks._fraction_done, Blocks._advance, self, path)
 
-    def _share_done(self, path: PathState) -> Array:
+    def _fraction_done(self, path: PathState) -> Array:
         return jnp.where(path.block < self.count, path.block / self.count, 1)
 
     def _advance(self, path: PathState) -> PathState:
