@@ -148,10 +148,11 @@ def test_a_bad_value_is_refused_before_anything_is_compiled(compiles):
         lambda X, y: jr.cross_validate(jr.Lasso(), X, y).best.predict(X),
         lambda X, y: jr.cross_validate(jr.PLS(), X, y).best.predict(X),
         lambda X, y: jr.fit(jr.OLS(), X, y).interval(X),
+        lambda X, y: jr.fit(jr.BayesianRidge(), X, y),
         lambda X, y: jr.fit(jr.SmoothingSpline(0.1), X[:, 0], y).predict(X[:, 0]),
         lambda X, y: jr.tune(jr.Ridge(), X, y),
     ],
-    ids=["lasso", "PLS", "OLS", "spline", "tune"],
+    ids=["lasso", "PLS", "OLS", "Bayesian", "spline", "tune"],
 )
 def test_nearby_shapes_share_their_programs(compiles, call):
     compiles(lambda: call(*problem(126, 15)))

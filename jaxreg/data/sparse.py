@@ -9,10 +9,12 @@ import numpy as np
 from jaxreg.core.boundary import aligned_empty
 from jaxreg.core.csr import CSR, sparse_product
 from jaxreg.core.failure import not_finite
-from jaxreg.core.padding import resized, size_class
+from jaxreg.core.padding import FINE, resized, size_class
 from jaxreg.core.tree import Array, Numeric, namespace, static
 from jaxreg.data.matrix import Matrix, Scaled
 from jaxreg.data.training import at_rows
+
+_FEW_ENTRIES = 1 << 15  # up to here, padding to a power of 2 costs next to nothing
 
 
 class Sparse(Matrix):
@@ -88,7 +90,7 @@ def _fullest_share(by_columns: Any) -> float:
 
 
 def _padded(matrix: Any) -> CSR:
-    length = size_class(int(matrix.nnz) + 1)
+    length = size_class(int(matrix.nnz) + 1, 1 if matrix.nnz < _FEW_ENTRIES else FINE)
     data, indices = aligned_empty((length,), matrix.dtype), aligned_empty((length,), np.int32)
     data[: matrix.nnz], indices[: matrix.nnz] = matrix.data, matrix.indices
     data[matrix.nnz :], indices[matrix.nnz :] = 0, 0

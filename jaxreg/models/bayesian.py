@@ -70,7 +70,7 @@ class BayesianRidge(LeastSquaresModel[BayesianFit]):
                 product = gram((columns.weighted_rows(fold, None) * scale[fold]).T)
             else:
                 product = columns.gram[fold] * scale[fold] * scale[fold, :, None]
-            return product, jnp.linalg.eigh(frozen(product))
+            return product, tuple(jnp.linalg.eigh(frozen(product)))
 
         return scale, *each(of_set, jnp.arange(len(scale)))
 
