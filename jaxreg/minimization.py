@@ -6,11 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core import progress
 from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import ConvergenceError, Status, nan_where, reason, status_where
 from jaxreg.core.lanes import lane_max
-from jaxreg.core.programs import compiled, frozen
+from jaxreg.core.programs import compiled, forwarding, frozen
 from jaxreg.core.tree import Array, Node, is_traced, present
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.engine.arguments import cast_floats, checked_accuracy, checked_solver
@@ -21,6 +20,7 @@ from jaxreg.solvers import FunctionDataFit, Solver
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import State
 from jaxreg.solvers.choose import Workload, choose_solver
+from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.implicit import implicit_diff
 from jaxreg.solvers.path import Objective, SolverResult
 
@@ -75,8 +75,7 @@ def minimize(
     start, accuracy = boundary.cast(start), checked_accuracy(tol, max_steps, Grid.empty(), boundary)
     work = Workload(start.size, start.size, "function", start.size**2, False, type(penalty))
     chosen = choose_solver(work, checked_solver(solver)).solver
-    with progress.shown(False):
-        result = boundary.call(_minimize, chosen, datafit, cast_floats(penalty, boundary), start, accuracy)
+    result = boundary.call(_minimize, chosen, datafit, cast_floats(penalty, boundary), start, accuracy)
     if not boundary.traced and result.status == Status.BAD_INPUT.value:
         raise ValueError(
             "the objective or its gradient is not finite at x0; look for NaN or infinity in x0 and args, and for a "
@@ -115,23 +114,27 @@ def _why(status: Array) -> str:
 
 
 def _minimize(solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy) -> Minimum:
-    objective, state, invalid = _begin(solver, *frozen((datafit, penalty, x0, accuracy)))
-    state = solver.solve(objective.datafit, objective.penalty, state)
+    objective, start, invalid = _objective(solver, *frozen((datafit, penalty, x0, accuracy)))
+    state = solver.solve(objective.datafit, objective.penalty, _init(objective, start))
     return _finish(objective, state, invalid, datafit, penalty, x0.shape)
 
 
-@compiled
-def _begin(
+@forwarding
+def _objective(
     solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy
-) -> tuple[Objective, State, Array]:
+) -> tuple[Objective, Point, Array]:
     start, origin = (datafit.at(penalty.feasible(x)) for x in (x0.reshape(1, 1, -1), jnp.zeros_like(datafit.scale)))
     invalid = ~jnp.isfinite(datafit.value(start) + start.gradient).all() | ~penalty.is_valid
     invalid |= accuracy.tol is not None and ~(accuracy.tol >= 0)
     null = SolverResult.at(start._with(gradient=jnp.fmax(jnp.abs(start.gradient), _finite(origin.gradient))))
     datafit = datafit.calibrated(start, lane_max(null.point.gradient))
     accuracy = accuracy._with(max_steps=jnp.where(invalid, 0, accuracy.max_steps))
-    objective = Objective(solver, datafit, penalty, null, accuracy)
-    return objective, objective.init(start), invalid
+    return Objective(solver, datafit, penalty, null, accuracy), start, invalid
+
+
+@compiled
+def _init(objective: Objective, start: Point) -> State:
+    return objective.init(start)
 
 
 @compiled

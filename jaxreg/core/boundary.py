@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxreg.core import progress
 from jaxreg.core.programs import Mode, as_one_program, mode, refuse_forked_process
 from jaxreg.core.sharding import explicit_mesh
 from jaxreg.core.tree import Array, Tree, is_jax, is_traced, to_host
@@ -83,8 +84,8 @@ class Boundary(NamedTuple):
         """Call `function`, which is `@compiled` or drives such functions. It must be the same from call to call."""
         with self.context():
             if self.in_python:
-                with mode(Mode.PYTHON):
-                    return function(*arguments)
+                with mode(Mode.PYTHON), jax.disable_jit(False), progress.shown():
+                    return to_host(function(*arguments)) if self.on_host else function(*arguments)
             mesh = explicit_mesh(jax.tree.leaves(arguments))
             return as_one_program(function, arguments, not self.traced, mesh and mesh.abstract_mesh)
 
@@ -95,12 +96,12 @@ class Boundary(NamedTuple):
         seen: set[int] = set()
 
         def own_copy(leaf: Any) -> Any:
-            values = np.asarray(leaf.block_until_ready() if is_jax(leaf) else leaf)
+            values = np.asarray(leaf)
             is_own = values.flags.owndata and values.flags.writeable and id(values) not in seen
             seen.add(id(values))
             return (values if is_own else values.copy())[()]
 
-        return jax.tree.map(own_copy, result)
+        return jax.tree.map(own_copy, to_host(result))
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return self.hand_back(self.run(function, *arguments))

@@ -25,8 +25,8 @@ from jaxreg.core.tree import Tree, to_host
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-# A solver holds about a thousand memory mappings, and Linux ends a process that passes 65,530.
-_PROGRAMS_IN_MEMORY, _WHOLE_CALLS_IN_MEMORY = 200, 40
+# A sweep's dozen programs hold about a thousand memory mappings, and Linux ends a process that passes 65,530.
+_PROGRAMS_IN_MEMORY, _WHOLE_CALLS_IN_MEMORY = 200, 30
 # JAX 0.10 compiles for the CPU in half the time without its new emitters.
 _OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _QUIET_SECONDS = 1.0
+_LATENESS, _LONGEST_SLEEP = 0.01, 0.1  # of a wait: as a fraction of its length so far, and in seconds
 _FORMAT = "{desc} |{bar}| {percentage:3.0f}% {elapsed}"
 
 
@@ -25,13 +26,12 @@ _current = contextvars.ContextVar[_Progress | None]("progress", default=None)
 
 
 @contextlib.contextmanager
-def shown(at_once: bool) -> Iterator[None]:
-    """A bar on a terminal or in a notebook: after a second, or `at_once` for a call that is known to be long."""
+def shown() -> Iterator[None]:
+    """A bar on a terminal or in a notebook, after a second."""
     visible = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    progress = _Progress(time.monotonic() + (0 if at_once else _QUIET_SECONDS))
+    progress = _Progress(time.monotonic() + _QUIET_SECONDS)
     token = _current.set(progress if visible else None)
     try:
-        report(0)
         yield
     finally:
         _current.reset(token)
@@ -53,6 +53,15 @@ def report(fraction: float, label: str = "jaxreg") -> None:
         progress.bar = unmonitored(total=1, desc=label, leave=False, bar_format=_FORMAT, miniters=0)
     progress.bar.set_description_str(label, refresh=label != progress.bar.desc)
     progress.bar.update(progress.done - progress.bar.n)
+
+
+def wait(array: Any) -> Any:
+    """The array, once it is ready. Meanwhile the bar keeps time, and Ctrl-C is heard."""
+    started = time.monotonic()
+    while _current.get() is not None and not array.is_ready():
+        report(0)
+        time.sleep(min(_LATENESS * (time.monotonic() - started), _LONGEST_SLEEP))
+    return array.block_until_ready()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core import progress
+
 Array: TypeAlias = jax.Array | np.ndarray[Any, Any]
 Numeric: TypeAlias = Array | np.number[Any] | np.bool_ | float  # an array, or one number for all its entries
 Index: TypeAlias = Array | np.integer[Any] | int
@@ -47,11 +49,9 @@ def namespace(*arrays: Any) -> Any:
 
 
 def to_host(tree: Tree) -> Tree:
-    """Read-only views. Ctrl-C can interrupt the wait for the values, which it could not in `asarray`."""
+    """As NumPy arrays, of which those that come from JAX are read-only."""
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(
-        structure, [np.asarray(leaf.block_until_ready()) if is_jax(leaf) else leaf for leaf in leaves]
-    )
+    return jax.tree.unflatten(structure, [np.asarray(progress.wait(leaf)) if is_jax(leaf) else leaf for leaf in leaves])
 
 
 def static(**options: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxreg.core import progress
 from jaxreg.core.boundary import Boundary, copy_host_arrays
 from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
@@ -16,7 +15,6 @@ from jaxreg.core.tree import Array, index
 from jaxreg.engine.arguments import Arguments, cast_floats
 from jaxreg.engine.inputs import Caller, make_job
 from jaxreg.engine.job import Job
-from jaxreg.engine.planning import OPERATIONS_PER_SECOND
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit, map_fits, put_back_common, set_aside_common
@@ -25,7 +23,6 @@ from jaxreg.results.path import Path
 Result = TypeVar("Result")
 
 _SOLVER_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
-_LONG_SECONDS = 5  # a job that is expected to take so long shows its progress from the start
 
 
 class Outcome(NamedTuple, Generic[Result]):
@@ -70,10 +67,7 @@ def execute(body: Callable[..., Result], model: Model, arguments: Arguments, *mo
 
 def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any, ...]) -> Result:
     boundary, names = caller.boundary, caller.metadata.names
-    seconds = job.model.cost(job.plan).operations / OPERATIONS_PER_SECOND
-    with progress.shown(boundary.in_python and seconds > _LONG_SECONDS):
-        more = cast_floats(more, boundary)
-        result = boundary.run(_checked, body, job, names if boundary.in_python else None, more)
+    result = boundary.run(_checked, body, job, names if boundary.in_python else None, cast_floats(more, boundary))
     if boundary.sharded and not boundary.traced and _has_status(result, (Status.BAD_INPUT,)):
         raise_first(boundary.run(_faults, job), names)
     return _without_padding(result, job, caller)

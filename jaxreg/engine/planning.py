@@ -18,7 +18,7 @@ _UNITS = {"b": 1} | {
 }
 _MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e16  # days on one machine
-OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
+_OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
 _MAX_PADDING = 1.1  # times the operations, beside the following, which take a millisecond or two
 _FREE_OPERATIONS_IN_SWEEP, _FREE_OPERATIONS_IN_FIT = 1.3e8, 3e7
 _OPERATIONS_TO_COPY = 100  # an entry of X
@@ -81,7 +81,7 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: 
     held = plan.x_bytes / plan.row_shards + (plan.n + returned) * plan.targets * plan.itemsize / plan.target_shards
     spare = (limit - held) / (_MARGIN * plan.itemsize) - cost.shared
     # Each program should end within about a second, so that a call can be stopped.
-    most_lanes = plan.sets * plan.points * plan.targets * OPERATIONS_PER_SECOND / max(cost.operations, 1)
+    most_lanes = plan.sets * plan.points * plan.targets * _OPERATIONS_PER_SECOND / max(cost.operations, 1)
     most_lanes = np.inf if plan.traced else most_lanes
     block = even_size(plan.points, cost.block)
 

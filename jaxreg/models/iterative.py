@@ -76,9 +76,8 @@ class IterativeProblem(PenalisedProblem):
         return cls(model, data, accuracy, plan, columns, datafit, null, penalty, duplicates, prepared.spectrum)
 
     def last(self) -> Self:
-        of_each_set = {
-            name: value for name, value in vars(self.solver_penalty).items() if getattr(value, "ndim", 0) == 3
-        }
+        fields = vars(self.solver_penalty).items()
+        of_each_set = {name: value for name, value in fields if getattr(value, "ndim", 0) == 3}
         return self._with(
             columns=self.columns.last(),
             datafit=self.datafit.last().full_precision(),
@@ -149,10 +148,8 @@ class PathProblem(IterativeProblem):
 
     def _blocks(self, settings: Settings) -> Blocks:
         blocks = {name: values.reshape(-1, self.plan.block_size) for name, values in frozen(settings).items()}
-        count, keeps_fitted = (
-            np.int32(lanes(settings) // self.plan.block_size),
-            self.model.workload(self.plan).keeps_fitted,
-        )
+        count = np.int32(lanes(settings) // self.plan.block_size)
+        keeps_fitted = self.model.workload(self.plan).keeps_fitted
         return Blocks(self._sweep_objective(), blocks, count, keeps_fitted, self.model.keeps_folds(self.plan))
 
     def start_path(self) -> Any:
@@ -164,7 +161,7 @@ class PathProblem(IterativeProblem):
         return self._finish_path(path_state.results, settings), path_state.learned
 
     def is_exact(self, fits: Any) -> bool:
-        """Pivoting on least squares mostly is."""
+        """Pivoting on least squares mostly leaves no more than rounding."""
         measured = in_python() and not self.model.schedule(self.plan).low_precision
         return measured and bool((fits.kkt <= _EXACT_KKT).all())
 
@@ -174,9 +171,8 @@ class PathProblem(IterativeProblem):
         if in_python() and self.model.schedule(plan).refines and plan.block_size >= wanted and not plan.is_grouped:
             repeated = np.minimum(np.arange(plan.chunk_points), wanted - 1)
             padded, blocks = index(settings, repeated), self._blocks(index(settings, repeated))
-            accuracy = Accuracy(
-                self.accuracy.tol, np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE), np.array(True)
-            )
+            max_steps = np.minimum(self.accuracy.max_steps, _STEPS_TO_REFINE)
+            accuracy = Accuracy(self.accuracy.tol, max_steps, np.array(True))
             blocks = blocks._with(objective=blocks.objective._with(accuracy=accuracy), count=np.int32(1))
             path_state = blocks.begin(self.start_path())
             state = self._restart(blocks, path_state.state, present(start)[:, repeated[: plan.block_size]], wanted)
