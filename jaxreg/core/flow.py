@@ -15,9 +15,9 @@ from jaxreg.core.device import on_cpu
 from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
-_SECONDS_PER_RUN = 0.5  # of a compiled loop, between two returns to Python
+_SECONDS_PER_RUN = 1.0  # of a compiled loop, between two returns to Python
 _MAX_TURNS_PER_RUN, _GROWTH = 64, 8
-_ENTRIES_PER_RUN = 1 << 24  # turns times the entries of the loop's arrays, in its first run
+_ENTRIES_PER_RUN = 1 << 28  # turns times the entries of the loop's arrays, in its first run
 
 
 @jax.custom_batching.custom_vmap
@@ -85,7 +85,7 @@ def while_loop(
 ) -> Tree:
     """Apply `step(constants, state)` until `fraction_done(constants, state)` is 1. The first `state` is overwritten.
 
-    In a plain call the compiled loop returns to Python about twice a second, so that Ctrl-C ends the work.
+    In a plain call the compiled loop returns to Python about once a second, so that Ctrl-C ends the work.
     """
     if not in_python():
         return lax.while_loop(

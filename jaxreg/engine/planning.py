@@ -19,8 +19,8 @@ _UNITS = {"b": 1} | {
 _MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e16  # days on one machine
 _OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
-_MAX_PADDING = 1.1  # times the operations, beside the following, which take a millisecond or two
-_FREE_OPERATIONS_IN_SWEEP, _FREE_OPERATIONS_IN_FIT = 1.3e8, 3e7
+_MAX_PADDING = 1.1  # times the rows, the columns and the operations
+_FREE_OPERATIONS = 5e7  # any padding may add so many, which take a millisecond or two
 _OPERATIONS_TO_COPY = 100  # an entry of X
 _FEWEST_ROWS, _FEWEST_COLUMNS = 128, (16, 64)  # of the coarsest size class: beside so few rows, and beside more
 _SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # of the finer ones
@@ -53,15 +53,16 @@ def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> 
     def operations(plan: Plan) -> float:
         return model.cost(plan).operations + _OPERATIONS_TO_COPY * plan.x_bytes / plan.itemsize
 
-    free = 0 if saves_memory else _FREE_OPERATIONS_IN_SWEEP if plan.sweeps else _FREE_OPERATIONS_IN_FIT
-    most, wanted = _MAX_PADDING * operations(plan) + free, model.method(plan)
+    own, method = operations(plan), model.method(plan)
     shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS[n > _FEWEST_ROWS]))]
     shapes += [(size_class(n, sizes), size_class(p, sizes)) for sizes in _SIZES_PER_DOUBLING]
     for rows, columns in dict.fromkeys(shapes):
         columns = columns if pads_columns else p
         x_bytes = plan.x_bytes if plan.sparse else plan.x_bytes // (n * p) * rows * columns
         larger = plan._replace(n=rows, p=columns, x_bytes=x_bytes)
-        if model.method(larger) == wanted and operations(larger) <= most:
+        is_free = operations(larger) <= own + _FREE_OPERATIONS and not saves_memory
+        is_close = max(rows / n, columns / p, operations(larger) / own) <= _MAX_PADDING
+        if (is_free or is_close) and model.method(larger) == method:
             return larger
     return plan
 

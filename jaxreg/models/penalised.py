@@ -17,6 +17,7 @@ from jaxreg.penalties import L1
 from jaxreg.penalties.base import Penalty
 from jaxreg.results.fit import FitType
 from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.choose import Schedule, Workload, choose_solver, workspace_entries
 from jaxreg.solvers.datafit import LowPrecisionGram
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
@@ -105,11 +106,12 @@ class PenalisedModel(Model[FitType]):
         work, schedule = self.workload(plan), self.schedule(plan)
         solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
         if work.form == "gram":
-            operations: float = 2 * n * p * (p + plan.points * plan.targets) + 15 * fits * p * p
+            products = 3 if isinstance(schedule.solver, ActiveSet) else 60  # with the Gram matrix, for each fit
+            operations: float = n * p * (p + plan.points * plan.targets) + products * fits * p * p
             return Cost(2.5 * p * p, 3 * p, operations, p, per_solve=12 * p, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
         stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
-        operations = 30 * fits * (work.entries + 20 * n) + stores_hessian * fits * n * p * p / 2
+        operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p / 2
         per_lane = 3 * (p / (1 if self.keeps_folds(plan) else plan.sets) + n * work.keeps_fitted)
         cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
         return cost._replace(batches_targets=n * p < 1e5)
