@@ -16,6 +16,7 @@ from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
 _SECONDS_PER_RUN = 1.0  # of a compiled loop, between two returns to Python
+_SECONDS_PER_ENTRY = 5e-8  # if that is more, since each run pays for fresh memory
 _MAX_TURNS_PER_RUN, _GROWTH = 64, 8
 _ENTRIES_PER_RUN = 1 << 28  # turns times the entries of the loop's arrays, in its first run
 
@@ -97,7 +98,9 @@ def while_loop(
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
         state, reached = _some_turns(fraction_done, step, constants, np.array(turns, np.int32), state)
         fraction = float(to_host(reached))
-        turns *= min(_SECONDS_PER_RUN / max(time.monotonic() - started, 1e-6), _GROWTH)
+        turns *= min(
+            max(_SECONDS_PER_RUN, _SECONDS_PER_ENTRY * entries) / max(time.monotonic() - started, 1e-6), _GROWTH
+        )
         progress.report(fraction)
     return state
 

@@ -15,7 +15,6 @@ from jaxreg.core.tree import Array, index, to_host
 from jaxreg.engine.job import Job
 from jaxreg.results.fit import put_back_common, set_aside_common
 
-_CHUNKS_PER_PROGRAM = 8  # of a direct method, whose chunks are so quick that each would pay dearly for fresh memory
 Targets = dict[str, dict[str, Array]]  # the arrays of a job that have a last axis of targets, by where they belong
 
 
@@ -32,7 +31,7 @@ def for_each_target(function: Callable[..., Any], job: Job, *shared: Any) -> Any
     targets["data"] |= {"offset": data.offset} if data.offset is not None and data.offset.ndim == 2 else {}
     arguments = function, _with_target(job, jax.tree.map(lambda _: None, targets)), shared
     if in_python():
-        return put_back_common(*_loop_in_python(arguments, targets, job))
+        return put_back_common(*_loop_in_python(arguments, targets, len(data.status), job.plan.chunk_targets))
     shards, size = job.plan.target_shards, job.plan.chunk_targets
     if shards == 1:
         return put_back_common(*_loop_in_program(arguments, targets, size))
@@ -53,6 +52,7 @@ def _alone(arguments: Any, targets: Targets) -> Any:
     return index(fetched(results), np.s_[..., None]), common
 
 
+@compiled
 def _side_by_side(arguments: Any, targets: Targets) -> Any:
     function, job, shared = arguments
     results, common = jax.vmap(
@@ -61,16 +61,14 @@ def _side_by_side(arguments: Any, targets: Targets) -> Any:
     return results, index(common, 0)
 
 
-def _loop_in_python(arguments: Any, targets: Targets, job: Job) -> Any:
-    count, chunk_size, results = len(job.data.status), job.plan.chunk_targets, None
-    chunks = 1 if chunk_size == 1 or job.model.iterates(job.plan) else _CHUNKS_PER_PROGRAM
-    size = chunk_size * even_size(-(-job.plan.targets // chunk_size), chunks)
+def _loop_in_python(arguments: Any, targets: Targets, count: int, size: int) -> Any:
+    results = None
     for turn in progress.parts(-(-count // size)):
         columns = np.s_[..., turn * size : (turn + 1) * size]
         chunk, length = index(targets, columns), min(size, count - turn * size)
         if length < size:
             chunk = index(chunk, np.s_[..., np.minimum(np.arange(size), length - 1)])
-        own, common = to_host(_loop_in_program(arguments, chunk, chunk_size) if size > 1 else _alone(arguments, chunk))
+        own, common = to_host((_side_by_side if size > 1 else _alone)(arguments, chunk))
         if results is None:
             results = jax.tree.map(lambda a: np.empty((*a.shape[:-1], count), a.dtype), own)
         for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(own)):
@@ -78,7 +76,6 @@ def _loop_in_python(arguments: Any, targets: Targets, job: Job) -> Any:
     return results, common
 
 
-@compiled
 def _loop_in_program(arguments: Any, targets: Targets, limit: int) -> Any:
     count = len(targets["data"]["status"])
     size = even_size(count, limit)

@@ -116,6 +116,7 @@ class IterativeProblem(PenalisedProblem):
         return log_spaced(*self.lambda_range(model), count)
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
+        solution = solution._with(test_eta=None)
         return super().summarise(solution._with(df=self.model.df_of(self, solution, settings)), settings)
 
 
@@ -138,10 +139,15 @@ class PathProblem(IterativeProblem):
 
     @compiled
     def _finish_path(self, solved: SolverResult, settings: Settings) -> Coefficients:
-        if self.model.keeps_folds(self.plan):
+        if not self._keeps_test_rows_alone:
             return self.coefficients(solved, settings)
         last = self.last().coefficients(index(solved, np.s_[-1:]), settings)
-        return last._with(status=solved.status[..., 0], eta=present(solved.point.fitted) + solved.point.intercept)
+        test_eta = present(solved.point.fitted) + solved.point.intercept
+        return last._with(status=solved.status[..., 0], eta=None, test_eta=test_eta)
+
+    @property
+    def _keeps_test_rows_alone(self) -> bool:
+        return not self.model.keeps_folds(self.plan) and self.data.splits.test_rows is not None
 
     def _sweep_objective(self) -> Objective:
         return self.objective(self.model.schedule(self.plan).solver, self.datafit, self.accuracy)
@@ -150,7 +156,11 @@ class PathProblem(IterativeProblem):
         blocks = {name: values.reshape(-1, self.plan.block_size) for name, values in frozen(settings).items()}
         count = np.int32(lanes(settings) // self.plan.block_size)
         keeps_fitted = self.model.workload(self.plan).keeps_fitted
-        return Blocks(self._sweep_objective(), blocks, count, keeps_fitted, self.model.keeps_folds(self.plan))
+        rows = None
+        if self._keeps_test_rows_alone:  # padding, and the set of all rows, take any row
+            test_rows = present(self.data.splits.test_rows)
+            rows = test_rows[np.arange(len(self.datafit.scale)) % len(test_rows), None] % self.plan.n
+        return Blocks(self._sweep_objective(), blocks, count, keeps_fitted, rows)
 
     def start_path(self) -> Any:
         return cold_start(self._sweep_objective()) if self.plan.chunk_points < self.plan.points else None

@@ -29,10 +29,13 @@ class Coefficients(Solution):
     eta: Array | None = None  # the linear predictor at every row, if the solver had it anyway
     n_steps: Array | None = None
     kkt: Array | None = None
+    test_eta: Array | None = None  # as `eta`, at each fold's test rows; only the last set then has coefficients
 
 
 class LinearProblem(Problem):
     def predict(self, solution: Coefficients, fold: Index, rows: Array | None) -> Array:
+        if solution.test_eta is not None:
+            return solution.test_eta
         if solution.eta is not None:
             return at_rows(solution.eta, rows)
         return self.data.X.times(solution.coef, rows) + solution.eta_at_origin[:, None]

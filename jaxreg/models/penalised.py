@@ -112,7 +112,7 @@ class PenalisedModel(Model[FitType]):
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
         stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
         operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p / 2
-        per_lane = 3 * (p / (1 if self.keeps_folds(plan) else plan.sets) + n * work.keeps_fitted)
+        per_lane = 3 * (p + n * work.keeps_fitted) / (1 if self.keeps_folds(plan) else plan.sets)
         cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
         return cost._replace(batches_targets=n * p < 1e5)
 

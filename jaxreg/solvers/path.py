@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, if_any, while_loop
-from jaxreg.core.lanes import lane_max
+from jaxreg.core.lanes import lane_max, take_columns
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import compiled, donating
 from jaxreg.core.roots import find_root
@@ -176,7 +176,7 @@ class Blocks(Node):
     settings: Settings  # (blocks, B)
     count: Index  # the blocks to solve
     keeps_fitted: bool = static()
-    keeps_folds: bool = static()  # their coefficients, beside those of the last training set
+    rows: Array | None  # (K, 1, m). If given, only these fitted values are kept, and the last set's coefficients
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -188,8 +188,10 @@ class Blocks(Node):
     def result(self, block: Index, state: State) -> SolverResult:
         point = state.point if self.keeps_fitted else state.point._with(fitted=None)
         solved = self.objective.with_copies(self.at(block).result(state)._with(point=point))
-        coef = solved.point.coef if self.keeps_folds else solved.point.coef[-1:]
-        return solved._with(point=Point.of_answer(coef, point.intercept, solved.point.fitted))
+        coef, fitted = solved.point.coef, solved.point.fitted
+        if self.rows is not None:
+            coef, fitted = coef[-1:], take_columns(present(fitted), self.rows)
+        return solved._with(point=Point.of_answer(coef, point.intercept, fitted))
 
     @donating
     def begin(self, learned: tuple[WarmStart, Any] | None) -> PathState:
