@@ -23,6 +23,7 @@ _MAX_PADDING = 1.1  # times the rows, the columns and the operations
 _FREE_OPERATIONS = 5e7  # any padding may add so many, which take a millisecond or two
 _OPERATIONS_TO_COPY = 100  # an entry of X
 _FEWEST_ROWS, _FEWEST_COLUMNS = 128, (16, 64)  # of the coarsest size class: beside so few rows, and beside more
+_SLOW_STRIDE, _VECTOR = 128, 8  # entries
 _SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # of the finer ones
 
 
@@ -46,6 +47,11 @@ def rows_per_chunk(p: int, itemsize: int, max_memory: Any) -> int:
     return max(int(room // (p * itemsize)), 16)
 
 
+def _off_stride(size: int) -> int:
+    """Rows that start a large power of 2 apart compete for the same lines of the cache, which slows transposes."""
+    return size + _VECTOR * (size % _SLOW_STRIDE == 0)
+
+
 def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> Plan:
     """With the rows and columns of the coarsest size class that costs little more, and calls for the same method."""
     n, p = plan.n, plan.p
@@ -55,7 +61,7 @@ def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> 
 
     own, method = operations(plan), model.method(plan)
     shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS[n > _FEWEST_ROWS]))]
-    shapes += [(size_class(n, sizes), size_class(p, sizes)) for sizes in _SIZES_PER_DOUBLING]
+    shapes += [(_off_stride(size_class(n, sizes)), _off_stride(size_class(p, sizes))) for sizes in _SIZES_PER_DOUBLING]
     for rows, columns in dict.fromkeys(shapes):
         columns = columns if pads_columns else p
         x_bytes = plan.x_bytes if plan.sparse else plan.x_bytes // (n * p) * rows * columns
@@ -114,4 +120,5 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: 
     targets = (room - sets * cost.per_set) // (need(sets, points, 1) - sets * cost.per_set)
     targets = min(targets, most_lanes / (plan.sets * plan.points)) if cost.batches_targets else 1
     sets, targets = even_size(plan.sets, sets), even_size(plan.targets, int(targets))
+    targets -= targets % _SLOW_STRIDE == 0
     return plan._replace(chunk_sets=sets, chunk_points=points, chunk_targets=targets, block_size=block)
