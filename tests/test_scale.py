@@ -120,6 +120,7 @@ def test_a_call_that_turns_out_slow_shows_progress_and_stops_on_ctrl_c(monkeypat
         interrupt.cancel()
         interrupt.join()
     assert "jaxreg |" in capsys.readouterr().err and threading.active_count() == threads
+    close(jr.fused_signal([0.0, 3.0], 1.0), [1.0, 2.0])  # this would wait for minutes if the sweep went on
 
 
 def devices(count):

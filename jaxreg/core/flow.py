@@ -17,8 +17,7 @@ from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
 _SECONDS_PER_RUN = 1.0  # of a compiled loop, between two returns to Python
 _SECONDS_PER_ENTRY = 5e-8  # if that is more, since each run pays for fresh memory
-_MAX_TURNS_PER_RUN, _GROWTH = 64, 8
-_ENTRIES_PER_RUN = 1 << 28  # turns times the entries of the loop's arrays, in its first run
+_FIRST_TURNS, _MAX_TURNS_PER_RUN = 3, 16  # the second bounds a run whose turns suddenly become slow
 
 
 @jax.custom_batching.custom_vmap
@@ -93,14 +92,12 @@ def while_loop(
             lambda state: batch_max(fraction_done(constants, state) < 1), partial(step, constants), state
         )
     entries = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves((constants, state)))
-    turns, fraction = float(_ENTRIES_PER_RUN / entries), 0.0
+    turns, fraction, seconds = float(_FIRST_TURNS), 0.0, max(_SECONDS_PER_RUN, _SECONDS_PER_ENTRY * entries)
     while fraction < 1:
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
         state, reached = _some_turns(fraction_done, step, constants, np.array(turns, np.int32), state)
         fraction = float(to_host(reached))
-        turns *= min(
-            max(_SECONDS_PER_RUN, _SECONDS_PER_ENTRY * entries) / max(time.monotonic() - started, 1e-6), _GROWTH
-        )
+        turns *= seconds / max(time.monotonic() - started, 1e-6)
         progress.report(fraction)
     return state
 
