@@ -14,6 +14,9 @@ from scipy import sparse
 import jaxreg as jr
 from jaxreg.core import programs, store
 from jaxreg.engine import planning
+from jaxreg.engine.arguments import Arguments
+from jaxreg.engine.inputs import make_job
+from jaxreg.models import spline
 from jaxreg.solvers import choose
 from jaxreg.solvers.working_set import Stage
 
@@ -200,6 +203,27 @@ def test_padding_leaves_the_grids_of_lars_as_they_are(monkeypatch):
     monkeypatch.setattr(planning, "padded", lambda plan, *rest: plan)
     for ours, exact in zip(padded, grids()):
         close(ours, exact)
+
+
+def planned(model, X, **options):
+    arguments = Arguments(X, np.arange(X.shape[0], dtype=float), *[None] * 6, **options)
+    return make_job(model, arguments)[0].plan
+
+
+def test_padding_keeps_the_exact_degrees_of_freedom_of_a_local_fit(monkeypatch):
+    X, y = problem(1400, 3)
+
+    def width():
+        return np.diff(jr.fit(jr.Loess(0.02), X[:, 0], y).interval([0.0]))
+
+    padded = width()
+    monkeypatch.setattr(planning, "padded", lambda plan, *rest: plan)
+    close(padded, width(), 1e-9)
+
+
+@pytest.mark.parametrize("n", [2100, 5000])
+def test_padding_keeps_the_fine_search_of_a_spline(n):
+    assert n < planned(jr.SmoothingSpline(), np.linspace(0, 1, n)).n <= spline._MOST_ROWS_FOR_FINE_SEARCH
 
 
 def test_no_two_arrays_of_a_result_share_memory():

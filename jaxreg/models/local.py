@@ -21,7 +21,7 @@ from jaxreg.models.smoother import SmootherProblem
 from jaxreg.results.fit import Fit
 from jaxreg.results.smooth import LocalFit
 from jaxreg.smoothing.local import LocalSmoother
-from jaxreg.smoothing.residuals import robust_weights
+from jaxreg.smoothing.residuals import EXACT_DF_UP_TO, robust_weights
 from jaxreg.smoothing.windows import KERNELS
 from jaxreg.solvers.accuracy import Accuracy
 
@@ -58,6 +58,9 @@ class LocalModel(Model[LocalFit]):
                 f"degree {self.degree} on the {p} columns of X has too many local terms; "
                 "lower degree, or use fewer columns"
             )
+
+    def method(self, plan: Plan) -> tuple[Any, ...]:
+        return *super().method(plan), plan.n <= EXACT_DF_UP_TO
 
     def cost(self, plan: Plan) -> Cost:
         n, passes = plan.n, 1 + self.refits * plan.sets

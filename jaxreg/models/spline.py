@@ -22,7 +22,7 @@ from jaxreg.smoothing.spline import Spline
 from jaxreg.solvers.accuracy import Accuracy
 
 _MOST_KNOTS = 2000
-_MOST_ROWS_FOR_FINE_SEARCH = 5120  # of the criterion. It is a size class, so padding never crosses it
+_MOST_ROWS_FOR_FINE_SEARCH = 5128  # for the best lam. It is a size class, so the rows below it can be padded
 
 
 class SmoothingSpline(Model[SplineFit]):
@@ -59,6 +59,9 @@ class SmoothingSpline(Model[SplineFit]):
 
     def leaves_out_by_leverage(self, weighted: bool) -> bool:
         return self.lam is not None and self.knots is None and not weighted
+
+    def method(self, plan: Plan) -> tuple[Any, ...]:
+        return *super().method(plan), plan.n <= _MOST_ROWS_FOR_FINE_SEARCH
 
     def cost(self, plan: Plan) -> Cost:
         width = 0 if self.knots is None else len(self.knots)

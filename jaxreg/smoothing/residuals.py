@@ -11,7 +11,7 @@ from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, index, present
 from jaxreg.smoothing.local import BLOCK, Estimates, LocalSmoother, monomials
 
-_EXACT_DF_UP_TO = 1536  # rows. It is a size class, so padding seldom crosses it
+EXACT_DF_UP_TO = 1544  # rows. It is a size class, so the rows below it can be padded
 
 
 def _scaled_residuals(smoother: LocalSmoother) -> tuple[Array, Array, Array]:
@@ -64,7 +64,7 @@ def with_noise(smoother: LocalSmoother, queries: Array) -> tuple[Estimates, Arra
 def _noise_df(plain: LocalSmoother, at: Estimates, trace: Array) -> Array:
     """`trace(M)^2 / trace(M M)`. On many rows `trace(M)` stands in, which moves a t quantile by under 1e-4."""
     n = len(plain.y)
-    if n > _EXACT_DF_UP_TO:
+    if n > EXACT_DF_UP_TO:
         return trace
     windows, rows = plain.windows(plain.X), plain.X / plain.divisor
     positions = chunk_indices(n, even_size(n, min(BLOCK, -(-n // 2))))
