@@ -287,3 +287,10 @@ def test_leave_one_out_by_leverage_equals_refitting(model, X):
 def test_a_job_too_large_to_finish_is_refused(model, rows, options, message):
     with pytest.raises(ValueError, match=message):
         jr.cross_validate(model, np.arange(rows) / rows, np.ones(rows), **options)
+
+
+def test_a_job_is_refused_for_its_own_size_and_not_for_a_size_class():
+    n = 140_000
+    assert planned(jr.Loess(), np.linspace(0, 1, n), sweeps=True, validates=True, folds=10).n < 1.1 * n
+    X = sparse.random(1100, 1100, 0.01, "csr", random_state=0)
+    assert not jr.Ridge(df=5).iterates(planned(jr.Ridge(df=5), X))

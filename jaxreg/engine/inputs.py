@@ -129,6 +129,7 @@ def _plan(
         row_shards=sharding.shards(X, 0),
         target_shards=sharding.shards(y, 1),
     )
+    model.check_plan(plan)
     if arguments.solver is not None and not model.iterates(plan):
         raise ValueError(f"{type(model).__name__} is fitted by a direct method here, so leave solver out")
     if boundary.in_python and not callable(arguments.loss):  # the caller's own loss sees all rows

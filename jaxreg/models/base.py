@@ -183,6 +183,9 @@ class Model(Node, Generic[FitType]):
         top, bottom = jnp.nanmax(values[..., :1, :], -1), jnp.nanmin(values[..., -1:, :], -1)
         return log_spaced(top, bottom, values.shape[-2])
 
+    def check_plan(self, plan: Plan) -> None:
+        """Refuse a job that this model cannot do at these sizes, which are not padded."""
+
     def cost(self, plan: Plan) -> Cost:
         raise NotImplementedError
 

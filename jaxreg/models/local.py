@@ -62,14 +62,17 @@ class LocalModel(Model[LocalFit]):
     def method(self, plan: Plan) -> tuple[Any, ...]:
         return *super().method(plan), plan.n <= EXACT_DF_UP_TO
 
+    def check_plan(self, plan: Plan) -> None:
+        limit = _MOST_OPERATIONS * (1 if on_cpu() else _ACCELERATOR_GAIN)
+        if (plan.sets > 1 or self.refits) and self.cost(plan).operations > limit:
+            raise ValueError(
+                f"an exact local fit at each of {plan.n:,} rows would take hours; choose the window on a sample of "
+                "the rows, use a smaller grid, or use jr.SmoothingSpline, whose time is linear in the rows"
+            )
+
     def cost(self, plan: Plan) -> Cost:
         n, passes = plan.n, 1 + self.refits * plan.sets
         operations = 20 * self.terms(plan.p) * n * n * passes * plan.points * plan.targets
-        if (plan.sets > 1 or self.refits) and operations > _MOST_OPERATIONS * (1 if on_cpu() else _ACCELERATOR_GAIN):
-            raise ValueError(
-                f"an exact local fit at each of about {n:,} rows would take hours; choose the window on a sample of "
-                "the rows, use a smaller grid, or use jr.SmoothingSpline, whose time is linear in the rows"
-            )
         cost = Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(plan.p))
         return cost._replace(shares_work=False, batches_targets=n < 2000)
 

@@ -63,15 +63,17 @@ class Ridge(FactorModel[RidgeFit]):
     def _has_many_targets(self, plan: Plan) -> bool:
         return not self.iterates(plan) and plan.targets >= _MANY_TARGETS
 
+    def check_plan(self, plan: Plan) -> None:
+        if self.df is not None and self.iterates(plan):
+            raise ValueError(
+                "df can stand in for lam only with the Gaussian family, and not for a sparse X of over "
+                f"{_MOST_SPARSE_FACTORISED} rows and columns; give lam"
+            )
+
     def cost(self, plan: Plan) -> Cost:
         n, p, short = plan.n, plan.p, min(plan.n, plan.p)
         shared = _has_spectrum(plan) * ((p > n) * plan.x_bytes / plan.itemsize + 4 * short**2)
         if self.iterates(plan):
-            if self.df is not None:
-                raise ValueError(
-                    "df can stand in for lam only with the Gaussian family, and not for a sparse X of over "
-                    f"{_MOST_SPARSE_FACTORISED} rows and columns; give lam"
-                )
             cost = super().cost(plan)
             return cost._replace(shared=cost.shared + shared)
         operations = 2 * n * p * (short + plan.points * plan.targets) + 100 * plan.sets * short**3
