@@ -38,9 +38,7 @@ for call in CALLS:
     if len(sys.argv) > 1 and not call.startswith(tuple(sys.argv[1:])):
         continue
     with tempfile.TemporaryDirectory() as folder:
-        command, environment = (
-            [sys.executable, "-c", PROGRAM.format(call=call)],
-            os.environ | {"JAXREG_CACHE_DIR": folder},
-        )
+        command = [sys.executable, "-c", PROGRAM.format(call=call)]
+        environment = os.environ | {"JAXREG_CACHE_DIR": folder}
         first, stored = (float(subprocess.check_output([*command, more], env=environment)) for more in "03")
     print(f"| `{call}` | {first:.1f} | {stored:.2f} |", flush=True)

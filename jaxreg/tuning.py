@@ -94,13 +94,9 @@ def tune(
 
 def _names(model: Model, params: Any) -> tuple[str, ...]:
     ranges = model.ranges()
-    names = (
-        (model.path_param,)
-        if params is None
-        else (params,)
-        if isinstance(params, str)
-        else tuple(dict.fromkeys(params))
-    )
+    if params is None or isinstance(params, str):
+        params = [model.path_param if params is None else params]
+    names = tuple(dict.fromkeys(params))
     smooth = [name for name, within in ranges.items() if not within.fixed and within.low > -np.inf]
     for name in names or (None,):
         if name not in smooth:
@@ -111,7 +107,7 @@ def _names(model: Model, params: Any) -> tuple[str, ...]:
         value, least = getattr(model, name), ranges[name].tuned_above
         if value is not None and not is_traced(value) and np.any(value < np.floor(least)):
             raise ValueError(f"{name} has a derivative only above {np.floor(least):g}; start it there")
-    return names  # type: ignore[return-value]
+    return names
 
 
 def _blocks(model: Model, names: tuple[str, ...], blocks: Any, p: int) -> dict[str, Any]:

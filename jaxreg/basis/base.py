@@ -66,10 +66,8 @@ def learn(kind: type[Basis], options: tuple[Any, ...], x: Any, name: str = "", g
         raise ValueError("x must have at least one value")
     boundary = Boundary.of(data_type(x, values), (values, given))
     origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
-    origin, given = (
-        np.stack(split(np.asarray(origin), boundary.dtype)),
-        None if given is None else in_two_parts(given, boundary),
-    )
+    origin = np.stack(split(np.asarray(origin), boundary.dtype))
+    given = None if given is None else in_two_parts(given, boundary)
     basis, faults = boundary.call(_learn, kind, origin, in_two_parts(values, boundary), given, options)
     if not boundary.traced:
         raise_first(faults)

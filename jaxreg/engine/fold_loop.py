@@ -86,12 +86,8 @@ def fits_on_all_rows(problem: Problem, solution: Solution, settings: Settings) -
 def score_folds(
     problem: Problem, solution: Solution, settings: Settings, score: Score, keeps_predictions: bool
 ) -> Scores:
-    data, family, splits, test_weights = (
-        problem.data,
-        problem.model.family,
-        problem.data.splits,
-        problem.data.test_weights,
-    )
+    data, family = problem.data, problem.model.family
+    splits, test_weights = data.splits, data.test_weights
 
     def of_fold(sums: Array | None, fold: Index) -> tuple[Array | None, Array]:
         train_weights = data.weights * splits.train[fold][splits.cell] if score.all_rows else None

@@ -31,10 +31,8 @@ from jaxreg.engine.job import Job
 from jaxreg.engine.make_splits import Layout, lay_out, read_folds
 from jaxreg.engine.scores import find_score
 from jaxreg.models.base import Model
-from jaxreg.models.problem import Plan
+from jaxreg.models.problem import SETS_AT_ONCE, Plan
 from jaxreg.results.fit import FitMetadata
-
-_EXACT_SETS_UP_TO = 33  # more training sets come in groups, whose size need not follow their count
 
 
 class Caller(NamedTuple):
@@ -71,10 +69,8 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     stand_in = grid.stand_in(model, boundary.dtype)
     stand_in.check(n, p)
 
-    accuracy, score = (
-        checked_accuracy(arguments.tol, arguments.max_steps, grid, boundary),
-        find_score(arguments.loss, model.family),
-    )
+    accuracy = checked_accuracy(arguments.tol, arguments.max_steps, grid, boundary)
+    score = find_score(arguments.loss, model.family)
     keep = checked_keep(arguments.keep, target_axis > (1,))
     plan, splits = _plan(stand_in, arguments, X, y, grid, bool(accuracy.precise), boundary)
     if arguments.sweeps and arguments.grid is None:  # the counts that are compiled in follow the padded sizes
@@ -89,7 +85,7 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     ):
         raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {arguments.folds}")
 
-    per_column = [name for name, within in model.ranges().items() if within.per == "column"]
+    per_column = model.settings_by_column()
     padded = {name: resized(value, plan.p, fill=1) for name in per_column if np.ndim(value := getattr(model, name))}
     start = None if start is None else resized(boundary.cast(start), plan.p)
     job = Job(stand_in._with(**padded), data, grid, accuracy, start, plan, score, keep, uncentred)
@@ -115,7 +111,7 @@ def _plan(
     plan = Plan(
         n=n,
         p=p,
-        sets=sets if sets <= _EXACT_SETS_UP_TO else size_class(sets, 2),
+        sets=sets if sets <= SETS_AT_ONCE else size_class(sets, 2),  # groups need not follow the exact count
         points=size_class(grid.size),
         targets=size_class(targets) if boundary.in_python else targets,
         itemsize=itemsize,

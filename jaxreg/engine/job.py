@@ -15,9 +15,11 @@ from jaxreg.data.splits import Splits
 from jaxreg.engine.grid import Grid
 from jaxreg.engine.scores import Score, has_pairs
 from jaxreg.families.standard import ROW_AXES
-from jaxreg.models.base import Model
+from jaxreg.models.base import Model, Range
 from jaxreg.models.problem import Plan, Problem
 from jaxreg.solvers.accuracy import Accuracy
+
+_NONNEGATIVE = Range(low=0.0)
 
 
 class Job(Node):
@@ -92,7 +94,7 @@ class Job(Node):
 
     def _shared_faults(self) -> Iterator[Fault]:
         data, splits, tol = self.data, self.data.splits, self.accuracy.tol
-        yield Fault(~_is_nonnegative(data.weights), "weights must be finite and not negative", ROW_AXES)
+        yield Fault(_NONNEGATIVE.excludes(data.weights), "weights must be finite and not negative", ROW_AXES)
         yield Fault(~data.live.any(), "weights are 0 in every row, so there is nothing to fit")
         message = "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in"
         yield Fault(data.X.bad_cells(), message, ("row", "column"))
@@ -100,13 +102,12 @@ class Job(Node):
         yield from self.model._with(**dict.fromkeys(self.grid.settings_of(self.model))).faults()
         yield from self.model.family.smoothness_faults(data.weights.dtype)
         if tol is not None:
-            yield Fault(~_is_nonnegative(tol), "tol must be finite and not negative")
+            yield Fault(_NONNEGATIVE.excludes(tol), "tol must be finite and not negative")
         if len(splits):
             for side in (splits.train, splits.test):
                 if side.dtype != bool:
-                    yield Fault(
-                        ~_is_nonnegative(side).all(-1), "folds must hold finite weights of at least 0", ("fold",)
-                    )
+                    bad = _NONNEGATIVE.excludes(side).any(-1)
+                    yield Fault(bad, "folds must hold finite weights of at least 0", ("fold",))
             untrained, untested = splits.lacks_rows(data.weights > 0)
             yield Fault(untrained, "folds and weights leave a fold no training rows", ("fold",))
             yield Fault(untested, "folds and weights leave no row to test on")
@@ -129,10 +130,6 @@ class Job(Node):
         if y.ndim == 1 or y.shape[1] == 1 or (xp is np and not np.isnan(y[live.argmax()]).any()):
             return np.zeros(y.shape[1:], bool)
         return xp.all(xp.isnan(y), 0, where=live[:, None])
-
-
-def _is_nonnegative(values: Array) -> Array:
-    return (values >= 0) & (values < np.inf)
 
 
 @forwarding

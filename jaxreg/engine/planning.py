@@ -20,11 +20,13 @@ _MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e16  # days on one machine
 _OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
 _MAX_PADDING = 1.1  # times the rows, the columns and the operations
-_FREE_OPERATIONS = 5e7  # any padding may add so many, which take a millisecond or two
+_FREE_OPERATIONS = 5e7  # any padding may add so many, which take a few milliseconds
 _OPERATIONS_TO_COPY = 100  # an entry of X
-_FEWEST_ROWS, _FEWEST_COLUMNS = 128, (16, 64)  # of the coarsest size class: beside so few rows, and beside more
-_SLOW_STRIDE, _VECTOR = 128, 8  # entries
-_SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # of the finer ones
+_FEWEST_ROWS = 128  # in the smallest size class
+_FEWEST_COLUMNS, _FEWEST_COLUMNS_IF_FEW_ROWS = 64, 16
+_SLOW_STRIDE = 128  # row lengths that are multiples of this are avoided
+_VECTOR_LENGTH = 8  # entries in a SIMD register
+_SIZES_PER_DOUBLING = (1, 2, 4, 8, 16, 32)  # in each finer series of size classes
 
 
 class MemoryLimitError(MemoryError, ValueError):
@@ -49,7 +51,7 @@ def rows_per_chunk(p: int, itemsize: int, max_memory: Any) -> int:
 
 def _off_stride(size: int) -> int:
     """Rows that start a large power of 2 apart compete for the same lines of the cache, which slows transposes."""
-    return size + _VECTOR * (size % _SLOW_STRIDE == 0)
+    return size + _VECTOR_LENGTH * (size % _SLOW_STRIDE == 0)
 
 
 def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> Plan:
@@ -60,14 +62,16 @@ def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> 
         return model.cost(plan).operations + _OPERATIONS_TO_COPY * plan.x_bytes / plan.itemsize
 
     own, method = operations(plan), model.method(plan)
-    shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, _FEWEST_COLUMNS[n > _FEWEST_ROWS]))]
+    fewest_columns = _FEWEST_COLUMNS if n > _FEWEST_ROWS else _FEWEST_COLUMNS_IF_FEW_ROWS
+    shapes = [(coarse_class(n, _FEWEST_ROWS), coarse_class(p, fewest_columns))]
     shapes += [(_off_stride(size_class(n, sizes)), _off_stride(size_class(p, sizes))) for sizes in _SIZES_PER_DOUBLING]
     for rows, columns in dict.fromkeys(shapes):
         columns = columns if pads_columns else p
         x_bytes = plan.x_bytes if plan.sparse else plan.x_bytes // (n * p) * rows * columns
         larger = plan._replace(n=rows, p=columns, x_bytes=x_bytes)
-        is_free = operations(larger) <= own + _FREE_OPERATIONS and not saves_memory
-        is_close = max(rows / n, columns / p, operations(larger) / own) <= _MAX_PADDING
+        work = operations(larger)
+        is_free = work <= own + _FREE_OPERATIONS and not saves_memory
+        is_close = max(rows / n, columns / p, work / own) <= _MAX_PADDING
         if (is_free or is_close) and model.method(larger) == method:
             return larger
     return plan

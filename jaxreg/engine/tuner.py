@@ -94,10 +94,8 @@ def _coordinates(model: Model, search: Search, dtype: Any) -> Coordinates:
 
 @compiled
 def _best(model: Model, search: Search, end: _State) -> tuple[Any, ...]:
-    found, settings = (
-        jnp.isfinite(end.best.loss),
-        _coordinates(model, search, end.history.dtype).settings(end.best.position),
-    )
+    found = jnp.isfinite(end.best.loss)
+    settings = _coordinates(model, search, end.history.dtype).settings(end.best.position)
     history = end.history[jnp.minimum(jnp.arange(search.max_updates), end.n_evaluations - 1)]
     settings, loss = jax.tree.map(lambda a: jnp.where(found, a, jnp.nan), (settings, end.best.loss))
     return settings, loss, jnp.where(found, 0, end.first_status), history, end.n_evaluations

@@ -90,6 +90,10 @@ class Model(Node, Generic[FitType]):
     def ranges(cls) -> dict[str, Range]:
         return {f.name: f.metadata["range"] for f in dataclasses.fields(cls) if "range" in f.metadata}  # type: ignore[arg-type]
 
+    @classmethod
+    def settings_by_column(cls) -> list[str]:
+        return [name for name, within in cls.ranges().items() if within.per == "column"]
+
     @property
     def has_intercept(self) -> bool:
         return getattr(self, "intercept", True) and not self.family.shift_invariant

@@ -14,6 +14,9 @@ from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import Solver
 from jaxreg.solvers.path import Settings
 
+SETS_AT_ONCE = 33  # training sets: 32 folds and all rows. More are solved in groups
+_LEVERAGE_MARGIN = 0.4  # a leverage within this power of epsilon of 1 counts as 1
+
 
 class Plan(NamedTuple):
     """What is known about a call before its values are, and how its work is cut up. Sizes include any padding."""
@@ -67,7 +70,7 @@ class Cost(NamedTuple):
     shared: float = 0
     per_task: float = 0  # for one training set and target
     per_solve: float = 0  # for a lane while it is being solved
-    sets: int = 33  # the training sets that are best solved together
+    sets: int = SETS_AT_ONCE  # the training sets that are best solved together
     block: int = 1  # the points that are best solved together
     shares_work: bool = True  # between points and between training sets
     batches_targets: bool = True
@@ -136,7 +139,7 @@ class Problem(Node):
             settings = settings | {"lam": jnp.atleast_1d(lam) * (count - 1) / count}  # the loss is a mean over the rows
         solution = index(problem.solve(settings, None), -1)
         fits, y = cast(Any, problem.summarise(solution, settings)), self.data.y_less_offset
-        slack = jnp.where(1 - fits.leverage > epsilon(y) ** 0.4, 1 - fits.leverage, jnp.nan)
+        slack = jnp.where(1 - fits.leverage > epsilon(y) ** _LEVERAGE_MARGIN, 1 - fits.leverage, jnp.nan)
         return y - (y - problem.predict(solution, -1, None)) / slack
 
     def squared_errors(self, solution: Any) -> tuple[Array, Array] | None:

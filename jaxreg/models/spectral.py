@@ -92,10 +92,8 @@ class RidgeProblem(PenalisedProblem):
     def _span(self) -> tuple[Array, Array]:
         """For each training set, a lam that leaves a tenth of a degree of freedom, and one that hardly shrinks."""
         strength = (self.spectrum.data * self.spectrum.prior)[:, None]
-        top, weakest = (
-            10 * strength.sum(-1, keepdims=True),
-            jnp.where(strength > 0, strength, jnp.inf).min(-1, keepdims=True),
-        )
+        top = 10 * strength.sum(-1, keepdims=True)
+        weakest = jnp.where(strength > 0, strength, jnp.inf).min(-1, keepdims=True)
         return jnp.where(top > 0, top, 1), jnp.where(top > 0, weakest / 100, 1e-4)
 
     def default_grid(self, model: Any, count: int) -> Array:
@@ -151,7 +149,7 @@ class RidgeProblem(PenalisedProblem):
         spectrum, floor, status = fixed.spectrum, fixed._span()[1], zero.astype(np.int8)
         search: dict[str, Any] = {"limits": (0, 0.8 * np.log(np.finfo(zero.dtype).max)), "stride": 2.0}
 
-        def lam_at(position: Index) -> Array:
+        def lam_at(position: Array) -> Array:
             """Logarithmic above `floor` and linear below, so that a search can reach 0."""
             return floor * jnp.expm1(position)
 
@@ -163,10 +161,10 @@ class RidgeProblem(PenalisedProblem):
             return None, status
         squares = fixed._components() ** 2 * (spectrum.prior * (1 if self._primal else spectrum.data))[:, None]
 
-        def spare(position: Index, _: None) -> tuple[Array, None]:
+        def slack(position: Array, _: None) -> tuple[Array, None]:
             return frozen(model.bound) - inner(squares, spectrum.gains(lam_at(position)) ** 2), None
 
-        return lam_at(find_root(spare, zero + 5, **search)[0]), status
+        return lam_at(find_root(slack, zero + 5, **search)[0]), status
 
     def _solve(self, settings: Settings, refine: bool) -> Coefficients:
         model, fixed = self.model_at(settings), frozen(self)

@@ -146,7 +146,7 @@ class Fit(Node):
     def _for_predicting(self) -> Self:
         """Without what would make a program specific to the training data."""
         unused = [name for name, axes in self.padded_axes.items() if "row" in axes]
-        per_column = [name for name, within in self.given.ranges().items() if within.per == "column"]
+        per_column = self.given.settings_by_column()
         metadata = FitMetadata(self.metadata.swept, self.metadata.targets)
         return self._with(
             **dict.fromkeys(unused), given=self.given._with(**dict.fromkeys(per_column)), metadata=metadata

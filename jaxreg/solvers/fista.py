@@ -111,9 +111,8 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
         least = jnp.maximum(least, run.lipschitz * (run.count >= _PROBING_STEPS))
         restart = worse | run.done | (uphill > 0)
         best, value = select(worse | run.done, (run.best, run.penalty_value), (at, value))
-        move, gradient_move = (
-            jnp.where(restart, 0, part) for part in (move, gradient_move)
-        )  # they may hold an overflow
+        # A rejected move may have overflowed, so it is replaced and not scaled by 0.
+        move, gradient_move = (jnp.where(restart, 0, part) for part in (move, gradient_move))
         age = jnp.where(restart, 0, run.momentum_age + _STEPS_PER_REVIEW)
         lipschitz = jnp.where(run.done, run.lipschitz, jnp.maximum(run.lipschitz * change, least))
         done = run.done | (~worse & ((kkt <= goal) | (length == 0))) | ~jnp.isfinite(lipschitz)

@@ -239,12 +239,12 @@ def meet_bound(
     """
     floor = _LINEAR_BELOW * top
 
-    def spare(position: Index, state: Any) -> tuple[Array, Any]:
+    def slack(position: Array, state: Any) -> tuple[Array, Any]:
         size, status, state = solve(floor * jnp.expm1(position), state)
         return jnp.where(status > 0, -1, jnp.where(size == bound, 0, 1 - 2 * size / (bound + size))), state
 
     tolerance = 1e-10 if top.dtype == np.float64 else 1e-5
     position, state = find_root(
-        spare, jnp.full_like(top, np.log1p(1 / _LINEAR_BELOW)), state, tolerance=tolerance, limits=(0, 60), growth=1.3
+        slack, jnp.full_like(top, np.log1p(1 / _LINEAR_BELOW)), state, tolerance=tolerance, limits=(0, 60), growth=1.3
     )
     return floor * jnp.expm1(position), state
