@@ -2,7 +2,7 @@
 
 from jaxreg import basis, families, folds, penalties, solvers
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 from jaxreg.engine.planning import MemoryLimitError
 from jaxreg.folds import Folds
 from jaxreg.formula import design

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.core.tree import Array, Converted, Node, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array, as_labels, one_column
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 from jaxreg.data.variables import DAY, TIME_TYPE, read_variable
 
 __all__ = ["Folds", "grouped", "stratified", "walk_forward"]

@@ -10,7 +10,7 @@ from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 from jaxreg.engine.scores import concordance
 from jaxreg.extras import require
 from jaxreg.families import Binomial, Gaussian, Poisson

@@ -2,53 +2,11 @@
 
 from typing import Any, Self
 
-import numpy as np
-
 from jaxreg.core.programs import frozen
-from jaxreg.core.tree import Array, Converted, Node, namespace
-from jaxreg.data import frames
-from jaxreg.data.convert import as_array, as_durations
+from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.splits import Splits
 from jaxreg.data.training import Training
-
-
-class Survival(Node):
-    """A censored response: `time (n,)`, and `event (n,)`, true where the event was seen.
-
-    A `time` that holds durations is counted in days.
-
-    >>> y = jr.Survival(time=[5.0, 8.0, 3.0], event=[True, False, True])
-    >>> len(y), y[1:].time.tolist()
-    (3, [8.0, 3.0])
-    """
-
-    time: Converted[Array]
-    event: Converted[Array]
-
-    # These are not fields, so they never cause a compile.
-    row_index = None
-    in_days = False
-
-    def __post_init__(self) -> None:
-        frames.check_aligned(time=self.time, event=self.event)
-        index = frames.row_index(self.time)
-        index = frames.row_index(self.event) if index is None else index
-        time, in_days = as_durations(self.time, "y.time")
-        vars(self).update(time=time, event=as_array(self.event, "y.event"), row_index=index, in_days=in_days)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.time.shape
-
-    def __len__(self) -> int:
-        return len(self.time)
-
-    def __getitem__(self, rows: Any) -> "Survival":
-        time = self.time[rows]
-        index = frames.row_index(self) if time.ndim == 1 else None
-        index = None if index is None else index[np.arange(len(self))[rows]]
-        return self._with(time=time, event=self.event[rows], row_index=index)
 
 
 class Dataset(Node):

@@ -11,7 +11,8 @@ from jax import lax
 from jaxreg.core.linalg import divide
 from jaxreg.core.programs import compiled, fetched
 from jaxreg.core.tree import Array, Numeric
-from jaxreg.data.dataset import Dataset, Survival
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.survival import Survival
 from jaxreg.data.training import response_at
 from jaxreg.families import Cox, Family
 from jaxreg.families.cox import RiskSets

@@ -12,7 +12,7 @@ from jaxreg.core.linalg import contract, inner
 from jaxreg.core.programs import compiled, fetched, frozen
 from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.data.convert import as_array, data_type
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 
 SURVIVAL_IS_FOR_COX = 'y must be jr.Survival(time, event) for family="cox", and for no other'
 _PROBED_LOG_ETA, _PROBED_INTERVALS = 15.0, 61  # an odd count keeps 0 inside an interval

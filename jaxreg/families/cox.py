@@ -13,7 +13,7 @@ from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import contract, divide, inner, inverse_order, running_sum
 from jaxreg.core.tree import Array, Node, index, namespace, static
 from jaxreg.data.convert import per_row
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 from jaxreg.families.base import SURVIVAL_IS_FOR_COX, Curvature, Family, Response
 
 

@@ -13,7 +13,7 @@ from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Converted, is_jax, is_traced, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import data_type, one_column
-from jaxreg.data.dataset import Survival
+from jaxreg.data.survival import Survival
 from jaxreg.data.variables import Variable, read_variable
 from jaxreg.families.base import Family, Response
 
