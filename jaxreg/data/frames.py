@@ -1,13 +1,18 @@
 """pandas, polars and Arrow tables, recognised by what they can do, so that none is imported."""
 
+import difflib
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxreg.core.tree import Array
 from jaxreg.data.variables import Variable, read_variable
+
+# What follows a term's name in the name of one of its columns: a level, a number, or an interval such as (1,2].
+_LEVEL_OR_PART = re.compile(r"(\[[^][]*\]|(?<=\))[(\[][^][()]*[])])(?=:|$)")
 
 
 class Labelled(np.ndarray):
@@ -62,6 +67,16 @@ def column_at(frame: Any, position: int) -> Any:
     return frame.column(position) if _is_arrow(frame) else frame.to_series(position)
 
 
+def column_if_named(frame: Any, value: Any, argument: str) -> Any:
+    """The column that a string names. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
+    names = frame_names(frame) if is_frame(frame) else frame if isinstance(frame, Mapping) else ()
+    if value not in names:
+        raise ValueError(f"{argument} names the column {value!r}, which is not in the frame")
+    return column_at(frame, list(names).index(value)) if is_frame(frame) else frame[value]
+
+
 def check_distinct(names: Iterable[str], name: str) -> None:
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{name} has more than one column named {repeated[0]!r}; rename or drop one")
@@ -76,6 +91,19 @@ def positions_of(wanted: tuple[str, ...], names: tuple[str, ...], name: str) -> 
         )
     check_distinct((column for column in names if column in needed), name)
     return [places[column] for column in wanted]
+
+
+def columns_named(wanted: str, names: tuple[str, ...] | None, setting: str) -> Array:
+    """A mask of the column of this name, or else of a term's columns, such as `site[T.b]` and `site[T.c]`."""
+    if names is None:
+        raise ValueError(f"{setting} names columns, and X has no names; pass a frame or a formula, or give positions")
+    mask = np.array([name == wanted for name in names], bool)
+    if not mask.any():
+        mask = np.array([_LEVEL_OR_PART.sub("", name) == wanted for name in names], bool)
+    if not mask.any():
+        close = difflib.get_close_matches(wanted, names, cutoff=0)
+        raise ValueError(f"{setting} names {wanted!r}, which is no column of X; the closest are {close}")
+    return mask
 
 
 def select(X: Any, names: tuple[str, ...] | None) -> Any:

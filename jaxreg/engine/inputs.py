@@ -48,8 +48,9 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     check_model(model)
     X = as_matrix(arguments.X)
     n, p = X.shape
-    if not n or not p:
+    if not n or (not p and model.needs_columns):
         raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
+    X = X if p else np.zeros((n, 1), X.dtype)  # a column of padding
     response = model.family.read(arguments.y, n)
     y, target_axis = response.y, response.y.shape[1:]
     weights = np.ones(n, bool) if arguments.weights is None else per_row(arguments.weights, "weights", n)
@@ -63,7 +64,7 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     types = [np.dtype(np.float64)] if arguments.second_try else data_type(arguments.X, X) + response.data_types
     boundary = Boundary.of(types, (model, X, y, weights, offset, start, arguments.arrays()))
     X, y, weights, offset = boundary.fetch((X, y, weights, offset))
-    model = cast_settings(model.unset(), boundary, target_axis)
+    model = cast_settings(model.unset().with_column_names(names), boundary, target_axis)
     grid = Grid.of(arguments.grid, model, n, p, boundary) if arguments.sweeps else Grid.empty()
     model = model.unset(*grid.names)
     stand_in = grid.stand_in(model, boundary.dtype)

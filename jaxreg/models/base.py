@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import log_spaced
-from jaxreg.core.tree import Array, Node, is_traced, static
+from jaxreg.core.tree import Array, Node, is_traced, namespace, static
+from jaxreg.data import frames
 from jaxreg.data.convert import as_array
 from jaxreg.data.dataset import Dataset
 from jaxreg.families import Family, Gaussian
@@ -33,6 +34,7 @@ class Range(NamedTuple):
     fixed: bool = False  # compiled in: a count, or a share of the rows
     whole: bool = False
     tuned_above: float = -np.inf  # below this the fit has no derivative in it
+    unnamed: float = 1.0  # for the columns that a dict by name leaves out
 
     def excludes(self, value: Array) -> Array:
         inside = (value > self.low if self.open else value >= self.low) & (value <= self.high)
@@ -69,6 +71,8 @@ class Model(Node, Generic[FitType]):
     prepares_with: ClassVar[tuple[str, ...]] = ()  # the continuous settings that `prepare` cannot do without
     pads_columns: ClassVar[bool] = False  # columns of zeros change neither the fit nor its program
 
+    needs_columns: ClassVar[bool] = True  # it cannot fit an intercept alone
+
     family = cast(Family, Gaussian())  # a field, in the models that take one
     solved: bool = static(default=False, init=False)  # the first setting was worked out from an alternative
 
@@ -76,6 +80,9 @@ class Model(Node, Generic[FitType]):
         for name, within in self.ranges().items():
             value = getattr(self, name)
             if value is None or (isinstance(value, jax.Array) and not within.fixed):
+                continue
+            if isinstance(value, Mapping) and within.per == "column":
+                vars(self)[name] = {str(column): entry for column, entry in value.items()}
                 continue
             if within.fixed:
                 vars(self)[name] = fixed_value(name, value, within)
@@ -136,6 +143,22 @@ class Model(Node, Generic[FitType]):
         }
         model = self._with(**known)
         return model._with(solved=any(getattr(model, name) is not None for name in self.alternatives))
+
+    def with_column_names(self, names: tuple[str, ...] | None) -> Self:
+        """With an array in place of each setting that is a dict by column name."""
+        arrays = {}
+        for name in self.settings_by_column():
+            if isinstance(by_name := getattr(self, name), dict):
+                xp = namespace(*by_name.values())
+                values = xp.full(len(names or ()), self.ranges()[name].unnamed)
+                for column, value in sorted(by_name.items()):  # a term comes before its own columns
+                    values = xp.where(frames.columns_named(column, names, name), value, values)
+                arrays[name] = values if by_name else None
+        return self._with(**arrays)
+
+    def with_terms(self, terms: Array) -> Self:
+        """For a formula. `terms (p,)` numbers the term that each column came from."""
+        return self
 
     def in_effect(self, name: str, p: int) -> Array | None:
         """A setting's value, with its default written out."""

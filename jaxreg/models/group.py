@@ -1,6 +1,6 @@
 """The group lasso."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from jaxreg.results.linear import LinearFit
 class GroupLasso(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(w * norm(b_g)))`.
 
-    `groups (p,)` has a label for each column, in any order. `group_weights`, w, follows the sorted labels and
-    defaults to the root of each group's size; a weight of 0 leaves a group out of that sum.
+    `groups (p,)` has a label for each column, in any order; with a formula it defaults to the terms.
+    `group_weights`, w, follows the sorted labels and defaults to the root of each group's size. A weight of 0
+    leaves a group out of that sum.
 
     >>> fit = jr.fit(jr.GroupLasso(0.2, groups=list("aaabbbcccc")), X, y)
     >>> np.flatnonzero(fit.coef).tolist()
@@ -33,10 +34,12 @@ class GroupLasso(PenalisedModel[LinearFit]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.groups is None:
-            raise TypeError("GroupLasso needs groups=, a label for each column of X")
-        distinct, member = as_labels(self.groups, "groups")
-        vars(self)["groups"] = tuple(distinct[member].tolist())
+        if self.groups is not None:
+            distinct, member = as_labels(self.groups, "groups")
+            vars(self)["groups"] = tuple(distinct[member].tolist())
+
+    def with_terms(self, terms: Array) -> Self:
+        return self.replace(groups=terms) if self.groups is None else self
 
     @property
     def may_leave_columns_free(self) -> bool:
@@ -47,6 +50,8 @@ class GroupLasso(PenalisedModel[LinearFit]):
 
     def check(self, n: int, p: int) -> None:
         super().check(n, p)
+        if self.groups is None:
+            raise TypeError("GroupLasso needs groups=, a label for each column of X, unless it is given a formula")
         if len(self.groups) != p:
             raise ValueError(f"groups must have one label for each of the {p} columns of X; got {len(self.groups)}")
         if self.group_weights is not None and np.shape(self.group_weights) != (count := len(set(self.groups)),):

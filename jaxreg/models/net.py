@@ -18,8 +18,8 @@ from jaxreg.results.linear import LinearFit
 
 
 class NetModel(FactorModel[LinearFit]):
-    lower: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False)
-    upper: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False)
+    lower: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False, unnamed=-np.inf)
+    upper: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False, unnamed=np.inf)
 
     selects_columns = True
     pads_columns = True
@@ -63,7 +63,7 @@ class Lasso(NetModel):
 
     b is the coefficient of a column scaled to unit sd, unless `standardize=False`. `bound=s` in place of `lam`
     minimises the loss subject to `sum(v * abs(b)) <= s`. `lower` and `upper` limit the coefficients, in the
-    caller's units.
+    caller's units. These two and `penalty_factor` may be dicts by column name.
 
     >>> np.flatnonzero(jr.fit(jr.Lasso(0.1), X, y).coef).tolist()
     [0, 1, 2]

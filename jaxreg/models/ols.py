@@ -35,6 +35,7 @@ class OLS(LeastSquaresModel[OLSFit]):
     always_gram = True
     needs_rank = False
     pads_columns = True
+    needs_columns = False
 
     def leaves_out_by_leverage(self, weighted: bool) -> bool:
         return True

@@ -12,6 +12,7 @@ from jaxreg.core.flow import each
 from jaxreg.core.linalg import contract, whitener
 from jaxreg.core.programs import compiled, frozen
 from jaxreg.core.tree import Array
+from jaxreg.data import frames
 from jaxreg.data.columns import Gram
 from jaxreg.direct.exhaustive import enumerate_subsets, enumeration_work, jitter, leaps_and_bounds
 from jaxreg.direct.greedy import Search
@@ -35,9 +36,15 @@ class SubsetModel(LeastSquaresModel[LinearFit]):
     def __post_init__(self) -> None:
         super().__post_init__()
         include = np.atleast_1d(() if self.include is None else self.include)
-        if include.ndim != 1 or (include.size and include.dtype.kind not in "iu"):
-            raise TypeError(f"include must list positions of columns, such as [0, 3]; got {self.include!r}")
+        if include.ndim != 1 or (include.size and include.dtype.kind not in "iuUO"):
+            raise TypeError(f"include must list names or positions of columns, such as [0, 3]; got {self.include!r}")
         vars(self)["include"] = tuple(sorted(set(include.tolist())))
+
+    def with_column_names(self, names: tuple[str, ...] | None) -> Self:
+        if not any(isinstance(column, str) for column in self.include):
+            return self
+        masks = [frames.columns_named(column, names, "include") for column in self.include]
+        return self.replace(include=np.flatnonzero(np.any(masks, 0)))
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
         return counts_up_to(len(self.include), min(p, n - 1 - self.intercept), count)
@@ -80,7 +87,7 @@ class Stepwise(SubsetModel):
     """Least squares on `size` columns, chosen greedily by the residual sum of squares.
 
     `direction` is "forward", "backward", or "both", which swaps columns after each addition while that helps.
-    `include` lists columns that are always in; they count towards `size`.
+    `include` lists columns that are always in, by name or position; they count towards `size`.
 
     >>> np.flatnonzero(jr.fit(jr.Stepwise(3, include=[9]), X, y).coef).tolist()
     [0, 1, 9]
@@ -115,8 +122,9 @@ class StepwiseProblem(SubsetProblem):
 class BestSubset(SubsetModel):
     """Least squares on the `size` columns with the least residual sum of squares, by exact search.
 
-    `include` lists columns that are always in; they count towards `size`. Any size can be searched among up to
-    50 other columns, given more rows than columns. Beyond that only small sizes can, such as 4 of 200.
+    `include` lists columns that are always in, by name or position; they count towards `size`. Any size can be
+    searched among up to 50 other columns, given more rows than columns. Beyond that only small sizes can, such as 4
+    of 200.
 
     >>> np.flatnonzero(jr.fit(jr.BestSubset(3), X, y).coef).tolist()
     [0, 1, 2]

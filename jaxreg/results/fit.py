@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -23,15 +23,37 @@ from jaxreg.results import text
 _FEWEST_ROWS, _FEWEST_COSTLY_ROWS, _FEWEST_COLUMNS = 128, 64, 64  # in a program that predicts
 
 
+class Formula(Protocol):
+    """What a formula has learned from a frame. It reads the parts of a new one."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The columns of the frame that `predictors` reads."""
+
+    def predictors(self, frame: Any) -> Array: ...
+
+    def offset(self, frame: Any) -> Array | None: ...
+
+    def strata(self, frame: Any) -> Any: ...
+
+    def response(self, frame: Any) -> tuple[Any, Array | None]:
+        """y, and the number of trials in each row if y is a share of them."""
+
+
 class FitMetadata(NamedTuple):
     """What a fit remembers about the call that made it."""
 
     swept: bool = False  # arrays have a leading axis of grid points
     targets: bool = False  # arrays have a last axis of targets
-    offset: bool = False
+    offset: bool = False  # new rows need one, beside any that the formula has
     names: tuple[str, ...] | None = None
     classes: tuple[Any, Any] | None = None
     in_days: bool = False  # survival times came as durations
+    strata: tuple[Any, ...] | None = None  # their labels
+    formula: Formula | None = None
 
 
 class Fit(Node):
@@ -67,13 +89,20 @@ class Fit(Node):
         return self.metadata.classes
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
-        """Predictions `(m,)` on the response scale, or the linear predictor if `link`."""
-        return self._at_rows(_link if link else _response, X, self._offset(offset))
+        """Predictions `(m,)` on the response scale, or the linear predictor if `link`.
 
-    def _offset(self, offset: Any) -> Any:
+        X is a frame if the fit came from a formula, here and in every other method.
+        """
+        return self._at_rows(_link if link else _response, X, self._offset(X, offset))
+
+    def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.metadata.offset:
             raise ValueError("this fit was made with an offset, so pass offset= for the new rows too")
-        return offset
+        offset, formula = frames.column_if_named(X, offset, "offset"), self.metadata.formula
+        if formula is None or (own := formula.offset(X)) is None:
+            return offset
+        frames.check_aligned(X=X, offset=offset)
+        return own if offset is None else own + per_row(offset, "offset", len(own))
 
     def _linear(self, X: Matrix) -> Array:
         """The linear predictor of one fit, at rows measured from `origin`."""
@@ -84,8 +113,12 @@ class Fit(Node):
 
     def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
         """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
-        values = as_matrix(frames.select(X, self.metadata.names))
         frames.check_aligned(X=X, offset=offset)
+        if self.metadata.formula is not None:
+            X = self.metadata.formula.predictors(X)
+        return self._at_design(function, as_matrix(frames.select(X, self.metadata.names)), offset, options)
+
+    def _at_design(self, function: Callable[..., Array], values: Any, offset: Any, options: Any) -> Array:
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         if offset is not None:
@@ -106,7 +139,7 @@ class Fit(Node):
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
-        return self._at_rows(function, np.zeros((0, self.origin.shape[1]), self.origin.dtype), None, *options)
+        return self._at_design(function, np.zeros((0, self.origin.shape[1]), self.origin.dtype), None, options)
 
     def _parts(self) -> tuple[Self, dict[str, Any]]:
         """The fit without its common fields, and those fields."""

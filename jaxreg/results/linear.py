@@ -75,7 +75,7 @@ class SurvivalFit(LinearFit):
         if in_days and not self.metadata.in_days:
             raise TypeError("times holds durations, and the fit's times were plain numbers; pass numbers in their unit")
         times = times.reshape(-1)
-        return self._at_rows(_survival, X, self._offset(offset), times - self.time_origin[0] - self.time_origin[1])
+        return self._at_rows(_survival, X, self._offset(X, offset), times - self.time_origin[0] - self.time_origin[1])
 
 
 def _survival(fit: SurvivalFit, X: Matrix, offset: Array | None, times: Array) -> Array:

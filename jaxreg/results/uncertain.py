@@ -32,7 +32,7 @@ class UncertainFit(Fit):
         """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row of weight 1."""
         if kind not in ("confidence", "prediction"):
             raise ValueError(f'kind must be "confidence" or "prediction"; got {kind!r}')
-        return self._at_rows(_interval, X, self._offset(offset), checked_level(level), float(kind == "prediction"))
+        return self._at_rows(_interval, X, self._offset(X, offset), checked_level(level), float(kind == "prediction"))
 
 
 def checked_level(level: Any) -> Any:
