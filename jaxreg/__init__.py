@@ -1,6 +1,7 @@
 """Regression in pure-functional JAX: a model says what to fit, and five verbs take any model."""
 
 from jaxreg import basis, families, folds, penalties, solvers
+from jaxreg.anova import Anova, anova
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning
 from jaxreg.data.survival import Survival
 from jaxreg.engine.planning import MemoryLimitError
@@ -13,6 +14,7 @@ from jaxreg.models.bridge import Bridge
 from jaxreg.models.components import PCR, PLS, PCRFit
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso, fused_signal
+from jaxreg.models.glm import GLM
 from jaxreg.models.group import GroupLasso
 from jaxreg.models.lars import Lars
 from jaxreg.models.local import LocalRegression, Loess
@@ -24,11 +26,12 @@ from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
-from jaxreg.results.linear import LinearFit, SurvivalFit
-from jaxreg.results.ols import OLSFit
+from jaxreg.results.inference import CoxFit, GLMFit, OLSFit
+from jaxreg.results.linear import LinearFit
 from jaxreg.results.path import Path
 from jaxreg.results.ridge import RidgeFit
 from jaxreg.results.smooth import LocalFit, SplineFit
+from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.tuned import Tuned
 from jaxreg.simulation import BiasVariance, bias_variance
 from jaxreg.tuning import tune
@@ -37,9 +40,11 @@ from jaxreg.verbs import cross_validate, cv_loss, fit, path
 __version__ = "0.1.0"
 
 __all__ = [
+    "GLM",
     "OLS",
     "PCR",
     "PLS",
+    "Anova",
     "BayesianFit",
     "BayesianRidge",
     "BestSubset",
@@ -47,11 +52,13 @@ __all__ = [
     "Bridge",
     "ConvergenceError",
     "ConvergenceWarning",
+    "CoxFit",
     "CrossValidation",
     "ElasticNet",
     "Fit",
     "Folds",
     "FusedLasso",
+    "GLMFit",
     "GroupLasso",
     "Lars",
     "Lasso",
@@ -75,6 +82,7 @@ __all__ = [
     "Survival",
     "SurvivalFit",
     "Tuned",
+    "anova",
     "basis",
     "bias_variance",
     "cross_validate",

@@ -115,7 +115,7 @@ def _why(status: Array) -> str:
 
 def _minimize(solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy) -> Minimum:
     objective, start, invalid = _objective(solver, *frozen((datafit, penalty, x0, accuracy)))
-    state = solver.solve(objective.datafit, objective.penalty, _init(objective, start))
+    state = solver.solve(objective.datafit, objective.penalty, objective.init_at(start))
     return _finish(objective, state, invalid, datafit, penalty, x0.shape)
 
 
@@ -130,11 +130,6 @@ def _objective(
     datafit = datafit.calibrated(start, lane_max(null.point.gradient))
     accuracy = accuracy._with(max_steps=jnp.where(invalid, 0, accuracy.max_steps))
     return Objective(solver, datafit, penalty, null, accuracy), start, invalid
-
-
-@compiled
-def _init(objective: Objective, start: Point) -> State:
-    return objective.init(start)
 
 
 @compiled

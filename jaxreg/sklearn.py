@@ -6,14 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from jaxreg import folds
-from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
 from jaxreg.data.survival import Survival
-from jaxreg.engine.scores import concordance
 from jaxreg.extras import require
-from jaxreg.families import Binomial, Gaussian, Poisson
+from jaxreg.families import Binomial, Gaussian
+from jaxreg.families.log_link import LogLink
 from jaxreg.models.base import Model
 from jaxreg.models.net import Lasso
 from jaxreg.models.ridge import Ridge
@@ -97,9 +96,13 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
         self.model_ = self.fit_.model
         return self
 
-    def _predict(self, X: Any, **options: Any) -> Array:
+    def _checked(self, X: Any) -> Array:
         _validation.check_is_fitted(self)
-        return self.fit_.predict(_validation.validate_data(self, X, reset=False, **_INPUT), **options)
+        return _validation.validate_data(self, X, reset=False, **_INPUT)
+
+    def _predict(self, X: Any, **options: Any) -> Array:
+        X = self._checked(X)
+        return self.fit_.predict(X, **options)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -138,14 +141,11 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """R squared, or Harrell's concordance for the Cox family."""
-        prediction = self.predict(X, offset)
         if not self._is_censored:
-            return float(_metrics.r2_score(y, prediction, sample_weight=sample_weight))
-        y, weights = _as_survival(y), np.ones(len(prediction)) if sample_weight is None else sample_weight
-        _validation.check_consistent_length(prediction, y.time, y.event, weights)
-        boundary = Boundary.of([], ())
-        y = y._with(time=boundary.cast(y.time), event=boundary.cast(y.event))
-        return float(boundary.call(concordance, y, boundary.cast(prediction), boundary.cast(weights)))
+            return float(_metrics.r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
+        X, y = self._checked(X), _as_survival(y)._with(row_index=None)
+        weights, offset = (None if values is None else np.asarray(values) for values in (sample_weight, offset))
+        return 1 - float(self.fit_.score(X, y, "concordance", weights, offset=offset))
 
     @property
     def coef_(self) -> Array:
@@ -158,7 +158,7 @@ class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = isinstance(getattr(self.model, "family", None), Poisson)
+        tags.target_tags.positive_only = isinstance(getattr(self.model, "family", None), LogLink)
         return tags
 
 

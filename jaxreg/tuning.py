@@ -10,12 +10,12 @@ from jaxreg.data.convert import as_labels, as_matrix, per_row, whole_number
 from jaxreg.engine import tuner
 from jaxreg.engine.arguments import Arguments, check_model
 from jaxreg.engine.call import execute
-from jaxreg.engine.scores import STEP_LOSS, moves_in_steps
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import FitType
 from jaxreg.results.tuned import Tuned
+from jaxreg.scores import STEP_LOSS, moves_in_steps
 from jaxreg.solvers import Solver
 from jaxreg.verbs import cross_validate, fit
 

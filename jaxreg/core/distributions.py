@@ -9,15 +9,20 @@ from jaxreg.core.tree import Array, Numeric
 
 
 def f_tail(statistic: Array, top: Numeric, bottom: Array) -> Array:
-    """The chance that F on `top` and `bottom` degrees of freedom exceeds `statistic`. t squared has `top` 1."""
+    """The chance that F on `top` and `bottom` degrees of freedom exceeds `statistic`.
+
+    t squared has `top` 1. With an infinite `bottom`, F is a chi-square over `top`.
+    """
     top, bottom = lax.stop_gradient(jnp.broadcast_arrays(jnp.asarray(top, statistic.dtype), bottom, statistic)[:2])
+    is_chi_square, bottom = bottom == jnp.inf, jnp.where(bottom == jnp.inf, 1, bottom)
     ratio = top * statistic / bottom
     # The beta function loses its digits on many rows, which is where Bartlett's chi-square becomes exact.
-    many = bottom > (1e5 if statistic.dtype == jnp.float64 else 150) * top
+    many = is_chi_square | (bottom > (1e5 if statistic.dtype == jnp.float64 else 150) * top)
     shape, near = bottom / 2, ratio * bottom < top
     a, b = jnp.where(many, 1, shape), top / 2
     area = betainc(jnp.where(near, b, a), jnp.where(near, a, b), jnp.where(near, ratio, 1) / (1 + ratio))
-    return jnp.where(many, gammaincc(b, (shape + top / 4 - 0.5) * jnp.log1p(ratio)), jnp.where(near, 1 - area, area))
+    half_chi_square = jnp.where(is_chi_square, ratio / 2, (shape + top / 4 - 0.5) * jnp.log1p(ratio))
+    return jnp.where(many, gammaincc(b, half_chi_square), jnp.where(near, 1 - area, area))
 
 
 def t_radius(level: Array, df: Array) -> Array:

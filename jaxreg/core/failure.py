@@ -42,7 +42,7 @@ REASONS = {
     Status.OVERFLOW: "the arithmetic overflowed; rescale X, y or offset, or use float64",
     Status.UNBOUNDED: (
         "there is no finite solution: the training rows hold one class or no events, or columns without a "
-        "penalty separate them; raise lam, or stratify the folds"
+        "penalty separate them; drop or merge those columns, penalise them, or stratify the folds"
     ),
     Status.UNREACHABLE: "the training rows cannot support this setting; ask for a simpler model",
     Status.IMPRECISE: "float32 cannot reach the tolerance on columns this ill-conditioned; use float64, or raise tol",

@@ -57,6 +57,25 @@ def running_sum(values: Array, reverse: bool = False) -> Array:
     return (within + before[..., None]).reshape(*values.shape[:-1], -1)[..., :n]
 
 
+def running_sum_within(values: Array, segment: Array, reverse: bool = False) -> Array:
+    """`running_sum`, starting again wherever the sorted labels `segment (n,)` change.
+
+    A difference of two running sums would lose the digits of a small segment that follows a large one.
+    """
+    n = values.shape[-1]
+    labels = jnp.pad(segment, (0, -n % _RUN), mode="edge").reshape(-1, _RUN)
+    runs = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -n % _RUN)]).reshape(*values.shape[:-1], -1, _RUN)
+    triangle = np.tri(_RUN, dtype=bool)
+    adds = (labels[:, :, None] == labels[:, None]) & (triangle if reverse else triangle.T)
+    within = contract("...ri,rij->...rj", runs, adds.astype(values.dtype))
+    if len(labels) > 1:
+        end, step = (0, -1) if reverse else (-1, 1)
+        carried = jnp.roll(running_sum_within(within[..., end], labels[:, end], reverse), step, -1)
+        continues = jnp.asarray(labels == jnp.roll(labels[:, end], step)[:, None]).at[-1 - end].set(False)
+        within += jnp.where(continues, carried[..., None], 0)
+    return within.reshape(*values.shape[:-1], -1)[..., :n]
+
+
 def inner(a: Array, b: Array) -> Array:
     """Inner product along the last axis, which is kept."""
     return (a * b).sum(-1, keepdims=True)
@@ -77,6 +96,11 @@ def safe_sqrt(a: Numeric) -> Array:
     """The square root, and 0 with slope 0 where `a` is not positive."""
     xp = namespace(a)
     return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
+
+
+def x_log_x(x: Array) -> Array:
+    """With its limit, 0, at 0."""
+    return x * jnp.log(jnp.where(x > 0, x, 1))
 
 
 def log_spaced(start: Array, end: Array, count: int) -> Array:

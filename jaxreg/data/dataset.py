@@ -1,12 +1,21 @@
 """The data of one call."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+
+from jaxreg.core.failure import Fault
 from jaxreg.core.programs import frozen
 from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.splits import Splits
 from jaxreg.data.training import Training
+
+
+def weight_faults(weights: Array, live: Array) -> Iterator[Fault]:
+    yield Fault(~((weights >= 0) & (weights < np.inf)), "weights must be finite and not negative", ("row",))
+    yield Fault(~live.any(), "weights are 0 in every row, so no row counts")
 
 
 class Dataset(Node):

@@ -79,8 +79,12 @@ def _independent_root(columns: Columns, fold: Index, resolution: Array) -> Array
     return jnp.triu(lax.fori_loop(0, len(start), set_aside, (start, jnp.zeros_like(start), 0))[1])
 
 
-def inverse_root(columns: Columns, fold: Index, resolution: Array) -> Array:
-    """The inverse of R, with zeros for each column that depends on earlier ones. `resolution` is `(p,)`."""
+def inverse_roots(columns: Columns, resolution: Array) -> Array:
+    """The inverse of each set's R, `(K, p, p)`, with zeros for each column that depends on earlier ones."""
+    return each(lambda fold: _inverse_root(columns, fold, resolution[fold]), jnp.arange(len(resolution)))
+
+
+def _inverse_root(columns: Columns, fold: Index, resolution: Array) -> Array:
     _, inverse, ill_conditioned = _cholesky(columns, fold)
 
     def by_qr() -> Array:

@@ -15,9 +15,9 @@ from jaxreg.core.tree import Array, Index, index, join, namespace
 from jaxreg.data.training import at_rows
 from jaxreg.engine.grid import simplicity
 from jaxreg.engine.job import Job
-from jaxreg.engine.scores import HeldOut, Score, response_scale
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit, put_back_common, set_aside_common
+from jaxreg.scores import HeldOut, Score, response_scale
 
 _ROWS_AT_ONCE = 64  # that are scored, where each is a fold of its own
 

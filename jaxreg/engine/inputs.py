@@ -29,10 +29,10 @@ from jaxreg.engine.arguments import (
 from jaxreg.engine.grid import Grid
 from jaxreg.engine.job import Job
 from jaxreg.engine.make_splits import Layout, lay_out, read_folds
-from jaxreg.engine.scores import find_score
 from jaxreg.models.base import Model
 from jaxreg.models.problem import SETS_AT_ONCE, Plan
 from jaxreg.results.fit import FitMetadata
+from jaxreg.scores import find_score
 
 
 class Caller(NamedTuple):
@@ -58,7 +58,12 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     names, start = frames.column_names(arguments.X), checked_start(arguments.init, p, target_axis)
     frames.check_distinct(names or (), "X")
     frames.check_aligned(
-        X=arguments.X, y=arguments.y, weights=arguments.weights, offset=arguments.offset, folds=arguments.folds
+        X=arguments.X,
+        y=arguments.y,
+        weights=arguments.weights,
+        offset=arguments.offset,
+        folds=arguments.folds,
+        clusters=model,
     )
 
     types = [np.dtype(np.float64)] if arguments.second_try else data_type(arguments.X, X) + response.data_types
@@ -86,11 +91,11 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     ):
         raise ValueError(f"folds must be at most the {live.sum()} rows of positive weight; got {arguments.folds}")
 
-    per_column = model.settings_by_column()
-    padded = {name: resized(value, plan.p, fill=1) for name in per_column if np.ndim(value := getattr(model, name))}
     start = None if start is None else resized(boundary.cast(start), plan.p)
-    job = Job(stand_in._with(**padded), data, grid, accuracy, start, plan, score, keep, uncentred)
-    metadata = FitMetadata(False, bool(target_axis), offset is not None, names, response.classes, response.in_days)
+    job = Job(stand_in.padded_to(plan.n, plan.p), data, grid, accuracy, start, plan, score, keep, uncentred)
+    metadata = FitMetadata(
+        False, bool(target_axis), offset is not None, names, response.classes, response.in_days, response.strata
+    )
     return job, Caller(boundary, model, metadata, (n, p))
 
 

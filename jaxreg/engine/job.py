@@ -10,13 +10,13 @@ from jaxreg.core.failure import Fault, Status, any_fault, not_finite, status_whe
 from jaxreg.core.programs import forwarding, in_python
 from jaxreg.core.tree import Array, Node, namespace, static
 from jaxreg.data.centring import centre_in_program
-from jaxreg.data.dataset import Dataset
+from jaxreg.data.dataset import Dataset, weight_faults
 from jaxreg.data.splits import Splits
 from jaxreg.engine.grid import Grid
-from jaxreg.engine.scores import Score, has_pairs
-from jaxreg.families.standard import ROW_AXES
+from jaxreg.families.base import ROW_AXES
 from jaxreg.models.base import Model, Range
 from jaxreg.models.problem import Plan, Problem
+from jaxreg.scores import Score, has_pairs
 from jaxreg.solvers.accuracy import Accuracy
 
 _NONNEGATIVE = Range(low=0.0)
@@ -82,7 +82,7 @@ class Job(Node):
             bad |= any_fault(self._shared_faults())
             for fault in self._target_faults():
                 bad |= fault.bad.any(0) if self.has_targets and fault.bad.ndim == 2 else fault.bad.any()
-        y, status = family.fill_deleted(data.y, data.live), status_where(bad, Status.BAD_INPUT)
+        y, status = family.prepare(data.y, data.live), status_where(bad, Status.BAD_INPUT)
         return self._with(data=data.normalised()._with(y=y, status=status))
 
     def faults(self) -> Iterator[Fault]:
@@ -94,8 +94,7 @@ class Job(Node):
 
     def _shared_faults(self) -> Iterator[Fault]:
         data, splits, tol = self.data, self.data.splits, self.accuracy.tol
-        yield Fault(_NONNEGATIVE.excludes(data.weights), "weights must be finite and not negative", ROW_AXES)
-        yield Fault(~data.live.any(), "weights are 0 in every row, so there is nothing to fit")
+        yield from weight_faults(data.weights, data.live)
         message = "X has NaN or infinity, or a missing value; drop the row, give it weight 0 or fill it in"
         yield Fault(data.X.bad_cells(), message, ("row", "column"))
         yield from self.grid.faults(self.model)
@@ -113,15 +112,10 @@ class Job(Node):
             yield Fault(untested, "folds and weights leave no row to test on")
 
     def _target_faults(self) -> Iterator[Fault]:
-        data, family = self.data, self.model.family
-        y = family.values(data.y)
-        live = data.live.reshape(-1, *[1] * (y.ndim - 1))
-        message = "y has NaN or infinity, or a missing value; drop the row or give it weight 0"
-        yield Fault(not_finite(y) & ~self._is_missing_throughout(), message, ROW_AXES)
+        data = self.data
+        yield from self.model.family.faults_in_rows(data.y, data.live, self._is_missing_throughout())
         if data.offset is not None:
             yield Fault((not_finite(data.offset).T & data.live).T, "offset has NaN or infinity", ROW_AXES)
-        for fault in family.faults(data.y):
-            yield fault._with(bad=fault.bad & live) if fault.axes else fault
 
     def _is_missing_throughout(self) -> Array:
         """Among several targets, such a one fails alone."""

@@ -13,7 +13,6 @@ from jaxreg.data.splits import Splits
 from jaxreg.engine.fold_loop import Scores, along_grid, fits_on_all_rows, over_groups, score_folds
 from jaxreg.engine.grid import simplicity
 from jaxreg.engine.job import Job
-from jaxreg.engine.scores import without_derivative
 from jaxreg.engine.selection import choose, mean_and_se
 from jaxreg.engine.targets import for_each_target
 from jaxreg.models.base import Model
@@ -21,6 +20,7 @@ from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit, map_fits
 from jaxreg.results.path import Path
+from jaxreg.scores import without_derivative
 
 
 def fit(job: Job) -> Any:
@@ -44,7 +44,7 @@ def _path(job: Job, problem: Problem, settings: Settings) -> Fit:
 
 def cross_validate(job: Job) -> CrossValidation:
     grid, (fields, fits) = _on_shared_grid(_cross_validate, job)
-    return CrossValidation(grid=grid, path=None if fits is None else Path(grid, fits), **fields)
+    return CrossValidation(grid=grid, path=None if fits is None else Path(grid, fits), loss=job.score.name, **fields)
 
 
 def _cross_validate(job: Job, problem: Problem, settings: Settings) -> tuple[dict[str, Any], Fit | None]:

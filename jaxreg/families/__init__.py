@@ -4,11 +4,12 @@ from typing import Any
 
 from jaxreg.families.base import Family
 from jaxreg.families.cox import Cox
-from jaxreg.families.standard import Binomial, Gaussian, Huber, Poisson
+from jaxreg.families.log_link import Gamma, NegativeBinomial, Poisson, Tweedie
+from jaxreg.families.standard import Binomial, Gaussian, Huber
 
-__all__ = ["Binomial", "Cox", "Family", "Gaussian", "Huber", "Poisson"]
+__all__ = ["Binomial", "Cox", "Family", "Gamma", "Gaussian", "Huber", "NegativeBinomial", "Poisson", "Tweedie"]
 
-_BY_NAME = {"gaussian": Gaussian(), "binomial": Binomial(), "poisson": Poisson(), "cox": Cox()}
+_BY_NAME = {"gaussian": Gaussian(), "binomial": Binomial(), "poisson": Poisson(), "gamma": Gamma(), "cox": Cox()}
 
 
 def as_family(family: Any) -> Family:

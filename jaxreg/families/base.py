@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import contract, inner
+from jaxreg.core.failure import Fault, not_finite
+from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.programs import compiled, fetched, frozen
 from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.data.convert import as_array, data_type
 from jaxreg.data.survival import Survival
 
 SURVIVAL_IS_FOR_COX = 'y must be jr.Survival(time, event) for family="cox", and for no other'
+ROW_AXES = ("row", "target")
 _PROBED_LOG_ETA, _PROBED_INTERVALS = 15.0, 61  # an odd count keeps 0 inside an interval
 _LEAST_JUMP = 1e-3  # of the slope, that counts as a kink
 
@@ -36,12 +37,17 @@ class Curvature(Node):
         weighted = columns * jnp.sqrt(jnp.maximum(self.diagonal, 0))
         return contract("in,jn->ij", weighted, weighted)
 
+    def scores(self, columns: Array, gradient: Array) -> Array:
+        """Each row's part `(m, n)` of the gradient in those coefficients, given the `gradient` in eta."""
+        return columns * gradient
+
 
 class Response(NamedTuple):
     y: Any
     data_types: list[np.dtype[Any]]  # the precision that it asks for
     classes: tuple[Any, Any] | None = None  # if it came as two labels
     in_days: bool = False  # it came as durations
+    strata: tuple[Any, ...] | None = None  # their labels
 
 
 class Family(Node):
@@ -60,6 +66,8 @@ class Family(Node):
     shifts_with_y: ClassVar[bool] = False  # the loss depends on y - eta alone
     shift_invariant: ClassVar[bool] = False  # a shift of eta or of y leaves it as it is, so there is no intercept
     separable: ClassVar[bool] = True  # it is a sum over rows
+    known_dispersion: ClassVar[bool] = False  # it is 1, so tests use the normal distribution
+    residual_kinds: ClassVar[tuple[str, ...]] = ("response", "pearson", "deviance")  # the first is the default
     losses: ClassVar[tuple[str, ...]] = ("deviance", "mse", "mae")  # that can score its held-out rows
 
     def loss(self, y: Array, eta: Array) -> Array:
@@ -70,8 +78,8 @@ class Family(Node):
         """The prediction on the response scale."""
         return eta
 
-    def read(self, y: Any, n: int) -> Response:
-        """The caller's y, for n rows of X."""
+    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
+        """The caller's y, for n rows of X. `classes` are the labels of an earlier fit."""
         if isinstance(y, Survival):
             raise TypeError(SURVIVAL_IS_FOR_COX)
         values = as_array(y, "y")
@@ -86,8 +94,8 @@ class Family(Node):
     def with_values(self, y: Any, values: Array) -> Any:
         return values
 
-    def fill_deleted(self, y: Any, live: Array) -> Any:
-        """A deleted row takes a real response, since a loss may be undefined at 0."""
+    def prepare(self, y: Any, live: Array) -> Any:
+        """Once for each call. A deleted row takes a real response, since a loss may be undefined at 0."""
         xp = namespace(y, live)
         return y if xp is np and live.all() else xp.where(live, y.T, frozen(y[live.argmax()])[..., None]).T
 
@@ -99,13 +107,23 @@ class Family(Node):
         """The `total` of the test rows. The arguments are at those rows if it is `separable`, and else at all rows."""
         return self.total(y, eta, test_weights)
 
-    def baseline_hazard(self, y: Any, eta: Array, weights: Array) -> dict[str, Array] | None:
+    def baseline_hazard(self, y: Any, eta: Array, weights: Array) -> dict[str, Any] | None:
         """For a survival model, the fields that `SurvivalFit` adds."""
         return None
 
     def faults(self, y: Any) -> Iterator[Fault]:
         """Rules about the response and the family's own parameters."""
         return iter(())
+
+    def faults_in_rows(self, y: Any, live: Array, exempt: Any = np.False_) -> Iterator[Fault]:
+        """All rules about the response, in the `live` rows. The `exempt` targets may be NaN."""
+        values = self.values(y)
+        live = live.reshape(-1, *[1] * (values.ndim - 1))
+        if np.ndim(missing := not_finite(values)):
+            message = "y has NaN or infinity, or a missing value; drop the row or give it weight 0"
+            yield Fault(missing & live & ~exempt, message, ROW_AXES)
+        for fault in self.faults(y):
+            yield fault._with(bad=fault.bad & live) if fault.axes else fault
 
     def smoothness_faults(self, dtype: Any) -> Iterator[Fault]:
         """The solvers take Newton steps, so the slope of a user's `loss` must not jump."""
@@ -160,6 +178,23 @@ class Family(Node):
         """The first two derivatives of `loss`."""
         return jax.jvp(jax.grad(lambda eta: self.loss(y, eta).sum()), (eta,), (jnp.ones_like(eta),))
 
+    def information(self, y: Any, eta: Array, weights: Array) -> Curvature:
+        """What standard errors are based on. Without a distribution to take its mean over, it is the Hessian."""
+        return self.derivatives(y, eta, weights)[1]
+
+    def residuals(self, kind: str, y: Any, eta: Array, weights: Array) -> Array:
+        """One of `residual_kinds`. The squares of Pearson's sum to the dispersion times their degrees of freedom."""
+        if kind == "response":
+            return y - self.mean(eta)
+        slope = self.slopes(y, eta)[0]
+        if kind == "deviance":
+            return -jnp.sign(slope) * safe_sqrt(2 * weights * self.loss(y, eta))
+        return -slope * safe_sqrt(divide(weights, self._variance_of_slope(y, eta, weights)))
+
+    def _variance_of_slope(self, y: Array, eta: Array, weights: Array) -> Array:
+        """Over the dispersion. Huber's choice for an M-estimator is the mean curvature."""
+        return self.information(y, eta, weights).diagonal.sum() / weights.sum()
+
     def curvature_bound(self, y: Any, eta: Array) -> Array:
         """Curvature for each row, of which a damped Newton step adds a share to the true one."""
         return jnp.ones((), eta.dtype)
@@ -171,12 +206,28 @@ class Family(Node):
         log_weights = jnp.log(jnp.where(weights > 0, weights, 1)).sum()
         return (log_weights - count * jnp.log(2 * jnp.pi * deviance / count) - count) / 2
 
+    @property
+    def scale_parameters(self) -> int:
+        """Those that `log_likelihood` estimates, for AIC to count."""
+        return int(self.shifts_with_y)
+
     def sample_size(self, y: Any, weights: Array, count: Array) -> Array:
         """The n of BIC."""
         return count
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+class ExponentialFamily(Family):
+    """A family whose loss is half the deviance of an exponential dispersion model."""
+
+    def information(self, y: Array, eta: Array, weights: Array) -> Curvature:
+        """Fisher's. The Hessian is linear in y, so its mean is its value at the mean of y."""
+        return super().information(self.mean(_counted(eta, weights)), eta, weights)
+
+    def _variance_of_slope(self, y: Array, eta: Array, weights: Array) -> Array:
+        return self.slopes(self.mean(eta), eta)[1]
 
 
 def _counted(eta: Array, weights: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Cox's partial likelihood, as cumulative sums over rows in order of falling time."""
+"""Cox's partial likelihood."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -8,69 +8,19 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Fault
-from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
-from jaxreg.core.linalg import contract, divide, inner, inverse_order, running_sum
-from jaxreg.core.tree import Array, Node, index, namespace, static
+from jaxreg.core.linalg import contract, divide, inner, running_sum, safe_sqrt
+from jaxreg.core.tree import Array, index, namespace, static
 from jaxreg.data.convert import per_row
 from jaxreg.data.survival import Survival
 from jaxreg.families.base import SURVIVAL_IS_FOR_COX, Curvature, Family, Response
-
-
-class RiskSets(Node):
-    """Rows sorted by falling time, with events after the rows censored at the same time."""
-
-    order: Array
-    rank: Array  # the inverse of `order`
-    time: Array
-    event: Array
-    first: Array  # the first and last position of each row's run of equal time and event
-    last: Array
-    tied: Array  # whether any events share a time
-
-    @classmethod
-    def of(cls, y: Survival) -> "RiskSets":
-        order = jnp.lexsort((y.event, -y.time))
-        time, event, position = y.time[order], y.event[order], jnp.arange(len(order))
-        changes = (time[1:] != time[:-1]) | (event[1:] != event[:-1])
-        first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
-        last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
-        return cls(order, inverse_order(order), time, event, first, last, ((first != last) & (event > 0)).any())
-
-    def sort(self, values: Array) -> Array:
-        return take_columns(values, self.order)
-
-    def unsort(self, values: Array) -> Array:
-        return take_columns(values, self.rank)
-
-    def tied_sum(self, values: Array) -> Array:
-        return take_columns(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
-
-    def at_risk(self, values: Array, removed: Array | None) -> Array:
-        """Sum over each event's risk set, less the share `removed` of its tied events."""
-        running = running_sum(values)
-
-        def with_ties() -> Array:
-            through = take_columns(running, self.last)
-            if removed is None:
-                return through
-            return through - removed * (through - take_columns(running - values, self.first))
-
-        return if_any(self.tied, with_ties, lambda: running)
-
-    def exposure(self, values: Array, removed: Array | None) -> Array:
-        """The transpose of `at_risk`: sum over the events that each row was at risk for."""
-        ahead = running_sum(values, reverse=True)
-
-        def with_ties() -> Array:
-            return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
-
-        return if_any(self.tied, with_ties, lambda: ahead)
+from jaxreg.families.risk_sets import OrderedSurvival, RiskSets
 
 
 class WeightedRiskSets(RiskSets):
     """With what follows from the weights alone, in sorted order."""
 
+    time: Array
     weights: Array
     deaths: Array  # each row's weight as an event
     tied_weight: Array  # of the events at its time
@@ -80,7 +30,7 @@ class WeightedRiskSets(RiskSets):
 class CoxCurvature(Curvature):
     """The exact Hessian: `diagonal`, less the outer products of each risk set's shares."""
 
-    sets: RiskSets
+    sets: WeightedRiskSets
     risk: Array
     inverse_total: Array
     deaths: Array
@@ -100,6 +50,14 @@ class CoxCurvature(Curvature):
         means = self.sets.at_risk(self.risk * self.sets.sort(columns), self.removed) * weight
         return super().gram(columns) - contract("in,jn->ij", means, means)
 
+    def scores(self, columns: Array, gradient: Array) -> Array:
+        """Score residuals, in which each row is measured from the mean of each risk set that it is in."""
+        sets = self.sets
+        means = sets.at_risk(self.risk * sets.sort(columns), self.removed) * self.inverse_total * self.deaths
+        at_own_event = sets.tied_sum(means) * divide(sets.weights * sets.event, sets.tied_weight)
+        while_at_risk = self.risk * sets.exposure(means * self.inverse_total, self.removed)
+        return super().scores(columns, gradient) + sets.unsort(at_own_event - while_at_risk)
+
 
 class Cox(Family):
     """Cox's negative log partial likelihood, with `"efron"` or `"breslow"` ties. y is a `jr.Survival`.
@@ -117,17 +75,21 @@ class Cox(Family):
 
     shift_invariant = True
     separable = False
+    known_dispersion = True
+    residual_kinds = ("martingale", "deviance")
     losses = ("deviance", "concordance")
 
     def __post_init__(self) -> None:
         if self.ties not in ("efron", "breslow"):
             raise ValueError(f'ties must be "efron" or "breslow", not {self.ties!r}')
 
-    def read(self, y: Any, n: int) -> Response:
+    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
         if not isinstance(y, Survival):
             raise TypeError(SURVIVAL_IS_FOR_COX)
-        checked = y._with(time=per_row(y.time, "y.time", n), event=per_row(y.event, "y.event", n))
-        return Response(checked, [], in_days=y.in_days)
+        for name in ("time", "event", "start", "strata"):
+            if (values := getattr(y, name)) is not None:
+                per_row(values, f"y.{name}", n)
+        return Response(OrderedSurvival.of(y), [], in_days=y.in_days, strata=y.levels)
 
     def values(self, y: Survival) -> Array:
         return y.time
@@ -135,25 +97,29 @@ class Cox(Family):
     def with_values(self, y: Survival, values: Array) -> Survival:
         return y._with(time=values)
 
-    def fill_deleted(self, y: Survival, live: Array) -> Survival:
+    def prepare(self, y: OrderedSurvival, live: Array) -> OrderedSurvival:
         """A deleted row is censored, so that it ties with no event."""
-        return y._with(event=namespace(y.event, live).where(live, y.event, 0))
+        return y._with(event=namespace(y.event, live).where(live, y.event, 0)).with_order()
 
     def example(self, n: int) -> Survival:
         return Survival(np.random.RandomState(0).exponential(size=n), super().example(n))
 
-    def held_out_loss(self, y: Survival, eta: Array, test_weights: Array, train_weights: Any) -> Array:
-        """That of all rows less that of the training rows, as in Verweij and van Houwelingen (1993)."""
+    def held_out_loss(self, y: OrderedSurvival, eta: Array, test_weights: Array, train_weights: Any) -> Array:
+        """That of all rows less that of the training rows, as in `cv.glmnet`."""
         weights = jnp.stack([jnp.maximum(train_weights, test_weights), train_weights])[:, None]
         both, train = self.total(self.arrange(y, weights), eta, weights)
         return both - train
 
-    def faults(self, y: Survival) -> Iterator[Fault]:
+    def faults(self, y: OrderedSurvival) -> Iterator[Fault]:
         yield Fault((y.event != 0) & (y.event != 1), "y.event must be 0 or 1, or boolean", ("row",))
+        if y.ranks is not None:
+            yield Fault(y.start != y.start, "y.start has NaN or a missing value", ("row",))
+            message = "y.start must come before y.time; drop the row or give it weight 0"
+            yield Fault(y.ranks[:, 1] >= y.ranks[:, 0], message, ("row",))
 
-    def arrange(self, y: Survival, weights: Array) -> WeightedRiskSets:
+    def arrange(self, y: OrderedSurvival, weights: Array) -> WeightedRiskSets:
         sets = RiskSets.of(y)
-        weights = sets.sort(weights)
+        weights = sets.sort_weights(weights)
         deaths = weights * sets.event
         tied_weight, removed = sets.tied_sum(deaths), None
         if self.ties == "efron":
@@ -161,7 +127,8 @@ class Cox(Family):
             before = running_sum(counted) - counted
             share = divide(counted, sets.tied_sum(counted))
             deaths, removed = tied_weight * share, (before - take_columns(before, sets.first)) * share
-        return WeightedRiskSets(**vars(sets), weights=weights, deaths=deaths, tied_weight=tied_weight, removed=removed)
+        own: dict[str, Any] = {"weights": weights, "deaths": deaths, "tied_weight": tied_weight, "removed": removed}
+        return WeightedRiskSets(**vars(sets), time=sets.sort(y.time), **own)
 
     def has_solution(self, y: WeightedRiskSets, weights: Array) -> Array:
         return inner(y.weights, y.event) > 0
@@ -178,13 +145,27 @@ class Cox(Family):
         curvature = CoxCurvature(expected, y, risk, inverse_total, y.deaths, y.removed)
         return expected - weights * y.unsort(y.event), curvature
 
-    def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Array]:
-        """Each row's time, rising, and there the log of the cumulative hazard of a row with `eta` 0."""
+    def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Any]:
+        """Events by rising stratum and time, and at each the log cumulative hazard of a row with `eta` 0."""
         jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.removed))
+        log_hazard = jnp.log(y.running_sum(jumps, reverse=True)) - _middle(eta, weights)
+        # An entry that is no event repeats the event before it. Any before the first event get stratum -1.
+        size = len(y.order)
+        event = lax.cummin(jnp.where(y.event > 0, jnp.arange(size), size), reverse=True)[::-1]
+        strata = jnp.zeros(size, np.int32) if y.strata is None else y.strata.astype(np.int32)
         return {
-            "_times": y.time[::-1],
-            "_log_hazard": jnp.log(jnp.cumsum(jumps[..., ::-1], -1)) - _middle(eta, weights),
+            "_times": jnp.append(y.time, 0)[event],
+            "_strata": jnp.append(strata, np.int32(-1))[event],
+            "_log_hazard": take_columns(log_hazard, jnp.minimum(event, size - 1)),
         }
+
+    def residuals(self, kind: str, y: WeightedRiskSets, eta: Array, weights: Array) -> Array:
+        """As R's, they are not multiplied by the weights. The baseline hazard is that of these same rows."""
+        event, martingale = y.unsort(y.event), divide(-self.derivatives(y, eta, weights)[0], weights)
+        if kind == "martingale":
+            return martingale
+        log_expected = jnp.log(jnp.where(event > 0, event - martingale, 1))
+        return jnp.sign(martingale) * safe_sqrt(-2 * (martingale + log_expected))
 
     def log_likelihood(self, y: RiskSets, deviance: Array, weights: Array, count: Array) -> Array:
         deaths = y.sort(weights) * y.event

@@ -1,4 +1,4 @@
-"""Families whose loss is a sum over rows."""
+"""Families for a response of any sign, and for a binary one."""
 
 from collections.abc import Iterator
 from typing import Any, cast
@@ -9,20 +9,15 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import inner
+from jaxreg.core.linalg import inner, x_log_x
 from jaxreg.core.tree import Array, Converted, is_jax, is_traced, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import data_type, one_column
 from jaxreg.data.survival import Survival
 from jaxreg.data.variables import Variable, read_variable
-from jaxreg.families.base import Family, Response
+from jaxreg.families.base import ROW_AXES, ExponentialFamily, Family, Response
 
-ROW_AXES = ("row", "target")
 _CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
-
-
-def _x_log_x(x: Array) -> Array:
-    return x * jnp.log(jnp.where(x > 0, x, 1))
 
 
 class Gaussian(Family):
@@ -86,15 +81,24 @@ def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
     return codes, variable.levels
 
 
-class Binomial(Family):
+def _coded_as(y: Any, classes: tuple[Any, Any]) -> Array:
+    """As `_two_labels`, for new rows, which may hold just one of them."""
+    variable = read_variable(one_column(y)).as_factor()
+    if unseen := [level for level in variable.levels if level not in classes]:
+        raise ValueError(f"y has the label {unseen[0]!r}, and the fit was made with {classes[0]!r} and {classes[1]!r}")
+    return np.array([*map(classes.index, variable.levels), np.nan])[variable.values]
+
+
+class Binomial(ExponentialFamily):
     """Logistic loss, for a response between 0 and 1."""
 
+    known_dispersion = True
     losses = (*Family.losses, "misclassification", "auc")
 
-    def read(self, y: Any, n: int) -> Response:
+    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
         if isinstance(y, Survival) or any(map(is_traced, jax.tree.leaves(y))):
             return super().read(y, n)
-        codes, classes = _two_labels(y)
+        codes, classes = _two_labels(y) if classes is None else (_coded_as(y, classes), classes)
         response = super().read(codes, n)
         return response._replace(data_types=data_type(y, response.y), classes=classes)
 
@@ -103,7 +107,7 @@ class Binomial(Family):
 
     def loss(self, y: Array, eta: Array) -> Array:
         tail = jnp.log1p(jnp.exp(-jnp.where(eta > 0, eta, -eta)))
-        return tail + eta * jnp.where(eta > 0, 1 - y, -y) + (_x_log_x(y) + _x_log_x(1 - y))
+        return tail + eta * jnp.where(eta > 0, 1 - y, -y) + (x_log_x(y) + x_log_x(1 - y))
 
     def mean(self, eta: Array) -> Array:
         return jax.nn.sigmoid(eta)
@@ -123,27 +127,4 @@ class Binomial(Family):
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         """A share is that of `weights` trials, as in R's `glm`."""
         log_ways = gammaln(weights + 1) - gammaln(weights * y + 1) - gammaln(weights * (1 - y) + 1)
-        return (log_ways + weights * (_x_log_x(y) + _x_log_x(1 - y))).sum() - deviance / 2
-
-
-class Poisson(Family):
-    """Poisson loss with a log link, for any non-negative response."""
-
-    def loss(self, y: Array, eta: Array) -> Array:
-        excess = eta - jnp.log(jnp.where(y > 0, y, 1))  # large counts would cancel in exp(eta) - y * eta
-        return jnp.where(y > 0, y * (jnp.expm1(excess) - excess), jnp.exp(eta))
-
-    def mean(self, eta: Array) -> Array:
-        return jnp.exp(eta)
-
-    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        return jnp.exp(eta) - y, jnp.exp(eta)
-
-    def faults(self, y: Array) -> Iterator[Fault]:
-        yield Fault(y < 0, "y must not be negative for the Poisson family", ROW_AXES)
-
-    def has_solution(self, y: Array, weights: Array) -> Array:
-        return inner(weights, y) > 0
-
-    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
-        return (weights * (_x_log_x(y) - y - gammaln(y + 1))).sum() - deviance / 2
+        return (log_ways + weights * (x_log_x(y) + x_log_x(1 - y))).sum() - deviance / 2

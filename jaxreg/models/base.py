@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import log_spaced
+from jaxreg.core.padding import resized
 from jaxreg.core.tree import Array, Node, is_traced, namespace, static
 from jaxreg.data import frames
 from jaxreg.data.convert import as_array
@@ -155,6 +156,15 @@ class Model(Node, Generic[FitType]):
                     values = xp.where(frames.columns_named(column, names, name), value, values)
                 arrays[name] = values if by_name else None
         return self._with(**arrays)
+
+    def padded_to(self, n: int, p: int) -> Self:
+        """With its arrays padded as the rows and columns of X are."""
+        arrays = {name: getattr(self, name) for name in self.settings_by_column()}
+        return self._with(**{name: resized(value, p, fill=1) for name, value in arrays.items() if np.ndim(value)})
+
+    def without_rows(self) -> Self:
+        """Without any option that has an entry for each row."""
+        return self
 
     def with_terms(self, terms: Array) -> Self:
         """For a formula. `terms (p,)` numbers the term that each column came from."""

@@ -16,7 +16,7 @@ from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Settings, lanes
 from jaxreg.results.fit import Fit
-from jaxreg.results.uncertain import CovarianceFit, covariance_fields
+from jaxreg.results.uncertain import Bread, CovarianceFit
 
 _VARIANCES = ("noise_var", "prior_var")
 
@@ -110,14 +110,14 @@ class BayesianProblem(LeastSquaresProblem):
         data, columns, intercept = self.data, self.columns, self.model.intercept
         constant = jnp.log(jnp.where(data.weights > 0, data.weights, 1)).sum() - intercept * jnp.log(data.count)
         to_caller = self.factors[0][-1] * columns.inverse_scale[-1] / jnp.sqrt(data.count)
-        centre_ratio = divide(1, data.count) if intercept else None
+        centre_ratio = divide(intercept, data.count)
 
         def one(variances: Settings) -> dict[str, Array]:
             posterior, sigma = self._posterior(-1, variances), jnp.sqrt(variances["noise_var"])
             lam = variances["noise_var"] / (data.count * variances["prior_var"])
             cov_root, df = posterior.root_and_df(lam)
-            fields = covariance_fields(
-                sigma, cov_root * to_caller[:, None], columns.centre[-1], data.origin, centre_ratio
+            fields = Bread(cov_root * to_caller[:, None], columns.centre[-1], centre_ratio).fields(
+                sigma, data.origin, intercept
             )
             return fields | {"log_evidence": (constant - posterior.judge(lam)[0]) / 2, "df": df}
 

@@ -59,8 +59,6 @@ class LeastSquaresModel(Model[FitType]):
 
 
 class LeastSquaresProblem(LinearProblem):
-    columns: Columns
-    datafit: Any  # a GramDataFit or a RowDataFit, as the model chose
     null: Point
     factors: Any
 

@@ -6,16 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import each, if_any
+from jaxreg.core.lanes import lane_inner
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.tree import Array, Index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import RowSharded
 from jaxreg.data.training import at_rows, contiguous_chunks, response_at
-from jaxreg.families import Family, Gaussian
+from jaxreg.families import Family
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
-from jaxreg.results.linear import LinearFit, SurvivalFit
+from jaxreg.results.linear import LinearFit
+from jaxreg.results.survival import SurvivalFit
 from jaxreg.solvers.datafit import DataFit, GramDataFit
 from jaxreg.solvers.row_datafit import RowDataFit
 
@@ -33,6 +35,9 @@ class Coefficients(Solution):
 
 
 class LinearProblem(Problem):
+    columns: Columns
+    datafit: Any  # a GramDataFit or a RowDataFit
+
     def predict(self, solution: Coefficients, fold: Index, rows: Array | None) -> Array:
         if solution.test_eta is not None:
             return solution.test_eta
@@ -41,12 +46,18 @@ class LinearProblem(Problem):
         return self.data.X.times(solution.coef, rows) + solution.eta_at_origin[:, None]
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
-        family, data = self.model.family, self.data
-        if family.separable:
-            return LinearFit(**self.linear_fields(solution, settings))
-        y, eta = family.arrange(data.y, data.weights), self._eta(solution, None) - solution.eta_at_origin[:, None]
-        fields = self.linear_fields(solution, settings, 2 * family.total(y, eta, data.weights)[:, 0])
-        return SurvivalFit(**fields, **family.baseline_hazard(y, eta, data.weights), time_origin=data.y_origin)
+        fit_type = LinearFit if self.model.family.separable else SurvivalFit
+        return fit_type(**self.linear_fields(solution, settings))
+
+    def measured_from_origin(
+        self, coef: Array, at_centre: Array, fitted: Array | None, centre: Array
+    ) -> tuple[Array, Array | None]:
+        """`eta_at_origin` and `eta`, from the intercept and fitted values of centred columns."""
+        at_origin = at_centre - lane_inner(coef, centre[:, None])
+        if self.model.family.shift_invariant:  # it predicts `X @ coef`, uncentred
+            uncentred = contract("kbp,op->kb", coef, self.data.origin)[..., None]
+            at_centre, at_origin = at_centre + (uncentred - at_origin), uncentred
+        return at_origin[..., 0], None if fitted is None else fitted + at_centre
 
     def over_rows(self, function: Any, points: int) -> Any:
         """`function(rows)` for chunks of all rows, stacked."""
@@ -58,8 +69,15 @@ class LinearProblem(Problem):
         eta = self.predict(solution, -1, rows)
         return eta if self.data.offset is None else eta + at_rows(self.data.offset, rows)
 
+    def _eta_from_origin(self, solution: Coefficients) -> Array:
+        return self._eta(solution, None) - solution.eta_at_origin[:, None]
+
     def deviance(self, solution: Coefficients) -> Array:
         family, weights = self.model.family, self.data.weights
+        if not family.separable:
+            return (
+                2 * family.total(family.arrange(self.data.y, weights), self._eta_from_origin(solution), weights)[:, 0]
+            )
 
         def part(rows: Array | None) -> Array:
             return family.total(response_at(self.data.y, rows), self._eta(solution, rows), at_rows(weights, rows))
@@ -74,27 +92,29 @@ class LinearProblem(Problem):
         deviance = self.deviance(solution) if deviance is None else deviance
         # Where y has no unknown scale, a weight is a count of trials or an exposure, so its size matters.
         scale = 1 if family.shifts_with_y else data.weight_scale
-        deviance = scale * deviance
+        null_eta = self.datafit.null_intercept[-1, 0] + (0 if data.offset is None else data.offset)
+        deviance, null_deviance = scale * deviance, 2 * scale * family.total(y, null_eta, data.weights)
         misfit = -2 * family.log_likelihood(y, deviance, scale * data.weights, data.count)
-        parameters = solution.df + model.has_intercept + family.shifts_with_y
+        parameters = solution.df + model.has_intercept + family.scale_parameters
         at_origin, intercept = solution.eta_at_origin, jnp.zeros_like(solution.eta_at_origin)
         if model.has_intercept:
             at_origin = at_origin + self.data.y_origin.sum(0)
             intercept = at_origin - contract("bp,op->b", solution.coef, data.origin)
-        total_squares = None
-        if type(family) is Gaussian:
-            mean = (data.weights * self.data.y_less_offset).sum() / data.count * model.has_intercept
-            total_squares = jnp.full_like(at_origin, (data.weights * (self.data.y_less_offset - mean) ** 2).sum())
-        return self.fit_fields(solution, settings) | {
+        shared = self.fit_fields(solution, settings)
+        if not family.separable:
+            baseline = family.baseline_hazard(y, self._eta_from_origin(solution), data.weights)
+            shared |= baseline | {"time_origin": data.y_origin}
+        return shared | {
             "df": solution.df.astype(at_origin.dtype),
             "coef": solution.coef,
             "intercept": intercept,
             "eta_at_origin": at_origin,
             "deviance": deviance,
+            "null_deviance": null_deviance + jnp.zeros_like(deviance),
             "aic": misfit + 2 * parameters,
             "bic": misfit + jnp.log(family.sample_size(y, data.weights, data.count)) * parameters,
             "count": jnp.full_like(at_origin, data.count),
-            "total_squares": total_squares,
+            "column_sd": self.columns.sd[-1],
             "n_steps": solution.n_steps,
             "kkt": solution.kkt,
         }

@@ -5,14 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.lanes import lane_inner
-from jaxreg.core.linalg import contract
 from jaxreg.core.roots import follow_root
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.models.linear import Coefficients, LinearProblem, squares_by_gram
 from jaxreg.penalties.base import Penalty
-from jaxreg.solvers.datafit import DataFit
 from jaxreg.solvers.implicit import implicit_diff
 from jaxreg.solvers.path import Settings, SolverResult
 
@@ -24,9 +21,6 @@ def penalty_of(model: Any, columns: Columns) -> Penalty:
 
 
 class PenalisedProblem(LinearProblem):
-    columns: Columns
-    datafit: DataFit
-
     @property
     def to_caller_units(self) -> Array:
         """0 for a constant column, unless the penalty may link its coefficient to others."""
@@ -58,13 +52,9 @@ class PenalisedProblem(LinearProblem):
         penalty, to_caller_units = self.penalty(settings, **found), self.to_caller_units
         own, at_centre, fitted = implicit_diff(self.datafit, penalty, solved.point, solved.lipschitz)
         coef = self.model.within_limits(own * to_caller_units)
-        at_origin = at_centre - lane_inner(coef, self.columns.centre[:, None])
-        if self.model.family.shift_invariant:  # it predicts `X @ coef`, uncentred
-            uncentred = contract("kbp,op->kb", coef, self.data.origin)[..., None]
-            at_centre, at_origin = at_centre + (uncentred - at_origin), uncentred
+        at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, self.columns.centre)
         df = penalty.df(jnp.where(to_caller_units > 0, own, 0)[-1])  # only all rows report it
-        df, eta = jnp.broadcast_to(df, at_origin.shape[:2]), None if fitted is None else fitted + at_centre
-        status, at_origin, n_steps, kkt, found = index(
-            (solved.status, at_origin, solved.n_steps, solved.kkt, found), np.s_[..., 0]
+        status, n_steps, kkt, found = index((solved.status, solved.n_steps, solved.kkt, found), np.s_[..., 0])
+        return Coefficients(
+            status, coef, at_origin, jnp.broadcast_to(df, at_origin.shape), eta, n_steps, kkt, found=found
         )
-        return Coefficients(status, coef, at_origin, df, eta, n_steps, kkt, found=found)

@@ -67,7 +67,6 @@ class _Spectral(Coefficients):
 
 
 class RidgeProblem(PenalisedProblem):
-    datafit: Any  # a GramDataFit, or a RowDataFit when there are more columns than rows
     spectrum: Spectrum  # these four are as in `Factorised`
     unit_penalty: Array
     hat: Hat | None

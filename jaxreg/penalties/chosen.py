@@ -1,7 +1,8 @@
-"""Least squares on chosen columns, written as a penalty so that it shares the one derivative rule."""
+"""A fit on chosen columns, written as a penalty so that it shares the one derivative rule."""
 
 import jax.numpy as jnp
 
+from jaxreg.core.lanes import lane_sum
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty
 
@@ -11,6 +12,9 @@ class Chosen(Penalty):
 
     mask: Array
     price: Array
+
+    def size(self, coef: Array) -> Array:
+        return lane_sum(self.price * coef)
 
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         return jnp.where(self.mask, point - step * self.lam * self.price, 0)

@@ -4,7 +4,7 @@ from typing import Any, Generic, cast
 
 import numpy as np
 
-from jaxreg.core.tree import Array, Node
+from jaxreg.core.tree import Array, Node, static
 from jaxreg.results import text
 from jaxreg.results.fit import FitType
 from jaxreg.results.path import Path
@@ -34,6 +34,7 @@ class CrossValidation(Node, Generic[FitType]):
     best_1se: FitType
     path: Path[FitType] | None
     predictions: Array | None
+    loss: str = static()  # its name
 
     @property
     def converged(self) -> Array:
@@ -47,6 +48,27 @@ class CrossValidation(Node, Generic[FitType]):
             if (value := getattr(self, name)) is not None
         }
         return self._with(**cut, fold_loss=self.fold_loss[:, :length])
+
+    def to_frame(self) -> Any:
+        """A pandas table of the settings, `mean` and `se` at each point, with `df` if a linear model's path is kept.
+
+        Its columns `best` and `best_1se` mark the chosen points. Several targets add an outer index.
+
+        >>> jr.cross_validate(jr.Lasso(), X, y, folds=5).to_frame().columns.tolist()
+        ['lam', 'mean', 'se', 'df', 'converged', 'best', 'best_1se']
+        """
+        settings = self.grid if isinstance(self.grid, dict) else {self.best.given.path_param or "point": self.grid}
+        points = np.arange(len(self.mean)).reshape(-1, *[1] * self.best.metadata.targets)
+        columns = {"mean": self.mean, "se": self.se}
+        if self.path is not None and not self.best.is_costly:
+            columns["df"] = self.path.df
+        columns |= {"converged": self.converged, "best": points == self.index_min, "best_1se": points == self.index_1se}
+        if not self.best.metadata.targets:
+            return text.data_frame(settings | columns)
+        targets = range(self.mean.shape[-1])
+        return text.stacked_targets(
+            [text.data_frame(settings | {k: v[:, j] for k, v in columns.items()}) for j in targets]
+        )
 
     def __repr__(self) -> str:
         if not text.printable(self):

@@ -1,7 +1,9 @@
 """What every fitted model has, and how its methods meet the caller's arrays."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import jax
@@ -13,12 +15,14 @@ from jaxreg.core.failure import Status, nan_where
 from jaxreg.core.flow import each
 from jaxreg.core.padding import coarse_class, resized, size_class
 from jaxreg.core.programs import compiled
-from jaxreg.core.tree import Array, Node, is_traced, namespace, static, to_host
+from jaxreg.core.tree import Array, Node, index, is_traced, namespace, static, to_host
 from jaxreg.data import frames
 from jaxreg.data.centring import in_two_parts, measured_from, narrows, pack, split, subtract_into
 from jaxreg.data.convert import as_matrix, is_sparse, per_row
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
+from jaxreg.results.observed import Observed
+from jaxreg.scores import find_score
 
 _FEWEST_ROWS, _FEWEST_COSTLY_ROWS, _FEWEST_COLUMNS = 128, 64, 64  # in a program that predicts
 
@@ -93,7 +97,65 @@ class Fit(Node):
 
         X is a frame if the fit came from a formula, here and in every other method.
         """
-        return self._at_rows(_link if link else _response, X, self._offset(X, offset))
+        return self._at_rows(_link if link else _response, X, offset=self._offset(X, offset))
+
+    def score(self, X: Any, y: Any = None, loss: Any = None, weights: Any = None, *, offset: Any = None) -> Array:
+        """The mean loss on these rows, as `cross_validate` measures it, so lower is better.
+
+        `loss` is as there, by default the deviance. A fit from a formula finds y in the frame.
+
+        >>> fit = jr.fit(jr.OLS(), X[:150], y[:150])
+        >>> np.allclose(fit.score(X[150:], y[150:]), np.mean((y - fit.predict(X))[150:] ** 2))
+        True
+        """
+        return self._observed(X, y, weights, offset).score(find_score(loss, self.given.family))
+
+    def residuals(
+        self, X: Any, y: Any = None, kind: str | None = None, *, weights: Any = None, offset: Any = None
+    ) -> Array:
+        """Residuals `(m,)` as R defines them, and NaN in rows of weight 0.
+
+        `kind` is "response", the default, "pearson" or "deviance". For Cox it is "martingale", the default, or
+        "deviance". A fit from a formula finds y in the frame.
+
+        >>> fit = jr.fit(jr.GLM("binomial"), X[:, :2], y > 1)
+        >>> np.allclose((fit.residuals(X[:, :2], y > 1, "deviance") ** 2).sum(), fit.deviance)
+        True
+        """
+        return self._observed(X, y, weights, offset).residuals(kind or self.given.family.residual_kinds[0])
+
+    def summary(self) -> text.Summary:
+        """What `print` shows, with no row left out."""
+        self._check_not_swept("summary")
+        if not self.metadata.targets:
+            return text.Summary(self._printed(whole=True))
+        return text.Summary("\n\n".join(f"Target {j}: {fit.summary()}" for j, fit in enumerate(self._by_target())))
+
+    def _check_not_swept(self, method: str) -> None:
+        if self.metadata.swept:
+            raise TypeError(f"{method} is for one fit; choose a point first, as path[i] or path.select do")
+
+    def _by_target(self) -> list[Self]:
+        targets = range(self.status.shape[-1])
+        return [self._map(operator.itemgetter(np.s_[..., j]), targets=False) for j in targets]
+
+    def _observed(self, X: Any, y: Any, weights: Any, offset: Any) -> Observed:
+        family, swept, trials = self.given.family, self.metadata.swept, None
+        y, weights = frames.column_if_named(X, y, "y"), frames.column_if_named(X, weights, "weights")
+        if y is None:
+            if self.metadata.formula is None:
+                raise TypeError("y is needed, since this fit was not made from a formula")
+            y, trials = self.metadata.formula.response(X)
+        frames.check_aligned(X=X, y=y, weights=weights)
+        eta = self.predict(X, offset=offset, link=True)
+        eta = eta if swept else eta[None]
+        m, response = eta.shape[1], family.read(y, eta.shape[1], self.classes)
+        if response.classes != self.classes:
+            raise ValueError(f"y holds the labels {response.classes}, and the fit was made with 0 and 1")
+        if response.y.shape != eta.shape[1:]:
+            raise ValueError(f"y must have the shape of the predictions, {eta.shape[1:]}; got {response.y.shape}")
+        weights = np.ones(m, bool) if weights is None else per_row(weights, "weights", m)
+        return Observed(family, response.y, eta, weights if trials is None else weights * np.asarray(trials), swept)
 
     def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.metadata.offset:
@@ -111,35 +173,35 @@ class Fit(Node):
     def _warm_start(self) -> Array | None:
         return None
 
-    def _at_rows(self, function: Callable[..., Array], X: Any, offset: Any = None, *options: Any) -> Array:
-        """Evaluate `function(one fit, rows, offset, *options)` for every point and target."""
-        frames.check_aligned(X=X, offset=offset)
+    def _at_rows(self, function: Callable[..., Array], X: Any, *options: Any, **by_row: Any) -> Array:
+        """Evaluate `function(one fit, rows, *options, **by_row)` for every point and target."""
+        frames.check_aligned(X=X, **by_row)
         if self.metadata.formula is not None:
             X = self.metadata.formula.predictors(X)
-        return self._at_design(function, as_matrix(frames.select(X, self.metadata.names)), offset, options)
+        return self._at_design(function, as_matrix(frames.select(X, self.metadata.names)), options, by_row)
 
-    def _at_design(self, function: Callable[..., Array], values: Any, offset: Any, options: Any) -> Array:
+    def _at_design(self, function: Callable[..., Array], values: Any, options: Any, by_row: dict[str, Any]) -> Array:
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
-        if offset is not None:
-            wide = [(values.shape[0], self.status.shape[-1])] if self.metadata.targets else []
-            offset = per_row(offset, "offset", values.shape[0], *wide)
-        boundary = Boundary.of([self.origin.dtype], (self, values, offset, options))
-        offset, options = jax.tree.map(boundary.cast, (offset, options))
+        m = values.shape[0]
+        wide = [(m, self.status.shape[-1])] if self.metadata.targets else []
+        by_row = {name: None if own is None else per_row(own, name, m, *wide) for name, own in by_row.items()}
+        boundary = Boundary.of([self.origin.dtype], (self, values, options, by_row))
+        options, by_row = jax.tree.map(boundary.cast, (options, by_row))
         fit = self._for_predicting()
         if narrows(self.origin, boundary.dtype):
             fit = fit._with(origin=np.stack(split(self.origin.sum(0), boundary.dtype)))
         values = values.toarray() if self.is_costly and is_sparse(values) else values
         packed = None if self.is_costly else pack(values, values.shape, np.ones(values.shape[0], bool), None, boundary)
         if boundary.on_host and boundary.in_python and values.shape[0] and not packed:
-            return boundary.call(_evaluate_in_runs, function, fit, values, offset, options)
+            return boundary.call(_evaluate_in_runs, function, fit, values, options, by_row)
         return boundary.call(
-            _evaluate, function, fit, packed[0] if packed else in_two_parts(values, boundary), offset, options
+            _evaluate, function, fit, packed[0] if packed else in_two_parts(values, boundary), options, by_row
         )
 
     def _compute(self, function: Callable[..., Array], *options: Any) -> Array:
         """As `_at_rows`, for a `function` that ignores the rows."""
-        return self._at_design(function, np.zeros((0, self.origin.shape[1]), self.origin.dtype), None, options)
+        return self._at_design(function, np.zeros((0, self.origin.shape[1]), self.origin.dtype), options, {})
 
     def _parts(self) -> tuple[Self, dict[str, Any]]:
         """The fit without its common fields, and those fields."""
@@ -178,23 +240,28 @@ class Fit(Node):
 
     def _for_predicting(self) -> Self:
         """Without what would make a program specific to the training data."""
-        unused = [name for name, axes in self.padded_axes.items() if "row" in axes]
-        per_column = self.given.settings_by_column()
-        metadata = FitMetadata(self.metadata.swept, self.metadata.targets)
-        return self._with(
-            **dict.fromkeys(unused), given=self.given._with(**dict.fromkeys(per_column)), metadata=metadata
-        )
+        fit, metadata = Fit._without_rows(self), FitMetadata(self.metadata.swept, self.metadata.targets)
+        return fit._with(given=fit.given._with(**dict.fromkeys(fit.given.settings_by_column())), metadata=metadata)
 
-    def _summary(self) -> list[str]:
+    def _without_rows(self) -> Self:
+        """Without anything that has an entry for each training row, unless `predict` needs it."""
+        unused = [name for name, axes in self.padded_axes.items() if "row" in axes]
+        return self._with(**dict.fromkeys(unused), given=self.given.without_rows())
+
+    def _summary(self, whole: bool) -> list[str]:
         raise NotImplementedError
+
+    def _printed(self, whole: bool) -> str:
+        formula = [] if self.metadata.formula is None else [f"Formula: {self.metadata.formula.text}"]
+        summary = self._summary(whole) if self.converged else ["not converged"]
+        return "\n".join([f"Fit of {self.model!r}", *formula, *text.modelled_class(self.classes), *summary])
 
     def __repr__(self) -> str:
         if not text.printable(self) or is_traced(self.status):
             return f"{type(self).__name__}(...)"
         if np.ndim(self.status):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
-        summary = self._summary() if self.converged else ["not converged"]
-        return "\n".join([f"Fit of {self.model!r}", *text.modelled_class(self.classes), *summary])
+        return self._printed(whole=False)
 
 
 FitType = TypeVar("FitType", bound=Fit, covariant=True)
@@ -237,7 +304,9 @@ class _Shifted(Matrix):
         return self.values.times(coef, rows) - (coef * self.origin).sum(-1, keepdims=True)
 
 
-def _evaluate_in_runs(function: Callable[..., Array], fit: Fit, X: Array, offset: Array | None, options: Any) -> Array:
+def _evaluate_in_runs(
+    function: Callable[..., Array], fit: Fit, X: Array, options: Any, by_row: dict[str, Any]
+) -> Array:
     """Host rows go through one buffer of a size class, since a whole copy would cost more than its use."""
     (m, p), dtype, axis = X.shape, fit.origin.dtype, int(fit.metadata.swept)
     origin, width = fit.origin.sum(0, dtype=np.result_type(X.dtype, dtype)), p
@@ -250,14 +319,14 @@ def _evaluate_in_runs(function: Callable[..., Array], fit: Fit, X: Array, offset
     buffer, fit, results = aligned_empty((length, width), dtype), fit._resized(column=width - p), []
     for start in range(0, m, length):
         rows = X[start : start + length]
-        part = None if offset is None else resized(offset[start : start + length], length)
-        result = to_host(_evaluate(function, fit, subtract_into(buffer, rows, origin), part, options))
+        part = jax.tree.map(partial(resized, length=length), index(by_row, np.s_[start : start + length]))
+        result = to_host(_evaluate(function, fit, subtract_into(buffer, rows, origin), options, part))
         results.append(result[(slice(None),) * axis + (slice(len(rows)),)])
     return np.concatenate(results, axis)
 
 
 @compiled
-def _evaluate(function: Callable[..., Array], fit: Fit, rows: Any, offset: Array | None, options: Any) -> Array:
+def _evaluate(function: Callable[..., Array], fit: Fit, rows: Any, options: Any, by_row: dict[str, Any]) -> Array:
     """`rows` is a packed matrix, the two parts of a dense one, or an array that is measured from `origin` already."""
     if isinstance(rows, Matrix):
         X: Matrix = _Shifted(rows, fit.origin.sum(0))
@@ -265,11 +334,11 @@ def _evaluate(function: Callable[..., Array], fit: Fit, rows: Any, offset: Array
         X = Matrix(measured_from(fit.origin, rows) if isinstance(rows, tuple) else rows)
     own, common = fit._parts()
 
-    def one(own: Fit, offset: Array | None) -> Array:
-        return function(own._with(**common), X, offset, *options)
+    def one(own: Fit, by_row: dict[str, Any]) -> Array:
+        return function(own._with(**common), X, *options, **by_row)
 
     if fit.metadata.targets:
-        one = jax.vmap(one, (-1, None if offset is None or offset.ndim == 1 else -1), -1)
+        one = jax.vmap(one, (-1, jax.tree.map(lambda values: None if values.ndim == 1 else -1, by_row)), -1)
     if not fit.metadata.swept:
-        return one(own, offset)
-    return each(lambda own: one(own, offset), own) if fit.is_costly else jax.vmap(one, (0, None))(own, offset)
+        return one(own, by_row)
+    return each(lambda own: one(own, by_row), own) if fit.is_costly else jax.vmap(one, (0, None))(own, by_row)

@@ -11,7 +11,8 @@ from jaxreg.results import text
 from jaxreg.results.fit import FitType
 from jaxreg.results.linear import LinearFit
 
-CRITERIA = ("aic", "bic", "cp", "gcv", "evidence")
+CRITERIA = ("aic", "bic", "cp", "gcv", "evidence", "adj_r2")
+_FIGURES = ("df", "deviance", "deviance_ratio", "aic", "bic", "gcv", "loo", "converged")
 
 
 class Path(Node, Generic[FitType]):
@@ -63,7 +64,7 @@ class Path(Node, Generic[FitType]):
         return self[:length]
 
     def criterion(self, name: str, noise_var: Any = None) -> Array:
-        """The values `(L,)` that `select` minimises; for `"evidence"`, minus the log marginal likelihood."""
+        """The values `(L,)` that `select` minimises; so minus the log marginal likelihood, or the adjusted R^2."""
         fits = self.fits
         if name not in CRITERIA:
             raise ValueError(f"criterion must be one of {', '.join(map(repr, CRITERIA))}; got {name!r}")
@@ -81,6 +82,12 @@ class Path(Node, Generic[FitType]):
         with np.errstate(divide="ignore", invalid="ignore"):
             if name == "gcv":
                 return xp.where(size < fits.count, fits.deviance / fits.count / (1 - size / fits.count) ** 2, np.inf)
+            if name == "adj_r2":
+                total_df = fits.count - self.model.has_intercept
+                unexplained = fits.deviance / (fits.count - size) / (fits.null_deviance / total_df)
+                return xp.where(size < fits.count, unexplained - 1, np.inf)
+            if not is_traced(fits.aic) and np.any(fits.converged & np.isnan(fits.aic)):
+                raise ValueError(f"criterion {name!r} needs a likelihood, which this fit lacks; use cross_validate")
             if name == "evidence":
                 return -fits._log_evidence(noise_var)
             if not self.model.family.shifts_with_y:
@@ -92,7 +99,7 @@ class Path(Node, Generic[FitType]):
             return fits.deviance / noise_var - fits.count + (xp.log(fits.count) if name == "bic" else 2) * size
 
     def select(self, criterion: str, noise_var: Any = None) -> FitType:
-        """The best point by `"aic"`, `"bic"`, `"cp"`, `"gcv"` or `"evidence"`."""
+        """The best point by `"aic"`, `"bic"`, `"cp"`, `"gcv"`, `"evidence"` or `"adj_r2"`."""
         values = self.criterion(criterion, noise_var)
         xp = namespace(values)
         usable = self.fits.converged & ~xp.isnan(values)
@@ -102,6 +109,17 @@ class Path(Node, Generic[FitType]):
         factor = xp.where(usable.any(0), 1, np.nan).astype(values.dtype)
         best = best._map(lambda leaf: leaf * factor if leaf.dtype == factor.dtype else leaf)
         return best._with(status=xp.where(usable.any(0), best.status, np.int8(Status.UNREACHABLE)))
+
+    def to_frame(self) -> Any:
+        """A pandas table of the settings and figures at each point. Several targets add an outer index.
+
+        >>> jr.path(jr.Lasso(), X, y, grid=20).to_frame().columns[:4].tolist()
+        ['lam', 'df', 'deviance', 'deviance_ratio']
+        """
+        if self.fits.metadata.targets:
+            return text.stacked_targets([Path(self.grid, fits).to_frame() for fits in self.fits._by_target()])
+        figures = {name: getattr(self.fits, name) for name in _FIGURES if name in dir(self.fits)}
+        return text.data_frame(self.fits.settings | figures)
 
     def __repr__(self) -> str:
         if not text.printable(self):

@@ -6,7 +6,7 @@ from jaxreg.core.boundary import Boundary
 from jaxreg.core.linalg import contract, divide
 from jaxreg.core.padding import resized
 from jaxreg.core.programs import compiled
-from jaxreg.core.tree import Array, Node, namespace, present
+from jaxreg.core.tree import Array, Node, namespace
 from jaxreg.results.linear import LinearFit
 
 
@@ -40,9 +40,9 @@ class RidgeFit(LinearFit):
     padded_axes = LinearFit.padded_axes | {"held_leverage": ("row",)}
 
     @property
-    def leverage(self) -> Array:
+    def leverage(self) -> Array | None:
         if self.hat is None:
-            return present(self.held_leverage)
+            return self.held_leverage
         values = Boundary.of([self.lam.dtype], self).call(Hat.at, self.hat, self.lam)
         return values.swapaxes(-1, -2) if self.metadata.targets else values
 
@@ -55,6 +55,9 @@ class RidgeFit(LinearFit):
 
     def _for_predicting(self) -> Self:
         return super()._for_predicting()._with(hat=None)
+
+    def _without_rows(self) -> Self:
+        return super()._without_rows()._with(hat=None)
 
     def _log_evidence(self, noise_var: Array | None) -> Array:
         """Exact, under the Gaussian prior that gives this fit as its mean."""

@@ -1,7 +1,7 @@
 """Fitted smoothers. They keep the training rows, and go back to them to predict."""
 
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +42,9 @@ class SplineFit(UncertainFit):
     def training_x(self) -> Array:
         return self._x[self._weights > 0] + self.origin.sum()
 
+    def _without_rows(self) -> Self:
+        return self
+
     def _spline(self) -> Spline:
         return Spline.of(self._x, self._weights, self._y, self._knots)
 
@@ -58,15 +61,15 @@ class SplineFit(UncertainFit):
             raise ValueError(f"order must be 1 or 2; got {order!r}")
         return self._at_rows(_slope if order == 1 else _second_derivative, x)
 
-    def _summary(self) -> list[str]:
+    def _summary(self, whole: bool) -> list[str]:
         return [text.figures(df=self.df, gcv=self.gcv, loo=self.loo, sigma=self.sigma)]
 
 
-def _slope(fit: SplineFit, X: Matrix, offset: None) -> Array:
+def _slope(fit: SplineFit, X: Matrix) -> Array:
     return fit._spline().curve(fit.lam, X.dense()[:, 0], 1)
 
 
-def _second_derivative(fit: SplineFit, X: Matrix, offset: None) -> Array:
+def _second_derivative(fit: SplineFit, X: Matrix) -> Array:
     return fit._spline().curve(fit.lam, X.dense()[:, 0], 2)
 
 
@@ -91,6 +94,9 @@ class LocalFit(UncertainFit):
     @property
     def training_x(self) -> Array:
         return self._X[self._weights > 0] + self.origin.sum(0)
+
+    def _without_rows(self) -> Self:
+        return self
 
     def _smoother(self, robust: bool = True) -> Any:
         plain = self.model.smoother(self._X, self._weights, self._y, self.window)
@@ -135,16 +141,16 @@ class LocalFit(UncertainFit):
     def sigma(self) -> Array:
         return self._compute(_sigma)
 
-    def _summary(self) -> list[str]:
+    def _summary(self, whole: bool) -> list[str]:
         return [text.figures(rows=float(np.sum(self._weights > 0)), df=self.df)]
 
 
-def _leverage(fit: LocalFit, X: Matrix, offset: None) -> Array:
+def _leverage(fit: LocalFit, X: Matrix) -> Array:
     return fit._smoother(robust=False).at_own_rows().leverage + 0 * fit.eta_at_origin
 
 
-def _df(fit: LocalFit, X: Matrix, offset: None) -> Array:
-    return _leverage(fit, X, None).sum()
+def _df(fit: LocalFit, X: Matrix) -> Array:
+    return _leverage(fit, X).sum()
 
 
 def _mean_square(fit: LocalFit, inflate: bool) -> Array:
@@ -153,13 +159,13 @@ def _mean_square(fit: LocalFit, inflate: bool) -> Array:
     return (fit._weights * residual**2).sum() / fit._weights.sum()
 
 
-def _gcv(fit: LocalFit, X: Matrix, offset: None) -> Array:
-    return _mean_square(fit, False) / (1 - _df(fit, X, None) / (fit._weights > 0).sum()) ** 2
+def _gcv(fit: LocalFit, X: Matrix) -> Array:
+    return _mean_square(fit, False) / (1 - _df(fit, X) / (fit._weights > 0).sum()) ** 2
 
 
-def _loo(fit: LocalFit, X: Matrix, offset: None) -> Array:
+def _loo(fit: LocalFit, X: Matrix) -> Array:
     return _mean_square(fit, True)
 
 
-def _sigma(fit: LocalFit, X: Matrix, offset: None) -> Array:
+def _sigma(fit: LocalFit, X: Matrix) -> Array:
     return fit._uncertainty(X).noise_sd

@@ -7,8 +7,38 @@ import jax
 import numpy as np
 
 from jaxreg.core.tree import Array, is_traced
+from jaxreg.extras import require
 
-MAX_ROWS = 12
+_MAX_ROWS = 12
+_STARS = ((0.001, "***"), (0.01, "** "), (0.05, "*  "), (0.1, ".  "))
+_LEAST_P = 2e-16
+_FEWEST_HIDDEN = 3  # fewer rows would take hardly more room than the line that counts them
+
+
+class Summary(str):
+    """Text that a prompt or a notebook shows as it is printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def rows_shown(count: int) -> int:
+    return count if count < _MAX_ROWS + _FEWEST_HIDDEN else _MAX_ROWS
+
+
+def p_values(header: str, values: Array) -> dict[str, list[str]]:
+    """The columns of a table that give p-values, and R's marks for them."""
+    stars = [next((mark for limit, mark in _STARS if p < limit), "") for p in values]
+    return {header: [f"<{_LEAST_P:g}" if p < _LEAST_P else f"{p:.3g}" for p in values], "": stars}
+
+
+def data_frame(columns: Mapping[str, Any], index: Any = None) -> Any:
+    return require("pandas", "formula").DataFrame({name: np.asarray(own) for name, own in columns.items()}, index)
+
+
+def stacked_targets(tables: Sequence[Any]) -> Any:
+    """One pandas table, with an outer index of targets."""
+    return require("pandas", "formula").concat(dict(enumerate(tables)), names=["target"])
 
 
 def printable(tree: Any) -> bool:
@@ -18,9 +48,14 @@ def printable(tree: Any) -> bool:
     )
 
 
+def _rounded(value: float) -> str:
+    """Four digits, but whole up to a billion, since deviances and criteria are read by their differences."""
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
 def number(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic | jax.Array | float) and not is_traced(value):
-        return f"{float(value):.4g}" if np.ndim(value) == 0 else f"<{'x'.join(map(str, np.shape(value)))} values>"
+        return _rounded(float(value)) if np.ndim(value) == 0 else f"<{'x'.join(map(str, np.shape(value)))} values>"
     if type(value) is tuple:
         return f"({', '.join(map(number, value))})" if len(value) <= 6 else f"<{len(value)} values>"
     return repr(value)
@@ -43,7 +78,7 @@ def column_names(names: Sequence[str] | None, count: int) -> list[str]:
     return [f"x{j}" for j in range(count)] if names is None else list(names)
 
 
-def table(labels: Sequence[str], columns: Mapping[str, Sequence[Any]]) -> list[str]:
+def table(labels: Sequence[str], columns: Mapping[str, Any]) -> list[str]:
     """Rows of right-aligned cells under a header, after a left-aligned label."""
     cells = [[name, *(v if isinstance(v, str) else number(v) for v in values)] for name, values in columns.items()]
     rows, widths = ["", *labels], [max(map(len, column)) for column in cells]

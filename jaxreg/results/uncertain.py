@@ -2,13 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.distributions import t_radius
+from jaxreg.core.failure import Fault, raise_first
 from jaxreg.core.linalg import contract, gram, safe_sqrt
 from jaxreg.core.tree import Array, is_traced
+from jaxreg.data import frames
+from jaxreg.data.convert import as_array
 from jaxreg.data.matrix import Matrix
+from jaxreg.families.standard import Gaussian
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 
@@ -24,15 +29,28 @@ class UncertainFit(Fit):
     def _uncertainty(self, X: Matrix) -> Uncertainty:
         raise NotImplementedError
 
-    def predict_se(self, X: Any) -> Array:
-        """The standard error of each prediction, `(m,)`."""
-        return self._at_rows(_standard_error, X)
+    def predict_se(self, X: Any, *, link: bool = False, offset: Any = None) -> Array:
+        """The standard error of each prediction `(m,)`, or of the linear predictor if `link`."""
+        if link or self.given.family.shifts_with_y:
+            return self._at_rows(_se_of_link, X)
+        return self._at_rows(_se_of_mean, X, offset=self._offset(X, offset))
 
-    def interval(self, X: Any, kind: str = "confidence", level: Any = 0.95, *, offset: Any = None) -> Array:
-        """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row of weight 1."""
+    def interval(
+        self, X: Any, kind: str = "confidence", level: Any = 0.95, *, offset: Any = None, weights: Any = None
+    ) -> Array:
+        """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row.
+
+        `weights` are the new rows' precisions, by default 1. Under a link, the interval is that of the linear
+        predictor, mapped to the response.
+        """
         if kind not in ("confidence", "prediction"):
             raise ValueError(f'kind must be "confidence" or "prediction"; got {kind!r}')
-        return self._at_rows(_interval, X, self._offset(X, offset), checked_level(level), float(kind == "prediction"))
+        if kind == "prediction" and type(self.given.family) is not Gaussian:
+            raise ValueError('kind="prediction" needs Gaussian noise; for this family use kind="confidence"')
+        if (weights := frames.column_if_named(X, weights, "weights")) is not None and not is_traced(weights):
+            raise_first([Fault(~(as_array(weights, "weights") > 0), "weights must be positive", ("row",))])
+        options = checked_level(level), float(kind == "prediction")
+        return self._at_rows(_interval, X, *options, offset=self._offset(X, offset), weights=weights)
 
 
 def checked_level(level: Any) -> Any:
@@ -45,47 +63,68 @@ def either_side(centre: Array, se: Array, level: Array, df: Array) -> Array:
     return centre[:, None] + (t_radius(level, df) * se)[:, None] * jnp.array([-1, 1], se.dtype)
 
 
-def _standard_error(fit: UncertainFit, X: Matrix, offset: None) -> Array:
+def _se_of_link(fit: UncertainFit, X: Matrix) -> Array:
     _, variance_ratio, noise_sd, _ = fit._uncertainty(X)
     return noise_sd * safe_sqrt(variance_ratio)
 
 
-def _interval(fit: UncertainFit, X: Matrix, offset: Array | None, level: Array, new_row: Array) -> Array:
+def _se_of_mean(fit: UncertainFit, X: Matrix, offset: Array | None) -> Array:
+    """By the delta method."""
+    eta = fit._linear(X) + (0 if offset is None else offset)
+    return jnp.abs(jax.jvp(fit.given.family.mean, (eta,), (_se_of_link(fit, X),))[1])
+
+
+def _interval(
+    fit: UncertainFit, X: Matrix, level: Array, new_row: Array, offset: Array | None, weights: Array | None
+) -> Array:
     prediction, variance_ratio, noise_sd, noise_df = fit._uncertainty(X)
     centre = prediction if offset is None else prediction + offset
-    return either_side(centre, noise_sd * safe_sqrt(variance_ratio + new_row), level, noise_df)
+    variance_ratio += new_row if weights is None else new_row / weights
+    return fit.given.family.mean(either_side(centre, noise_sd * safe_sqrt(variance_ratio), level, noise_df))
+
+
+class Bread(NamedTuple):
+    """The inverse of the information, with the intercept taken at `centre`, where it is uncorrelated with `coef`."""
+
+    root: Array  # (p, p); its product with its transpose is that of the coefficients
+    centre: Array
+    centre_ratio: Array  # that of the intercept; 0 if there is none
+
+    def whiten(self, rows: Array) -> Array:
+        """Rows `(m, p)` of X as `(m, 1 + p)`, in coordinates in which the information is the identity."""
+        slopes = contract("mp,pq->mq", rows - self.centre, self.root)
+        return jnp.column_stack([jnp.broadcast_to(safe_sqrt(self.centre_ratio), len(rows)), slopes])
+
+    def fields(self, sigma: Array, origin: Array, has_intercept: bool, meat: Array | None = None) -> dict[str, Any]:
+        """Those that `CovarianceFit` adds, for one fit."""
+        rows = jnp.pad(self.root, ((0, 0), (1, 0)))
+        if has_intercept:
+            rows = jnp.concatenate([self.whiten(-origin.sum(0)[None]), rows])
+        cov = gram(rows.T) if meat is None else contract("ia,ab,jb->ij", rows, meat, rows)
+        own = {"cov_root": self.root, "centre": self.centre, "centre_ratio": self.centre_ratio}
+        return own | {"sigma": sigma, "cov": cov * sigma**2, "meat": meat}
 
 
 class CovarianceFit(LinearFit, UncertainFit):
-    """A linear fit with `cov`, the covariance of the intercept and then the coefficients."""
+    """A linear fit with `cov`, the covariance of any intercept and then the coefficients."""
 
     sigma: Array
     cov: Array
-    cov_root: Array  # (p, p); the coefficients' covariance is sigma^2 times its product with its transpose
-    centre: Array  # of the columns; there the prediction has the variance ratio `centre_ratio`
+    cov_root: Array  # these three are as in `Bread`
+    centre: Array
     centre_ratio: Array
+    meat: Array | None  # of a sandwich estimate, in whitened coordinates and over sigma^2; None for the identity
 
-    padded_axes = LinearFit.padded_axes | {
-        "cov": ("column", "column"),
-        "cov_root": ("column", "column"),
-        "centre": ("column",),
-    }
+    padded_axes = LinearFit.padded_axes | dict.fromkeys(("cov", "cov_root", "meat"), ("column", "column"))
+    padded_axes |= {"centre": ("column",)}
 
     def _noise_df(self) -> Array:
         raise NotImplementedError
 
+    def _whitened(self, X: Matrix) -> Array:
+        return Bread(self.cov_root, self.centre, self.centre_ratio).whiten(X.dense())
+
     def _uncertainty(self, X: Matrix) -> Uncertainty:
-        ratio = self.centre_ratio + (contract("mp,pq->mq", X.dense() - self.centre, self.cov_root) ** 2).sum(-1)
+        rows = self._whitened(X)
+        ratio = (rows * (rows if self.meat is None else contract("ma,ab->mb", rows, self.meat))).sum(-1)
         return Uncertainty(self._linear(X), ratio, self.sigma, self._noise_df())
-
-
-def covariance_fields(
-    sigma: Array, cov_root: Array, centre: Array, origin: Array, centre_ratio: Array | None
-) -> dict[str, Array]:
-    """The fields that `CovarianceFit` adds, for one fit. `centre_ratio` is None without an intercept."""
-    rows = cov_root
-    if centre_ratio is not None:
-        rows = jnp.concatenate([-contract("p,pq->q", centre + origin.sum(0), cov_root)[None], cov_root])
-    cov = gram(rows.T).at[0, 0].add(0 if centre_ratio is None else centre_ratio) * sigma**2
-    centre_ratio = jnp.zeros_like(sigma) if centre_ratio is None else centre_ratio
-    return {"sigma": sigma, "cov": cov, "cov_root": cov_root, "centre": centre, "centre_ratio": centre_ratio}

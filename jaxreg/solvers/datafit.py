@@ -138,6 +138,10 @@ class GramDataFit(DataFit):
             mean_square,
         )
 
+    @property
+    def null_intercept(self) -> Array:
+        return self.mean
+
     def at(self, coef: Array, intercept: Array | None = None) -> Point:
         gradient = self.scale * (contract("...kbp,kpq->...kbq", coef * self.scale, self.gram) - self.products)
         norm = lane_norm(lax.stop_gradient(coef * self.scale))

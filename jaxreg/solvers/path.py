@@ -89,6 +89,11 @@ class Objective(Node):
         status = jnp.maximum(state.status, status_where(self.null.status == Status.UNBOUNDED, Status.UNBOUNDED))
         return state._with(status=status, done=state.done | (status > 0))
 
+    @compiled
+    def init_at(self, start: Point) -> State:
+        """`init`, as a program of its own."""
+        return self.init(start)
+
     def result(self, state: State) -> SolverResult:
         status, (size, lam) = state.status, self._gradient_and_lam()
         if size.dtype == np.float32:

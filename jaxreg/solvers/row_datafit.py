@@ -60,6 +60,7 @@ class RowDataFit(DataFit):
     y: Any  # (n,), or (outputs, 1, 1, n)
     offset: Array
     weights: Array  # (K, 1, n)
+    null_intercept: Array  # (K, 1, 1), the best one when every coefficient is 0
     centred: bool = static()
 
     @classmethod
@@ -77,7 +78,9 @@ class RowDataFit(DataFit):
         single, preconditioner = (None, None) if fast is None else (fast.design, fast.preconditioner)
         one, centre = jnp.ones_like(weights[..., :1]), columns.centre[:, None] * exact.scale
         y = family.arrange(y, weights)
-        fit = cls(scale, one, one, preconditioner, exact, single, centre, family, y, offset, weights, columns.centred)
+        fit = cls(
+            scale, one, one, preconditioner, exact, single, centre, family, y, offset, weights, one, columns.centred
+        )
         return fit._with(**lax.stop_gradient(fit)._sizes_at_null())
 
     def _sizes_at_null(self) -> dict[str, Array]:
@@ -89,7 +92,7 @@ class RowDataFit(DataFit):
             noise += strength * (1 + lane_max(jnp.abs(intercept)))
         else:  # a robust loss may be flat at the null model, but a fit brings some rows into its curved part
             strength = jnp.maximum(strength, lane_norm(self.weights))
-        return {"noise": noise, "strength": strength}
+        return {"noise": noise, "strength": strength, "null_intercept": intercept}
 
     @property
     def is_quadratic(self) -> bool:
@@ -267,4 +270,5 @@ class RowDataFit(DataFit):
     def last(self) -> Self:
         exact, fast = (design and design._with(scale=design.scale[-1:]) for design in (self.exact, self.fast))
         y = jax.tree.map(lambda part: part[-1:] if part.ndim == self.weights.ndim else part, self.y)
-        return super().last()._with(exact=exact, fast=fast, y=y, centre=self.centre[-1:], weights=self.weights[-1:])
+        own = {name: getattr(self, name)[-1:] for name in ("centre", "weights", "null_intercept")}
+        return super().last()._with(exact=exact, fast=fast, y=y, **own)

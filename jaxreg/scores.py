@@ -12,9 +12,8 @@ from jaxreg.core.linalg import divide
 from jaxreg.core.programs import compiled, fetched
 from jaxreg.core.tree import Array, Numeric
 from jaxreg.data.dataset import Dataset
-from jaxreg.data.survival import Survival
 from jaxreg.data.training import response_at
-from jaxreg.families import Cox, Family
+from jaxreg.families import Family
 from jaxreg.families.cox import RiskSets
 
 _PROBE_SPREAD = 20.0  # the log of the largest prediction at which a loss is probed
@@ -54,6 +53,12 @@ class Score(NamedTuple):
 
     def __call__(self, held: HeldOut, eta: Array) -> Array:
         return self.function(held, eta) if self.own is None else self.function(self.own, held, eta)
+
+    @property
+    def name(self) -> str:
+        if self.own is not None:
+            return getattr(self.own, "__name__", "loss").strip("<>")
+        return next(name for name, score in _BY_NAME.items() if score.function is self.function)
 
     @property
     def is_squared_error(self) -> bool:
@@ -101,15 +106,24 @@ def _auc(held: HeldOut, eta: Array) -> Array:
     return (1 - divide(jax.vmap(lead)(eta), _class_pairs(held))) / 2
 
 
+def _risk_sets(held: HeldOut) -> RiskSets:
+    """Of the test rows. In strata, each row gets a start before all times, so that it leaves with its stratum."""
+    y = held.y._with(order=None)
+    if y.strata is not None and y.ranks is None:
+        y = y._with(ranks=jnp.stack([y.time, jnp.full_like(y.time, -jnp.inf)], -1))
+    return RiskSets.of(y)
+
+
 def _survival_pairs(held: HeldOut) -> Array:
-    sets = RiskSets.of(held.y)
-    weights = sets.sort(held.weights)
-    return (weights * sets.event * (jnp.cumsum(weights) - weights)[sets.first]).sum()
+    sets = _risk_sets(held)
+    weights = sets.sort_weights(held.weights)
+    return (weights * sets.event * (sets.running_sum(weights) - weights)[sets.first]).sum()
 
 
 def _concordance(held: HeldOut, eta: Array) -> Array:
     """Harrell's C in time m^1.5: rows meet their own block directly, and earlier blocks through a histogram."""
-    sets, m = RiskSets.of(held.y), eta.shape[-1]
+    sets = _risk_sets(held)
+    m, weights = len(sets.order), sets.sort_weights(held.weights)
     size = int(np.sqrt(m)) + 1
     earlier = np.tri(size, k=-1, dtype=bool)
 
@@ -119,20 +133,13 @@ def _concordance(held: HeldOut, eta: Array) -> Array:
             within = (jnp.sign(rank[:, None] - rank) * earlier * weight).sum(-1)
             return jnp.asarray(seen).at[rank].add(weight), (weight * event * (_lead(rank, seen) + within)).sum()
 
-        blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, held.weights, held.y.event)]
-        return lax.scan(cast(Any, add_block), jnp.zeros(m, eta.dtype), tuple(blocks))[1].sum()
+        blocks = [jnp.pad(a[order], (0, -m % size)).reshape(-1, size) for a in (ranks, weights, sets.event)]
+        return lax.scan(cast(Any, add_block), jnp.zeros(sets.n, eta.dtype), tuple(blocks))[1].sum()
 
     # Events at one time are not comparable. Taken in both orders, their pairs cancel.
-    orders = jnp.stack([sets.order, sets.order[sets.first + sets.last - jnp.arange(m)]])
-    total = jax.vmap(lambda eta: jax.vmap(lead, (None, 0))(_ranks(eta), orders).mean())(eta)
+    orders = jnp.stack([jnp.arange(m), sets.first + sets.last - jnp.arange(m)])
+    total = jax.vmap(lambda eta: jax.vmap(lead, (None, 0))(sets.sort(_ranks(eta)), orders).mean())(eta)
     return (1 - divide(total, _survival_pairs(held))) / 2
-
-
-@compiled
-def concordance(y: Survival, eta: Array, weights: Array) -> Array:
-    """Harrell's C of one linear predictor on all rows, or NaN if no pair can be compared."""
-    held = HeldOut(Cox(), y, jnp.zeros(2), None, weights)
-    return jnp.where(_survival_pairs(held) > 0, 1 - _concordance(held, eta[None])[0], jnp.nan)
 
 
 def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:

@@ -1,0 +1,134 @@
+"""Families for counts and amounts, whose mean is `exp(eta)`."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from jaxreg.core.failure import Fault
+from jaxreg.core.linalg import inner, x_log_x
+from jaxreg.core.tree import Array, Converted
+from jaxreg.families.base import ROW_AXES, ExponentialFamily
+
+
+def _log(y: Array) -> Array:
+    """0 where y is 0."""
+    return jnp.log(jnp.where(y > 0, y, 1))
+
+
+class LogLink(ExponentialFamily):
+    """Losses are written in `eta - log(y)`, since their usual terms would cancel for a large y."""
+
+    def mean(self, eta: Array) -> Array:
+        return jnp.exp(eta)
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield Fault(y < 0, f"y must not be negative for the {type(self).__name__} family", ROW_AXES)
+
+    def has_solution(self, y: Array, weights: Array) -> Array:
+        return inner(weights, y) > 0
+
+
+class Poisson(LogLink):
+    """Poisson loss with a log link, for any non-negative response."""
+
+    known_dispersion = True
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        excess = eta - _log(y)
+        return jnp.where(y > 0, y * (jnp.expm1(excess) - excess), jnp.exp(eta))
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        return jnp.exp(eta) - y, jnp.exp(eta)
+
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        return (weights * (x_log_x(y) - y - gammaln(y + 1))).sum() - deviance / 2
+
+
+class NegativeBinomial(LogLink):
+    """Counts of variance `mean + mean**2 / theta`, with a log link. `theta` is given, and not estimated.
+
+    >>> counts = np.random.default_rng(0).negative_binomial(2, 2 / (2 + np.exp(X[:, 0])))
+    >>> round(float(jr.fit(jr.GLM(jr.families.NegativeBinomial(2.0)), X, counts).coef[0]))
+    1
+    """
+
+    theta: Converted[Array]
+
+    known_dispersion = True
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        return (y + self.theta) * jnp.log1p((jnp.exp(eta) - y) / (y + self.theta)) - y * (eta - _log(y))
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        log_odds = eta - jnp.log(self.theta)
+        share, rest = jax.nn.sigmoid(log_odds), jax.nn.sigmoid(-log_odds)
+        return self.theta * share - y * rest, (y + self.theta) * share * rest
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield from super().faults(y)
+        valid = (self.theta > 0) & (self.theta < float("inf"))
+        yield Fault(~valid, "theta of the NegativeBinomial family must be positive and finite")
+
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        theta = self.theta
+        log_ways = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
+        saturated = log_ways + x_log_x(y) + x_log_x(theta) - x_log_x(y + theta)
+        return (weights * saturated).sum() - deviance / 2
+
+
+class Gamma(LogLink):
+    """Positive amounts whose sd is in proportion to their mean, with a log link."""
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        shortfall = _log(y) - eta
+        return jnp.expm1(shortfall) - shortfall
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        ratio = y * jnp.exp(-eta)
+        return 1 - ratio, ratio
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield Fault(y <= 0, "y must be positive for the Gamma family; jr.families.Tweedie takes zeros", ROW_AXES)
+
+    @property
+    def scale_parameters(self) -> int:
+        return 1
+
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        """The dispersion is the mean deviance, as in the AIC of R's `glm`."""
+        shape = weights.sum() / deviance
+        return weights.sum() * (x_log_x(shape) - shape - gammaln(shape) - 0.5) - (weights * _log(y)).sum()
+
+
+class Tweedie(LogLink):
+    """Amounts that may be 0, of variance in proportion to `mean**power`, with a log link. `1 < power < 2`.
+
+    Its likelihood has no closed form, so `loglik`, `aic` and `bic` are NaN, as in R.
+
+    >>> paid = np.exp(y / 2) * (X[:, 9] > 0)
+    >>> bool(jr.fit(jr.GLM(jr.families.Tweedie(1.5)), X[:, :3], paid).p_value[0] < 0.001)
+    True
+    """
+
+    power: Converted[Array] = cast(Any, 1.5)
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        rising, falling, excess = 2 - self.power, self.power - 1, eta - _log(y)
+        relative = jnp.expm1(rising * excess) / rising + jnp.expm1(-falling * excess) / falling
+        return jnp.exp(rising * _log(y)) * jnp.where(y > 0, relative, jnp.exp(rising * excess) / rising)
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        rising, falling = 2 - self.power, self.power - 1
+        expected, observed = jnp.exp(rising * eta), y * jnp.exp(-falling * eta)
+        return expected - observed, rising * expected + falling * observed
+
+    def faults(self, y: Array) -> Iterator[Fault]:
+        yield from super().faults(y)
+        message = 'power of the Tweedie family must lie between 1 and 2; at those ends use "poisson" or "gamma"'
+        yield Fault(~((self.power > 1) & (self.power < 2)), message)
+
+    def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
+        return jnp.full_like(deviance, jnp.nan)

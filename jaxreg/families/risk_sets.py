@@ -1,0 +1,115 @@
+"""Sums over the rows that are at risk at each event, as running sums in order of falling time.
+
+A row with a start time counts twice in that order: at its own time, and with the opposite sign at its start.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core.flow import if_any
+from jaxreg.core.lanes import take_columns
+from jaxreg.core.linalg import inverse_order, running_sum, running_sum_within
+from jaxreg.core.tree import Array, Node, namespace, static
+from jaxreg.data.survival import Survival
+
+
+class OrderedSurvival(Survival):
+    """With what is best worked out once, on the host if the values are known there."""
+
+    ranks: Array | None = None  # (n, 2), of `time` and `start` among both; rounding would upset their ties
+    order: Array | None = None  # that of `RiskSets`
+
+    @classmethod
+    def of(cls, y: Survival) -> Self:
+        ranks = None
+        if y.start is not None:
+            xp = namespace(y.time, y.start)
+            both = xp.stack([y.time, y.start], -1)
+            options = {} if xp is np else {"size": both.size}
+            ranks = xp.unique(both, return_inverse=True, **options)[1].reshape(both.shape)
+        return cls(y.time, y.event)._with(start=y.start, strata=y.strata, ranks=ranks)
+
+    def entries(self) -> tuple[Array, Array, Array | None]:
+        """The time, event and stratum of each row, and then of each start. The times serve only to sort."""
+        if self.ranks is None:
+            return self.time, self.event, self.strata
+        xp = namespace(self.ranks, self.event, self.strata)
+        strata = None if self.strata is None else xp.tile(self.strata, 2)
+        return self.ranks.T.reshape(-1), xp.append(self.event, xp.zeros_like(self.event)), strata
+
+    def with_order(self) -> Self:
+        time, event, strata = self.entries()
+        keys = [event, -time] if strata is None else [event, -time, -strata]
+        return self._with(order=namespace(*keys).lexsort(keys).astype(np.int32))
+
+
+class RiskSets(Node):
+    """Entries sorted by falling stratum and time, with events after the others of the same time."""
+
+    order: Array
+    rank: Array  # the inverse of `order`
+    event: Array
+    strata: Array | None
+    first: Array  # the first and last position of each entry's run of equal stratum, time and event
+    last: Array
+    tied: Array  # whether any events share a time
+    n: int = static()  # rows
+
+    @classmethod
+    def of(cls, y: OrderedSurvival) -> "RiskSets":
+        order = jnp.asarray(y.with_order().order if y.order is None else y.order)
+        time, event, strata = jax.tree.map(lambda values: jnp.asarray(values)[order], y.entries())
+        changes, position = (time[1:] != time[:-1]) | (event[1:] != event[:-1]), jnp.arange(len(order), dtype=np.int32)
+        changes |= strata is not None and strata[1:] != strata[:-1]
+        first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
+        last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
+        tied = ((first != last) & (event > 0)).any()
+        return cls(order, inverse_order(order), event, strata, first, last, tied, len(y))
+
+    @property
+    def has_starts(self) -> bool:
+        return len(self.order) > self.n
+
+    def sort(self, values: Array) -> Array:
+        """From rows to entries."""
+        return take_columns(values, self.order % self.n if self.has_starts else self.order)
+
+    def sort_weights(self, weights: Array) -> Array:
+        """Negative at a start, where the row leaves the risk set."""
+        return self.sort(weights) * jnp.where(self.order < self.n, 1, -1) if self.has_starts else self.sort(weights)
+
+    def unsort(self, values: Array) -> Array:
+        """The transpose of `sort`."""
+        values = take_columns(values, self.rank)
+        return values[..., : self.n] + values[..., self.n :] if self.has_starts else values
+
+    def running_sum(self, values: Array, reverse: bool = False) -> Array:
+        return running_sum(values, reverse) if self.strata is None else running_sum_within(values, self.strata, reverse)
+
+    def tied_sum(self, values: Array) -> Array:
+        return take_columns(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
+
+    def at_risk(self, values: Array, removed: Array | None) -> Array:
+        """Sum over each event's risk set, less the share `removed` of its tied events."""
+        running = self.running_sum(values)
+
+        def with_ties() -> Array:
+            through = take_columns(running, self.last)
+            if removed is None:
+                return through
+            return through - removed * (through - take_columns(running - values, self.first))
+
+        return if_any(self.tied, with_ties, lambda: running)
+
+    def exposure(self, values: Array, removed: Array | None) -> Array:
+        """The transpose of `at_risk`: sum over the events that each row was at risk for."""
+        ahead = self.running_sum(values, reverse=True)
+
+        def with_ties() -> Array:
+            return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
+
+        return if_any(self.tied, with_ties, lambda: ahead)

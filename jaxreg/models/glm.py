@@ -1,0 +1,165 @@
+"""Generalised linear models, and Cox's model, without a penalty."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxreg.core.linalg import contract, divide, epsilon, whitener
+from jaxreg.core.programs import compiled, forwarding, frozen
+from jaxreg.core.tree import Array, index
+from jaxreg.data.columns import Columns
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.matrix import Stacked
+from jaxreg.direct.triangular import inverse_roots
+from jaxreg.families import as_family
+from jaxreg.families.base import Curvature, Family
+from jaxreg.models.base import option
+from jaxreg.models.inference import InferenceModel, InferenceProblem
+from jaxreg.models.linear import Coefficients
+from jaxreg.models.problem import Cost, Plan, Problem
+from jaxreg.penalties.chosen import Chosen
+from jaxreg.results import inference
+from jaxreg.results.fit import Fit
+from jaxreg.results.uncertain import Bread
+from jaxreg.solvers.accuracy import Accuracy
+from jaxreg.solvers.base import State
+from jaxreg.solvers.damped_newton import DampedNewton
+from jaxreg.solvers.implicit import implicit_diff
+from jaxreg.solvers.path import Objective, Settings, SolverResult
+from jaxreg.solvers.row_datafit import RowDataFit
+
+_HESSIAN_COST = 2.0  # in rounds of Newton's method
+_LEAST_INFORMATION = 0.6  # as a power of the machine epsilon: a column with a smaller share of it is dependent
+
+
+class GLM(InferenceModel[inference.GLMFit]):
+    """Minimise the deviance of `family`, with the inference of R's `glm`, or of `coxph` for "cox".
+
+    Weights are taken as given, so they count trials or exposures. `cov_type` and `clusters` are those of `OLS`. A
+    column that depends on earlier ones gets coefficient 0, and columns that separate the classes are an error.
+    McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    >>> fit = jr.fit(jr.GLM("binomial"), X[:, :4], y + X[:, 9] > 1)
+    >>> (fit.p_value < 0.01).tolist(), fit.interval(X[:5, :4]).shape
+    ([True, True, True, False], (5, 2))
+    """
+
+    family: Any = dataclasses.field(default=as_family("gaussian"))
+    intercept: bool = option(default=True)
+
+    def __post_init__(self) -> None:
+        vars(self)["family"] = as_family(self.family)
+        super().__post_init__()
+
+    def iterates(self, plan: Plan) -> bool:
+        return True
+
+    def check_plan(self, plan: Plan) -> None:
+        if plan.solver is not None:
+            raise ValueError("GLM is always fitted by Newton's method, so leave solver out")
+
+    def cost(self, plan: Plan) -> Cost:
+        n, p, copies = plan.n, plan.p, 2 if self.family.separable else 8
+        operations = plan.sets * plan.targets * (12 * n * p * p + 10 * p**3 + 1000 * n)
+        per_task = copies * n * p + 6 * p * p + 20 * n + self.sandwich_entries(plan) / plan.sets
+        cost = Cost(1.5 * n * p + 6 * p * p, n + p, operations, 2 * p * p + n, per_task=per_task, shares_work=False)
+        return cost._replace(batches_targets=n * p < 1e5)
+
+    def prepare(self, data: Dataset, plan: Plan) -> Any:
+        columns = Columns.of(data.X, data.training, centred=self.centres, gram=True)
+        fixed = frozen(columns)
+        return columns._with(gram=None), inverse_roots(fixed, fixed.resolution(data)) * fixed.inverse_scale[..., None]
+
+    def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        columns, whitening = prepared
+        if not self.family.separable:
+            whitening = _without_uninformative(whitening, frozen(_datafit(self.family, data, columns, whitening)))
+        datafit = _datafit(self.family, data, columns, whitening)
+        return GLMProblem(self, data, accuracy, plan, columns, datafit, whitening)
+
+
+def _datafit(family: Family, data: Dataset, columns: Columns, whitening: Array) -> RowDataFit:
+    """On columns that are orthonormal in each training set, so that Newton's method loses no digits to X.
+
+    The fit does not depend on `whitening`, which therefore needs no derivative.
+    """
+    values = contract("kpq,np->kqn", whitening, data.X.dense())
+    values -= contract("kpq,kp->kq", whitening, frozen(columns.centre))[..., None]
+    independent = (jnp.diagonal(whitening, axis1=1, axis2=2) != 0).astype(values.dtype)
+    whitened = columns._with(X=Stacked(values), centre=jnp.zeros_like(independent), inverse_scale=independent)
+    return RowDataFit.of(whitened, jnp.ones_like(independent)[:, None], family, data.y, data.offset)
+
+
+def _without_uninformative(whitening: Array, datafit: RowDataFit) -> Array:
+    """Without the columns that depend on earlier ones in every risk set, as one that is constant in strata does."""
+    hessian = datafit.hessian(datafit.at(jnp.zeros_like(datafit.scale)))
+    information = hessian.unit_matrix(whitening.dtype)
+    least = epsilon(whitening) ** _LEAST_INFORMATION * hessian.strength[:, 0]
+    tolerance = divide(least, jnp.diagonal(information, axis1=1, axis2=2))
+    dropped = jnp.diagonal(whitener(information, tolerance), axis1=1, axis2=2) == 0
+    dropped &= jnp.diagonal(whitening, axis1=1, axis2=2) != 0
+
+    def eliminate(j: Array, whitening: Array) -> Array:
+        """Column j is subtracted from the later ones, so that none has a coefficient on it."""
+        ratios = divide(whitening[:, j], whitening[:, j, j, None])
+        cleared = whitening - whitening[:, :, j, None] * ratios[:, None]
+        is_j = jnp.arange(len(ratios[0])) == j
+        return jnp.where(dropped[:, j, None, None], jnp.where(is_j | is_j[:, None], 0, cleared), whitening)
+
+    return lax.fori_loop(0, whitening.shape[-1], eliminate, whitening)
+
+
+class GLMProblem(InferenceProblem):
+    whitening: Array  # (K, p, p), upper triangular; it takes the data fit's coefficients to the caller's
+
+    def last(self) -> Self:
+        datafit = self.datafit.last()
+        whitened = datafit.exact._with(matrix=index(datafit.exact.matrix, np.s_[-1:]))
+        return self._with(
+            columns=self.columns.last(), datafit=datafit._with(exact=whitened), whitening=self.whitening[-1:]
+        )
+
+    def solve(self, settings: Settings, start: Array | None) -> Coefficients:
+        objective = self._objective()
+        state = objective.solver.solve(objective.datafit, objective.penalty, objective.init_at(objective.null.point))
+        return self._finish(objective, state)
+
+    @forwarding
+    def _objective(self) -> Objective:
+        datafit, zero = frozen(self.datafit), jnp.zeros_like(self.datafit.noise)
+        null = datafit.at(jnp.zeros_like(datafit.scale), datafit.null_intercept)
+        no_penalty = Chosen(zero, datafit.exact.scale > 0, zero)
+        solver = DampedNewton(hessian_cost=_HESSIAN_COST)
+        return Objective(solver, datafit, no_penalty, SolverResult.at(null), frozen(self.accuracy))
+
+    @compiled
+    def _finish(self, objective: Objective, state: State) -> Coefficients:
+        solved = objective.result(state)
+        whitened, at_centre, fitted = implicit_diff(self.datafit, objective.penalty, solved.point, solved.lipschitz)
+        coef = contract("kpq,kbq->kbp", self.whitening, whitened)
+        at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, frozen(self.columns.centre))
+        df = (self.datafit.exact.scale > 0).sum(-1)
+        status, n_steps, kkt = index((solved.status, solved.n_steps, solved.kkt), np.s_[..., 0])
+        return Coefficients(status, coef, at_origin, df, eta, n_steps, kkt)
+
+    def fit_type(self) -> type[inference.GLMFit]:
+        return inference.GLMFit if self.model.family.separable else inference.CoxFit
+
+    def _bread(self, information: Curvature) -> Bread:
+        whitened, total = self.datafit.exact.matrix.values[-1], information.diagonal.sum()
+        share = information.diagonal / total * self.model.centres
+        matrix = information.gram(whitened - contract("pn,n->p", whitened, share)[:, None])
+        lower = jnp.linalg.cholesky(matrix + jnp.diag(self.datafit.exact.scale[-1, 0] == 0))
+        root = solve_triangular(lower, self.whitening[-1].T, lower=True).T
+        return Bread(root, self.data.X.transposed_times(share), self.model.has_intercept / total)
+
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
+        (fields, shared), family, weights = self.own_fields(solution, settings), self.model.family, self.weights
+        y, eta = family.arrange(self.data.y, weights), jnp.where(weights > 0, self._eta(solution, None)[0], 0)
+        bread = self._bread(family.information(y, eta, weights))
+        pearson = jnp.ones(()) if family.known_dispersion else family.residuals("pearson", y, eta, weights)
+        return self.as_fit(fields | self.wald_fields(fields, bread, eta, (pearson**2).sum()), shared)

@@ -1,0 +1,24 @@
+"""Newton's method, for a data fit without a penalty."""
+
+import jax.numpy as jnp
+
+from jaxreg.core.tree import Array
+from jaxreg.penalties.base import Penalty
+from jaxreg.solvers.base import State
+from jaxreg.solvers.hessian import Hessian, inverted, symmetric_times
+from jaxreg.solvers.prox_newton import Iterate, ProxNewton, Subproblem
+
+
+class DampedNewton(ProxNewton):
+    """Each quadratic model is minimised by one product with the inverse Hessian. Columns of zeros stay at 0."""
+
+    stores_hessian: bool = True
+
+    def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> Array:
+        matrix = hessian.unit_matrix(coef.dtype)
+        return inverted(matrix, jnp.diagonal(matrix, axis1=1, axis2=2) <= 0)
+
+    def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
+        start, scale = subproblem.start, subproblem.hessian.scale
+        step = symmetric_times(state.factors.factorisation, start.gradient / scale) / scale
+        return start._with(coef=start.coef - step), state, jnp.ones_like(state.n_steps)
