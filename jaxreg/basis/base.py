@@ -2,15 +2,20 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import Boundary
 from jaxreg.core.failure import Fault, any_fault, nan_where, raise_first
-from jaxreg.core.programs import compiled
+from jaxreg.core.padding import coarse_class, resized, size_class
+from jaxreg.core.programs import compiled, fetched, in_python
 from jaxreg.core.tree import Array, Node
 from jaxreg.data.centring import in_two_parts, measured_from, narrows, split, typical_row
 from jaxreg.data.convert import as_array, data_type
+
+_FEWEST_VALUES = 128  # in a program of a plain call
+_FEW_VALUES = 8192  # up to here, padding x fourfold costs next to nothing
 
 
 class Basis(Node):
@@ -28,7 +33,7 @@ class Basis(Node):
     def __call__(self, x: Any) -> Array:
         values = _vector(x, "x")
         boundary = Boundary.of([self.origin.dtype], (self, values))
-        return boundary.call(_evaluate, self, in_two_parts(values, boundary))
+        return boundary.call(_evaluate_padded, self, in_two_parts(values, boundary))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} basis of {self(np.zeros(0)).shape[1]} columns"
@@ -39,6 +44,23 @@ def _vector(value: Any, name: str) -> Array:
     if values.ndim > 2 or values.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must be one sequence of numbers; got shape {values.shape}")
     return values.reshape(-1)
+
+
+def _padded(parts: Any) -> Any:
+    """In a plain call, x is filled with NaN to a size class, so that nearby lengths share their programs."""
+    if not in_python():
+        return parts
+    length = len(parts[0])
+    size = coarse_class(length, _FEWEST_VALUES) if length <= _FEW_VALUES else size_class(length, 4)
+    return jax.tree.map(lambda part: resized(part, size, fill=np.nan), parts)
+
+
+def _evaluate_padded(basis: Basis, parts: Any) -> Array:
+    return fetched(_evaluate(basis, _padded(parts)))[: len(parts[0])]
+
+
+def _learn_padded(kind: type[Basis], origin: Array, parts: Any, given: Any, options: Any) -> tuple[Basis, list[Fault]]:
+    return _learn(kind, origin, _padded(parts), given, options)
 
 
 @compiled
@@ -68,7 +90,7 @@ def learn(kind: type[Basis], options: tuple[Any, ...], x: Any, name: str = "", g
     origin = typical_row(values, np.isfinite(values)) if narrows(values, boundary.dtype) else np.zeros(())
     origin = np.stack(split(np.asarray(origin), boundary.dtype))
     given = None if given is None else in_two_parts(given, boundary)
-    basis, faults = boundary.call(_learn, kind, origin, in_two_parts(values, boundary), given, options)
+    basis, faults = boundary.call(_learn_padded, kind, origin, in_two_parts(values, boundary), given, options)
     if not boundary.traced:
         raise_first(faults)
     return basis
