@@ -1,15 +1,35 @@
-"""What a design has learned about each column that it uses, and the rules that data must meet."""
+"""What a design learns about each column and each call, and the rules that text must meet."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxreg.basis import Basis
+from jaxreg.core.tree import Array
 from jaxreg.data.variables import Kind, Variable, as_number, looks_like_number
 
 _FEWEST_SUSPECT_LEVELS = 8
 _MOST_DISTINCT_SHARE = 0.75  # of the rows, beyond which text is taken for an identifier or a misread number
 _NUMERIC_SHARE = 0.5  # of the levels, beyond which text is taken for misread numbers
+
+
+class Scaling(NamedTuple):
+    """What `center` and `scale` learn."""
+
+    centre: Array
+    scale: Array
+
+
+Transform = Basis | Scaling
+
+
+class FactorOptions(NamedTuple):
+    """The options of `C`."""
+
+    contrasts: Any = None
+    levels: tuple[Any, ...] | None = None
+    spans_intercept: bool = True
 
 
 class ColumnType(NamedTuple):
@@ -19,7 +39,8 @@ class ColumnType(NamedTuple):
 
     @classmethod
     def of(cls, name: str, variable: Variable) -> Self:
-        return cls(name, variable.kind, variable.levels)
+        """The levels of an identifier are not kept, since they are its rows."""
+        return cls(name, variable.kind, () if _is_identifier(variable) else variable.levels)
 
     def conform(self, variable: Variable) -> Variable:
         """New data in this type. Levels that were never seen come after the known ones."""
@@ -50,13 +71,9 @@ class ColumnType(NamedTuple):
         return variable._replace(values=np.array(codes, np.int64)[variable.values], levels=tuple(position))
 
 
-def check_complete(name: str, variable: Variable) -> None:
-    bad = variable.missing | (variable.kind == "number" and np.isinf(variable.values))
-    if bad.any():
-        raise ValueError(
-            f"frame column {name!r} has a missing or infinite value: first at row {bad.argmax()}; "
-            "drop the row or fill it in"
-        )
+def _is_identifier(variable: Variable) -> bool:
+    count = 0 if variable.declared else len(variable.levels)
+    return count >= _FEWEST_SUSPECT_LEVELS and count > _MOST_DISTINCT_SHARE * len(variable.values)
 
 
 def check_text(name: str, variable: Variable) -> None:
@@ -68,7 +85,7 @@ def check_text(name: str, variable: Variable) -> None:
         found = f"frame column {name!r} holds {variable.describe()}, with {len(levels)} distinct values"
         # Text that is all digits is accepted, since it is likely to be a code such as a postcode.
         numeric = np.mean(list(map(looks_like_number, levels))) > _NUMERIC_SHARE and not all(map(str.isdigit, levels))
-        if numeric or len(levels) > _MOST_DISTINCT_SHARE * len(variable.values):
+        if numeric or _is_identifier(variable):
             raise ValueError(f"{found} in {len(variable.values)} rows; convert it, leave it out, or {if_meant}")
     spellings: dict[str, str] = {}
     for level in levels:
