@@ -1,15 +1,18 @@
 """Tune a model's continuous settings by the gradient of its cross-validation loss."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxreg.core.boundary import copy_host_arrays
 from jaxreg.core.tree import is_traced, namespace
+from jaxreg.data import frames
 from jaxreg.data.convert import as_labels, as_matrix, per_row, whole_number
 from jaxreg.engine import tuner
-from jaxreg.engine.arguments import Arguments, check_model
+from jaxreg.engine.arguments import Arguments
 from jaxreg.engine.call import execute
+from jaxreg.formula.call import resolve
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
@@ -41,6 +44,7 @@ def tune(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> Tuned[FitType]:
     """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
 
@@ -54,12 +58,15 @@ def tune(
     >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
     (True, True)
     """
-    check_model(model)
+    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
+    call = resolve(model, arguments, context)
+    arguments = call.arguments
+    X, y, weights, offset = arguments.X, arguments.y, arguments.weights, arguments.offset
+    model = call.model.with_column_names(frames.column_names(X))
     names, (n, p) = _names(model, params), as_matrix(X).shape
     if moves_in_steps(loss, model.family, n):
         raise ValueError(STEP_LOSS)
     max_updates = whole_number(max_updates, "max_updates", 2)
-    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
     common = {"offset": offset, "tol": tol, "max_steps": max_steps, "max_memory": max_memory, "solver": solver}
     model, first = model.unset(), str(model.path_param)
     model = model._with(**{name: model.in_effect(name, p) for name in names})
@@ -86,7 +93,7 @@ def tune(
     if is_traced(used) or not used.all():
         weights = np.ones(n, bool) if weights is None else per_row(weights, "weights", n)
         weights = namespace(used, weights).where(used, weights, 0)
-    refit = fit(tuned, X, y, weights=weights, **common)
+    refit = call.with_formula(fit(tuned, X, y, weights=weights, **common))
     return Tuned(
         copy_host_arrays(tuned), refit, value, history if outcome.caller.boundary.traced else history[: int(count)]
     )

@@ -4,8 +4,12 @@ All verbs take `X (n, p)` or `(n,)`; `y (n,)`, `(n, targets)` or a `Survival`; `
 a row; `offset (n,)`; `tol`, the optimality violation allowed, as a share of the gradient at the null model;
 `max_steps` of an iterative solver; `solver`, one of `jr.solvers`, in place of the automatic choice; and
 `max_memory`, in bytes or as "2GB", to work within.
+
+A formula may take the place of X, and a frame that of y. `weights`, `offset` and `folds` may then name a column,
+`context` supplies further names to the formula, and the methods of a fit take a frame.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +18,8 @@ from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
 from jaxreg.engine.arguments import Arguments
-from jaxreg.engine.call import execute
+from jaxreg.engine.call import Outcome, Result, execute
+from jaxreg.formula.call import resolve
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit, FitType
@@ -34,14 +39,19 @@ def fit(
     init: Fit | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> FitType:
     """Fit `model` at its own settings, to the precision of the data. `init` is an earlier fit to start from.
 
     >>> fit = jr.fit(jr.Lasso(0.1), X, y)
     >>> fit.coef.round(1)[:4].tolist()
     [1.9, -0.9, 0.4, 0.0]
+    >>> frame = {"y": y, "a": X[:, 0], "b": X[:, 1]}
+    >>> jr.fit(jr.OLS(), "y ~ a + ns(b, df=3)", frame).predict({"a": [1.0], "b": [0.0]}).round().tolist()
+    [3.0]
     """
-    outcome = execute(run.fit, model, Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, init))
+    arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, init)
+    outcome = _execute(run.fit, model, arguments, context)
     outcome.require(outcome.result.status, "the fit")
     return outcome.result
 
@@ -58,6 +68,7 @@ def path(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> Path[FitType]:
     """Fit `model` at each point of `grid`: values of its first setting, a count, or a dict of either by name.
 
@@ -67,7 +78,7 @@ def path(
     arguments = Arguments(
         X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep="path"
     )
-    outcome = execute(run.path, model, arguments)
+    outcome = _execute(run.path, model, arguments, context)
     outcome.warn(outcome.result.status, "points")
     return outcome.result
 
@@ -88,6 +99,7 @@ def cross_validate(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> CrossValidation[FitType]:
     """Score every point of `grid` on held-out rows, and refit the two chosen ones on all rows.
 
@@ -101,7 +113,7 @@ def cross_validate(
     ((100, 200), [2.0, -1.0])
     """
     arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver, sweeps=True, grid=grid, keep=keep)
-    outcome = execute(run.cross_validate, model, arguments.validating(folds, key, loss))
+    outcome = _execute(run.cross_validate, model, arguments.validating(folds, key, loss), context)
     cv, caller = outcome
     if not caller.boundary.traced:
         status = np.asarray(cv.status)
@@ -126,6 +138,7 @@ def cv_loss(
     max_steps: int | None = None,
     max_memory: Any = None,
     solver: Solver | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> Array:
     """The mean held-out loss at the model's own settings: one number, differentiable in them and in the data.
 
@@ -134,7 +147,15 @@ def cv_loss(
     True
     """
     arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
-    outcome = execute(run.cv_loss, model, arguments)
+    outcome = _execute(run.cv_loss, model, arguments, context)
     value, status = outcome.result
     outcome.require(status, "a fold's fit")
     return value
+
+
+def _execute(
+    body: Callable[..., Result], model: Model, arguments: Arguments, context: Mapping[str, Any] | None
+) -> Outcome[Result]:
+    call = resolve(model, arguments, context)
+    result, caller = execute(body, call.model, call.arguments)
+    return Outcome(call.with_formula(result), caller)

@@ -1,0 +1,199 @@
+"""Formulas in the verbs, against columns made by hand and against what R makes of them."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from helpers import close, problem, weights
+
+import jaxreg as jr
+from jaxreg.engine.arguments import Arguments
+from jaxreg.formula.call import resolve
+
+X, y = problem(p=3)
+ROW, W = np.arange(60), weights(60)
+FRAME = pd.DataFrame({"y": y, "a": X[:, 0], "b": np.exp(X[:, 1]), "g": list("uvw") * 20, "h": list("pq") * 30})
+COLUMNS = np.c_[FRAME.a, np.log(FRAME.b), FRAME.g == "v", FRAME.g == "w"]
+FORMULA = "y ~ a + log(b) + g"
+COX, BINOMIAL = jr.Lasso(0.1, family="cox"), jr.Lasso(0.1, family="binomial")
+
+
+def resolved(formula, frame=FRAME, model=None, weights=None, offset=None, folds=None, context=None):
+    """What a verb hands to the engine. Looking at that compiles nothing."""
+    arguments = Arguments(formula, frame, weights, offset, None, None, None, None, folds=folds)
+    return resolve(model or jr.OLS(), arguments, context)
+
+
+def least_squares(columns, y, w=1.0):
+    root = np.sqrt(w * np.ones(len(y)))
+    return np.linalg.lstsq(np.c_[np.ones(len(y)), columns] * root[:, None], y * root)[0]
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table, dict], ids=str)
+def test_a_fit_takes_any_frame_with_named_weights_and_offsets(convert):
+    frame = FRAME.assign(w=W, e=X[:, 2], f=ROW)
+    fit = jr.fit(jr.OLS(), "y ~ . - h - b + log(b) + offset(f / 9)", convert(frame), weights="w", offset="e")
+    columns, offset = COLUMNS[:, [0, 2, 3, 1]], X[:, 2] + ROW / 9
+    expected = least_squares(columns, y - offset, W)
+    close(np.r_[fit.intercept, fit.coef], expected)
+    new = convert(frame[["g", "b", "a", "e", "f"]][:2])
+    close(pickle.loads(pickle.dumps(fit)).predict(new), (expected[0] + columns @ expected[1:] + offset)[:2])
+    assert fit.metadata.formula.variables == ("a", "g", "b")
+
+
+def test_offsets_add_up_and_only_an_array_is_needed_again():
+    fit = jr.fit(jr.OLS(), f"{FORMULA} + offset(a) + offset(2 * b)", FRAME, offset=W, weights=W)
+    close(fit.coef, least_squares(COLUMNS, y - FRAME.a - 2 * FRAME.b - W, W)[1:])
+    with pytest.raises(ValueError, match="pass offset="):
+        fit.predict(FRAME)
+
+
+def test_every_verb_gives_what_it_gives_for_the_columns():
+    frame, model = FRAME.assign(fold=list("xyz") * 10 + list("zzy") * 10), jr.Ridge(0.1)
+    labels = frame.fold.to_numpy()
+    close(jr.cv_loss(model, FORMULA, frame, folds="fold"), jr.cv_loss(model, COLUMNS, y, folds=labels), 0)
+    close(jr.path(model, FORMULA, frame).predict(frame), jr.path(model, COLUMNS, y).predict(COLUMNS), 0)
+    named, plain = (
+        jr.cross_validate(model, FORMULA, frame, folds="fold"),
+        jr.cross_validate(model, COLUMNS, y, folds=labels),
+    )
+    for part in ("best", "best_1se", "path"):
+        close(getattr(named, part).predict(frame), getattr(plain, part).predict(COLUMNS), 0)
+    tuned = jr.tune(model, FORMULA, frame, folds="fold", max_updates=2)
+    close(tuned.fit.predict(frame), jr.fit(tuned.model, COLUMNS, y).predict(COLUMNS))
+
+
+def test_a_formula_is_evaluated_while_tracing():
+    def loss(X, y):
+        return jax.make_jaxpr(jax.grad(lambda lam, w: jr.cv_loss(jr.Ridge(lam), X, y, weights=w), (0, 1)))(0.1, W)
+
+    traced, plain = loss("y ~ ns(a, df=3)", FRAME), loss(jr.basis.natural_spline(FRAME.a, df=3)(FRAME.a), y)
+    assert str(traced) == str(plain)
+    for own, expected in zip(traced.consts, plain.consts, strict=True):
+        np.testing.assert_array_equal(own, expected)
+
+
+# The columns of R's model.matrix, in its order.
+R_COLUMNS = {
+    "a:b + g + a": "g[T.v] g[T.w] a a:b",
+    "g + h - 1": "g[u] g[v] g[w] h[T.q]",
+    "0 + a + factor(h)": "a factor(h)[p] factor(h)[q]",
+    "h + g:h": "h[T.q] h[p]:g[T.v] h[q]:g[T.v] h[p]:g[T.w] h[q]:g[T.w]",
+    "g * h": "g[T.v] g[T.w] h[T.q] g[T.v]:h[T.q] g[T.w]:h[T.q]",
+    "a:h": "a:h[p] a:h[q]",
+    "(a + b + h)^2": "a b h[T.q] a:b a:h[T.q] b:h[T.q]",
+    "1": "",
+}
+
+
+@pytest.mark.parametrize("terms", R_COLUMNS)
+def test_columns_are_coded_and_ordered_as_in_r(terms):
+    def column(part):
+        name, _, level = part.replace("factor(h)", "h").partition("[")
+        return FRAME[name] == level[-2] if level else FRAME[name]
+
+    call, names = resolved(f"y ~ {terms}"), R_COLUMNS[terms].split()
+    assert list(call.arguments.X.columns) == names and call.arguments.X.shape == (60, len(names))
+    assert call.model.intercept == (terms[0] != "0" and "- 1" not in terms)
+    for values, name in zip(call.arguments.X.T, names):
+        close(values, np.prod([column(part) for part in name.split(":")], 0), 0)
+
+
+def test_the_model_decides_the_coding_too():
+    assert resolved("y ~ h", model=jr.OLS(intercept=False)).arguments.X.columns == ("h[p]", "h[q]")
+    assert resolved("Surv(b, a > 0) ~ h - 1", model=COX).arguments.X.columns == ("h[T.q]",)
+    assert resolved("y ~ g + a", model=jr.GroupLasso(0.1)).model.groups == (0, 0, 1)
+    close(jr.fit(jr.OLS(), "y ~ 1", FRAME).predict(FRAME[:2]), [y.mean()] * 2)
+
+
+def test_a_step_is_named_by_its_interval_and_contrasts_are_kept():
+    frame = {"age": [18, 30, 40, 50, 80], "g": list("uvwuv")}
+    made = jr.design("cut(age, 4) + C(g, contr.sum) + C(g, levels=['w', 'u', 'v']):age", frame)
+    assert made.names[:3] == [f"cut(age, 4){interval}" for interval in ("(33.5,49]", "(49,64.5]", "(64.5,80.1]")]
+    assert made.transform({"age": [49], "g": ["w"]}).tolist() == [[1, 0, 0, -1, -1, 49, 0, 0]]
+
+
+def test_a_deleted_row_may_be_missing_and_teaches_nothing():
+    formula = "y ~ ns(a, df=3) + g + scale(b) + I(z) + offset(log(b))"
+    junk = pd.DataFrame({"a": [1e3, np.nan], "b": [-1, 5], "g": ["a", None], "w": 0.0})
+    frame = pd.concat([junk, FRAME.assign(w=W, fold=ROW % 3)], ignore_index=True)
+    padded = resolved(formula, frame, weights="w", folds="fold", context={"z": np.r_[np.nan, 9, W]}).arguments
+    plain = resolved(formula, weights=W, folds=ROW % 3, context={"z": W}).arguments
+    for name in ("X", "y", "offset", "weights", "folds"):
+        close(getattr(padded, name)[2:], getattr(plain, name), 0)
+    unused = jr.Folds([np.arange(62) > 30], [np.isin(np.arange(62), range(2, 30))])
+    assert resolved("y ~ g", frame, folds=unused).arguments.X.columns == ("g[T.v]", "g[T.w]")
+    with pytest.raises(ValueError, match=r"'a' has a missing.*row 1"):
+        resolved("b ~ a", frame, weights=np.arange(62))
+
+
+def test_counts_become_shares_and_trials():
+    frame = {"won": [1, 0, 3], "n": [4, 0, 3], "g": ["a", None, "b"]}
+    call = resolved("cbind(won, n - won) ~ .", frame, BINOMIAL, weights=[2, 1, 1])
+    assert call.arguments.y[::2].tolist() == [0.25, 1] and call.arguments.weights.tolist() == [8, 0, 3]
+    assert [part.tolist() for part in call.formula.response(frame)] == [[0.25, 0, 1], [4, 0, 3]]
+    assert resolved("cbind(won, n - won) ~ 1", frame).arguments.y.tolist() == [[1, 3], [0, 0], [3, 0]]
+
+
+def test_survival_responses():
+    day = pd.to_datetime(["2020-01-01", "2020-01-02", "2020-01-05"])
+    frame = pd.DataFrame(
+        {"t0": [0, 1, 2], "t": [3, 4, 5], "status": [1, 2, 2], "g": list("aba"), "k": [7, 7, 9], "x": 1}
+    )
+    for event in ("status", "status == 2", "event=status - 1"):
+        call = resolved(f"Surv(t0, t, {event}) ~ . + strata(g, k)", frame, COX)
+        own = call.arguments.y
+        assert (own.start.tolist(), own.time.tolist(), own.event.tolist()) == ([0, 1, 2], [3, 4, 5], [0, 1, 1])
+        assert own.levels == ("g=a, k=7", "g=a, k=9", "g=b, k=7") and call.arguments.X.columns == ("x",)
+        assert call.formula.response(frame[:1])[0].event.tolist() == [0]
+    timed = frame.assign(begin=day[0], end=day, wait=day - day[0])
+    for time in ("wait", "end - begin"):
+        call = resolved(f"Surv({time}, status) ~ x + strata(k)", timed, COX)
+        assert call.arguments.y.in_days and call.arguments.y.time.tolist() == [0, 1, 4]
+        assert call.formula.strata({"k": ["9"]}).tolist() == [9]
+    with pytest.raises(TypeError, match="holds dates"):
+        resolved("Surv(end, status) ~ x", timed, COX)
+
+
+def test_what_is_learned_does_not_grow_with_the_rows():
+    def learned(copies):
+        frame = pd.concat([FRAME] * copies, ignore_index=True).rename(index=str)
+        frame["id"] = "row " + frame.index
+        context = {"z": np.ones(len(frame)), "unused": frame, "k": 2}
+        return resolved("y ~ ns(a, df=3) + g + I(k * z) + I(id == 'row 3')", frame, context=context).formula
+
+    assert len(pickle.dumps(learned(1))) == len(pickle.dumps(learned(2)))
+    with pytest.raises(ValueError, match="'z' had an entry for each row"):
+        learned(1).predictors(FRAME.assign(id="row 3"))
+
+
+REFUSED = {
+    "no response": ("~ a", {}),
+    'for family="cox"': ("Surv(b, a > 0) ~ g", {}),
+    "must have Surv": ("y ~ a", {"model": COX}),
+    "needs Surv": ("y ~ a + strata(g)", {}),
+    "term of its own": ("Surv(b, a > 0) ~ a:strata(g)", {"model": COX}),
+    r"write Surv\(time, event\)": ("Surv(b) ~ a", {"model": COX}),
+    "must hold 0 and 1": ("Surv(b, a) ~ g", {"model": COX}),
+    "status == 'dead'": ("Surv(b, h) ~ g", {"model": COX}),
+    "negative count": ("cbind(b, -b) ~ a", {"model": BINOMIAL}),
+    "Loess cannot do without": ("y ~ a - 1", {"model": jr.Loess()}),
+    "subtracts an offset": ("y ~ a - offset(b)", {}),
+    "an offset must be one number": ("y ~ a + offset(g)", {}),
+    "weights names the column 'w'": ("y ~ a", {"weights": "w"}),
+    "may mean leave-one-out": ("y ~ a", {"frame": FRAME.assign(loo=1), "folds": "loo"}),
+    "different index": ("y ~ a", {"weights": FRAME.b[::-1]}),
+    "at least one row": ("y ~ a", {"weights": 0 * W}),
+    "needs a frame": ("y ~ a", {"frame": y}),
+    "needs a formula": (X, {"frame": y, "weights": "w"}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_mismatch_is_refused(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        resolved(REFUSED[message][0], **REFUSED[message][1])
