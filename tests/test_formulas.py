@@ -1,5 +1,9 @@
 """Formulas in the verbs, against columns made by hand and against what R makes of them."""
 
+import copy
+import datetime
+import decimal
+import json
 import pickle
 
 import jax
@@ -12,6 +16,7 @@ from helpers import close, problem, weights
 
 import jaxreg as jr
 from jaxreg.engine.arguments import Arguments
+from jaxreg.formula import from_record
 from jaxreg.formula.call import resolve
 
 X, y = problem(p=3)
@@ -50,6 +55,11 @@ def test_offsets_add_up_and_only_an_array_is_needed_again():
     close(fit.coef, least_squares(COLUMNS, y - FRAME.a - 2 * FRAME.b - W, W)[1:])
     with pytest.raises(ValueError, match="pass offset="):
         fit.predict(FRAME)
+
+
+def test_clusters_may_name_a_column():
+    call = resolved("y ~ . - b", model=jr.OLS(clusters="g"))
+    assert call.model.clusters.tolist() == (ROW % 3).tolist() and call.arguments.X.columns == ("a", "h[T.q]")
 
 
 def test_every_verb_gives_what_it_gives_for_the_columns():
@@ -197,3 +207,106 @@ REFUSED = {
 def test_a_mismatch_is_refused(message):
     with pytest.raises((ValueError, TypeError), match=message):
         resolved(REFUSED[message][0], **REFUSED[message][1])
+
+
+def reloaded(learned, context=None):
+    return from_record(json.loads(json.dumps(learned.to_record(), allow_nan=False)), context or {})
+
+
+def test_a_record_gives_the_same_columns():
+    days = pd.Series(pd.to_datetime("2021-01-30") + pd.to_timedelta(ROW % 3, "D"))
+    odd = {"a b": W, "class": ROW % 2 == 0, "a`b": ROW % 3 / 7, "day": days, "wait": days - days[0]}
+    frame = FRAME.assign(**odd, zoned=days.dt.tz_localize("Asia/Tokyo").astype("category"))
+    frame["band"], frame["date"] = pd.cut(ROW, [-np.inf, 30, np.inf]), pd.Categorical(days.dt.date)
+    frame["price"] = pd.Categorical([decimal.Decimal("0.1"), decimal.Decimal(2)] * 30)
+    frame["opens"] = [datetime.time(8), datetime.time(9)] * 30
+    formula = (
+        "Surv(b, 1 + (a > -3)) ~ ns(a, knots=knots) + bs(b, df=5):h + poly(a, 2) + poly(b, 2, raw=True) + band + date"
+        " + cut(a, [-np.inf, -3, np.inf]) + scale(log(`a b`)) + C(class) + factor(Q('a`b')) + C(day) + C(wait) + zoned"
+        " + price + opens + I(k * day.dt.month^2) + own(a, pair) + C(g, contr.helmert) + np.sin(np.pi * a)"
+        " + I((g == 'u') & ~(a > 1)) + offset(sqrt(b)) + strata(g, h)"
+    )
+    functions = {"own": lambda x, pair: x * pair[0]}
+    context = functions | {"knots": np.quantile(FRAME.a, [0.3, 0.6]), "k": 0.1, "pair": [1 / 3, 2], "np": np}
+    call = resolved(formula, frame, COX, context=context)
+    loaded = reloaded(call.formula, functions)
+    assert loaded.predictors(frame).columns == call.arguments.X.columns and loaded.text == formula
+    np.testing.assert_array_equal(loaded.predictors(frame), call.arguments.X)
+    np.testing.assert_array_equal(loaded.offset(frame), call.arguments.offset)
+    jax.tree.map(np.testing.assert_array_equal, loaded.response(frame)[0], call.arguments.y)
+    assert loaded.to_record() == call.formula.to_record()
+    with pytest.raises(ValueError, match=r"'own'.*context="):
+        reloaded(call.formula)
+
+
+def stored(text, transforms=(), levels=None, width=1):
+    column = (
+        {"name": "g", "kind": "factor", "levels": levels} if levels else {"name": "x", "kind": "number", "levels": []}
+    )
+    return {"text": text, "columns": [column], "transforms": list(transforms), "levels": levels, "width": width}
+
+
+# Files hold this layout, so it must never be edited to make a test pass.
+VERSION_1 = {
+    "version": 1,
+    "text": "x ~ g:bs(x, df=1, degree=1) + scale(x) + offset(k * log(x))",
+    "response": {"kind": "values", "expressions": [0], "censored": 0},
+    "terms": [
+        {"name": "scale(x)", "labels": ["scale(x)"], "parts": [{"expression": 1, "coding": "numbers"}]},
+        {
+            "name": "g:bs(x, df=1, degree=1)",
+            "labels": ["g[u]:bs(x, df=1, degree=1)[1]", "g[v]:bs(x, df=1, degree=1)[1]"],
+            "parts": [{"expression": 2, "coding": "dummies"}, {"expression": 3, "coding": "numbers"}],
+        },
+    ],
+    "offsets": [4],
+    "strata": [],
+    "expressions": [
+        stored("x"),
+        stored("scale(x)", [{"kind": "scaling", "centre": 3.0, "scale": 2.0}]),
+        stored("g", levels=["u", "v"], width=2),
+        stored("bs(x)", [{"kind": "bspline", "degree": 1, "edges": [1.0, 5.0]}]),
+        stored("k * log(x)"),
+    ],
+    "constants": {"k": 2},
+    "supplied": [],
+}
+
+
+def test_the_first_layout_is_written_and_read():
+    learned = resolved(VERSION_1["text"], {"x": [1, 3, 5], "g": list("uvu")}, context={"k": 2}).formula
+    assert learned.to_record() == VERSION_1
+    loaded, new = from_record(VERSION_1, {}), {"x": [4], "g": ["v"]}
+    assert loaded.predictors(new).tolist() == [[0.5, 0, 0.75]] and loaded.offset(new) == 2 * np.log(4)
+
+
+NOT_STORED = [
+    "print(1) or x", "len(x) * x", "x.abs()", "x.T", "x[::1]", "(lambda v: v)(x)", "np.cumsum(x)",
+    "np.add.accumulate(x)", "[v for v in x]", "log(*[x])", "log(x, **{})", "(v := x)", "x if True else x",
+    "x * (f'{1}' == '1')",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("text", NOT_STORED)
+def test_other_code_is_neither_saved_nor_loaded(text):
+    record = copy.deepcopy(VERSION_1)
+    record["expressions"][0]["text"] = text
+    with pytest.raises(ValueError, match=r"cannot be loaded.*may use only"):
+        from_record(record, {"len": len})
+    with pytest.raises(ValueError, match=r"cannot be saved.*may use only"):
+        resolved(f"I({text}) ~ 1", {"x": [1, 2]}).formula.to_record()
+
+
+def test_a_damaged_record_is_refused():
+    def damaged(node):
+        """Each field left out, and each value replaced by one of a wrong type."""
+        yield {"float": []}
+        for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+            if isinstance(node, dict):
+                yield {name: value for name, value in node.items() if name != key}
+            for value in damaged(node[key]):
+                yield node | {key: value} if isinstance(node, dict) else [*node[:key], value, *node[key + 1 :]]
+
+    for record in (*damaged(VERSION_1), VERSION_1 | {"version": 2}, VERSION_1 | {"offsets": [-1]}):
+        with pytest.raises(ValueError, match="cannot be loaded"):
+            from_record(record, {})

@@ -1,6 +1,6 @@
 """Design matrices from R-style formulas."""
 
-from jaxreg.formula.learned import LearnedFormula
+from jaxreg.formula.learned import LearnedFormula, from_record
 from jaxreg.formula.matrices import FormulaDesign, design
 
-__all__ = ["FormulaDesign", "LearnedFormula", "design"]
+__all__ = ["FormulaDesign", "LearnedFormula", "design", "from_record"]

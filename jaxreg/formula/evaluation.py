@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -121,7 +121,7 @@ class Evaluation:
     """One run of an expression. Each call such as `ns` learns, or else takes the next of the `known` transforms."""
 
     def __init__(self, known: tuple[Transform, ...] | None = None) -> None:
-        self.known: Iterator[Transform] | None = None if known is None else iter(known)
+        self.known = known
         self.transforms: list[Transform] = []
         self.options = FactorOptions()  # of the last call of `C`, which is the outermost
 
@@ -131,7 +131,10 @@ class Evaluation:
         names |= {use.alias: _Column(_values(use, variable)) for use, variable in variables.items()}
         # A frame is known even under `jit`, and its bases must give numbers there, not tracers.
         with jax.core.eval_context(), np.errstate(all="ignore"):
-            return eval(code, names)
+            result = eval(code, names)
+        if self.known is not None and len(self.transforms) != len(self.known):
+            raise ValueError("a call that learns, such as center(), cannot be an option of another")
+        return result
 
     def _factor(self, x: Any, contrasts: Any = None, *, levels: Any = None, spans_intercept: bool = True) -> Any:
         self.options = FactorOptions(contrasts, None if levels is None else tuple(levels), spans_intercept)
@@ -143,7 +146,7 @@ class Evaluation:
             if self.known is None:
                 self.transforms.append(learn(numbers, *to_host(arguments), **to_host(options)))
             else:
-                self.transforms.append(next(self.known))
+                self.transforms.append(self.known[len(self.transforms)])
             return _applied(self.transforms[-1], x, numbers)
 
         return call

@@ -9,33 +9,19 @@ import numpy as np
 
 from jaxreg.core.tree import Array, present
 from jaxreg.data import frames
-from jaxreg.formula import expressions, parsing, predictors, response, syntax
+from jaxreg.formula import expressions, parsing, predictors, record, response, syntax
+from jaxreg.formula.description import Description
 from jaxreg.formula.expressions import Expression
-from jaxreg.formula.predictors import Predictors
-from jaxreg.formula.response import Response
 from jaxreg.formula.rows import Rows, has_entry_for_each_row
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class LearnedFormula:
+class LearnedFormula(Description):
     """The types, levels and knots that turn any frame into a model's arguments. It holds no rows."""
-
-    text: str
-    left: Response | None
-    right: Predictors
-    offsets: tuple[Expression, ...]
-    stratifiers: tuple[Expression, ...]
-    context: Mapping[str, Any]  # only the names that its expressions use
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The columns of a frame that `predictors` reads."""
         return self.right.variables
-
-    @property
-    def expressions(self) -> list[Expression]:
-        left = self.left.expressions if self.left else ()
-        return [*left, *self.right.expressions, *self.offsets, *self.stratifiers]
 
     def predictors(self, frame: Any) -> Array:
         """X `(m, p)`, with the names of its columns."""
@@ -64,11 +50,20 @@ class LearnedFormula:
         rows = self._rows(frame)
         return self.left.read(rows, self.strata(rows)) if self.left else (None, None)
 
+    def to_record(self) -> record.Record:
+        """JSON data for `from_record`. A formula that could not be loaded again is a `ValueError`."""
+        return record.write(self)
+
     def _rows(self, frame: Any) -> Rows:
         return frame if isinstance(frame, Rows) else Rows(frame, self.context)
 
     def __repr__(self) -> str:
         return f"LearnedFormula({self.text!r})"
+
+
+def from_record(stored: Any, context: Mapping[str, Any]) -> LearnedFormula:
+    """From what `to_record` gave, which is checked and not trusted. `context` supplies the user's own functions."""
+    return LearnedFormula(**vars(record.read(stored, context)))
 
 
 class ParsedFormula:
@@ -106,5 +101,6 @@ def _kept_context(users: list[Expression], rows: Rows) -> dict[str, Any]:
     for name in sorted({name for own in users for name in syntax.names_in(own.code) if name in rows.context}):
         value = rows.context[name]
         if value is not expressions.evaluation().FUNCTIONS.get(name) and not has_entry_for_each_row(value, rows.frame):
+            value = value.item() if isinstance(value, np.floating) else value  # as it would be stored
             kept[name] = copy.deepcopy(value) if isinstance(value, list | np.ndarray) else value
     return kept
