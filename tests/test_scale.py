@@ -112,6 +112,7 @@ def test_a_call_that_turns_out_slow_shows_progress_and_stops_on_ctrl_c(monkeypat
     with contextlib.suppress(jr.ConvergenceError), warnings.catch_warnings(action="ignore"):
         jr.cross_validate(model, X, np.sin(9 * X[:, 0]), max_steps=1, **options)  # to compile
     interrupt, threads = threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)), threading.active_count()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     interrupt.start()
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -119,6 +120,7 @@ def test_a_call_that_turns_out_slow_shows_progress_and_stops_on_ctrl_c(monkeypat
     finally:
         interrupt.cancel()
         interrupt.join()
+        signal.signal(signal.SIGINT, handler)
     assert "jaxreg |" in capsys.readouterr().err and threading.active_count() == threads
     close(jr.fused_signal([0.0, 3.0], 1.0), [1.0, 2.0])  # this would wait for minutes if the sweep went on
 
