@@ -83,7 +83,7 @@ def run(name, job, programs):
             print(f"| {name} | {ours} |", flush=True)
             return False
         stored = measure(job.ours, folder, data, programs)  # a second process finds the programs of the first
-        ours["warm"] = min(ours["warm"], stored["warm"])
+        ours["warm"] = stored["warm"]  # from one process, as each peer's is
         fastest, timed, others = np.inf, [], []
         for peer, entry in job.peers.items() if programs else ():
             result = measure(
