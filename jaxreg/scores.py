@@ -108,7 +108,7 @@ def _auc(held: HeldOut, eta: Array) -> Array:
 
 def _risk_sets(held: HeldOut) -> RiskSets:
     """Of the test rows. In strata, each row gets a start before all times, so that it leaves with its stratum."""
-    y = held.y._with(order=None)
+    y = response_at(held.all_y._with(sets=None), held.rows)
     if y.strata is not None and y.ranks is None:
         y = y._with(ranks=jnp.stack([y.time, jnp.full_like(y.time, -jnp.inf)], -1))
     return RiskSets.of(y)

@@ -117,6 +117,10 @@ def scrambled(shape: tuple[int, ...], dtype: Any) -> Array:
 
 def inverse_order(order: Array) -> Array:
     """The permutation that undoes `order`, without a sort."""
+    if namespace(order) is np:
+        inverse = np.empty_like(order)
+        inverse[order] = np.arange(len(order))
+        return inverse
     return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
 
 

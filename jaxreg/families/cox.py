@@ -10,11 +10,11 @@ from jax import lax
 from jaxreg.core.failure import Fault
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import contract, divide, inner, running_sum, safe_sqrt
-from jaxreg.core.tree import Array, index, namespace, static
+from jaxreg.core.tree import Array, index, namespace, present, static
 from jaxreg.data.convert import per_row
 from jaxreg.data.survival import Survival
 from jaxreg.families.base import SURVIVAL_IS_FOR_COX, Curvature, Family, Response
-from jaxreg.families.risk_sets import OrderedSurvival, RiskSets
+from jaxreg.families.risk_sets import RankedSurvival, RiskSets
 
 
 class WeightedRiskSets(RiskSets):
@@ -89,7 +89,7 @@ class Cox(Family):
         for name in ("time", "event", "start", "strata"):
             if (values := getattr(y, name)) is not None:
                 per_row(values, f"y.{name}", n)
-        return Response(OrderedSurvival.of(y), [], in_days=y.in_days, strata=y.levels)
+        return Response(RankedSurvival.of(y), [], in_days=y.in_days, strata=y.levels)
 
     def values(self, y: Survival) -> Array:
         return y.time
@@ -97,28 +97,29 @@ class Cox(Family):
     def with_values(self, y: Survival, values: Array) -> Survival:
         return y._with(time=values)
 
-    def prepare(self, y: OrderedSurvival, live: Array) -> OrderedSurvival:
+    def prepare(self, y: RankedSurvival, live: Array) -> RankedSurvival:
         """A deleted row is censored, so that it ties with no event."""
-        return y._with(event=namespace(y.event, live).where(live, y.event, 0)).with_order()
+        y = y._with(event=namespace(y.event, live).where(live, y.event, 0))
+        return y._with(sets=RiskSets.of(y))
 
     def example(self, n: int) -> Survival:
         return Survival(np.random.RandomState(0).exponential(size=n), super().example(n))
 
-    def held_out_loss(self, y: OrderedSurvival, eta: Array, test_weights: Array, train_weights: Any) -> Array:
+    def held_out_loss(self, y: RankedSurvival, eta: Array, test_weights: Array, train_weights: Any) -> Array:
         """That of all rows less that of the training rows, as in `cv.glmnet`."""
         weights = jnp.stack([jnp.maximum(train_weights, test_weights), train_weights])[:, None]
         both, train = self.total(self.arrange(y, weights), eta, weights)
         return both - train
 
-    def faults(self, y: OrderedSurvival) -> Iterator[Fault]:
+    def faults(self, y: RankedSurvival) -> Iterator[Fault]:
         yield Fault((y.event != 0) & (y.event != 1), "y.event must be 0 or 1, or boolean", ("row",))
         if y.ranks is not None:
             yield Fault(y.start != y.start, "y.start has NaN or a missing value", ("row",))
             message = "y.start must come before y.time; drop the row or give it weight 0"
             yield Fault(y.ranks[:, 1] >= y.ranks[:, 0], message, ("row",))
 
-    def arrange(self, y: OrderedSurvival, weights: Array) -> WeightedRiskSets:
-        sets = RiskSets.of(y)
+    def arrange(self, y: RankedSurvival, weights: Array) -> WeightedRiskSets:
+        sets = present(y.sets)
         weights = sets.sort_weights(weights)
         deaths = weights * sets.event
         tied_weight, removed = sets.tied_sum(deaths), None

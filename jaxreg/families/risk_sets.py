@@ -3,6 +3,7 @@
 A row with a start time counts twice in that order: at its own time, and with the opposite sign at its start.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -13,38 +14,8 @@ from jax import lax
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import inverse_order, running_sum, running_sum_within
-from jaxreg.core.tree import Array, Node, namespace, static
+from jaxreg.core.tree import Array, Node, index, namespace, static
 from jaxreg.data.survival import Survival
-
-
-class OrderedSurvival(Survival):
-    """With what is best worked out once, on the host if the values are known there."""
-
-    ranks: Array | None = None  # (n, 2), of `time` and `start` among both; rounding would upset their ties
-    order: Array | None = None  # that of `RiskSets`
-
-    @classmethod
-    def of(cls, y: Survival) -> Self:
-        ranks = None
-        if y.start is not None:
-            xp = namespace(y.time, y.start)
-            both = xp.stack([y.time, y.start], -1)
-            options = {} if xp is np else {"size": both.size}
-            ranks = xp.unique(both, return_inverse=True, **options)[1].reshape(both.shape)
-        return cls(y.time, y.event)._with(start=y.start, strata=y.strata, ranks=ranks)
-
-    def entries(self) -> tuple[Array, Array, Array | None]:
-        """The time, event and stratum of each row, and then of each start. The times serve only to sort."""
-        if self.ranks is None:
-            return self.time, self.event, self.strata
-        xp = namespace(self.ranks, self.event, self.strata)
-        strata = None if self.strata is None else xp.tile(self.strata, 2)
-        return self.ranks.T.reshape(-1), xp.append(self.event, xp.zeros_like(self.event)), strata
-
-    def with_order(self) -> Self:
-        time, event, strata = self.entries()
-        keys = [event, -time] if strata is None else [event, -time, -strata]
-        return self._with(order=namespace(*keys).lexsort(keys).astype(np.int32))
 
 
 class RiskSets(Node):
@@ -57,18 +28,24 @@ class RiskSets(Node):
     first: Array  # the first and last position of each entry's run of equal stratum, time and event
     last: Array
     tied: Array  # whether any events share a time
+    known_tied: bool | None = static()  # the same if it is known on the host, so that one case alone is compiled
     n: int = static()  # rows
 
     @classmethod
-    def of(cls, y: OrderedSurvival) -> "RiskSets":
-        order = jnp.asarray(y.with_order().order if y.order is None else y.order)
-        time, event, strata = jax.tree.map(lambda values: jnp.asarray(values)[order], y.entries())
-        changes, position = (time[1:] != time[:-1]) | (event[1:] != event[:-1]), jnp.arange(len(order), dtype=np.int32)
+    def of(cls, y: "RankedSurvival") -> "RiskSets":
+        entries = y.entries()
+        xp = namespace(*entries)
+        time, event, strata = entries
+        order = xp.lexsort([event, -time] if strata is None else [event, -time, -strata]).astype(np.int32)
+        time, event, strata = index(jax.tree.map(xp.asarray, entries), order)
+        changes, position = (time[1:] != time[:-1]) | (event[1:] != event[:-1]), np.arange(len(order), dtype=np.int32)
         changes |= strata is not None and strata[1:] != strata[:-1]
-        first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
-        last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(order)), reverse=True)
-        tied = ((first != last) & (event > 0)).any()
-        return cls(order, inverse_order(order), event, strata, first, last, tied, len(y))
+        first = _running_max(xp.where(xp.append(True, changes), position, 0))
+        last = position[-1] - _running_max(xp.where(xp.append(True, changes[::-1]), position, 0))[::-1]
+        tied = xp.asarray(((first != last) & (event > 0)).any())
+        return cls(
+            order, inverse_order(order), event, strata, first, last, tied, bool(tied) if xp is np else None, len(y)
+        )
 
     @property
     def has_starts(self) -> bool:
@@ -103,7 +80,7 @@ class RiskSets(Node):
                 return through
             return through - removed * (through - take_columns(running - values, self.first))
 
-        return if_any(self.tied, with_ties, lambda: running)
+        return self._if_tied(with_ties, running)
 
     def exposure(self, values: Array, removed: Array | None) -> Array:
         """The transpose of `at_risk`: sum over the events that each row was at risk for."""
@@ -112,4 +89,38 @@ class RiskSets(Node):
         def with_ties() -> Array:
             return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
 
-        return if_any(self.tied, with_ties, lambda: ahead)
+        return self._if_tied(with_ties, ahead)
+
+    def _if_tied(self, with_ties: Callable[[], Array], without: Array) -> Array:
+        if self.known_tied is None:
+            return if_any(self.tied, with_ties, lambda: without)
+        return with_ties() if self.known_tied else without
+
+
+def _running_max(values: Array) -> Array:
+    return np.maximum.accumulate(values) if namespace(values) is np else lax.cummax(jnp.asarray(values))
+
+
+class RankedSurvival(Survival):
+    """With what is best worked out once, on the host if the values are known there."""
+
+    ranks: Array | None = None  # (n, 2), of `time` and `start` among both; rounding would upset their ties
+    sets: RiskSets | None = None
+
+    @classmethod
+    def of(cls, y: Survival) -> Self:
+        ranks = None
+        if y.start is not None:
+            xp = namespace(y.time, y.start)
+            both = xp.stack([y.time, y.start], -1)
+            options = {} if xp is np else {"size": both.size}
+            ranks = xp.unique(both, return_inverse=True, **options)[1].reshape(both.shape)
+        return cls(y.time, y.event)._with(start=y.start, strata=y.strata, ranks=ranks)
+
+    def entries(self) -> tuple[Array, Array, Array | None]:
+        """The time, event and stratum of each row, and then of each start. The times serve only to sort."""
+        if self.ranks is None:
+            return self.time, self.event, self.strata
+        xp = namespace(self.ranks, self.event, self.strata)
+        strata = None if self.strata is None else xp.tile(self.strata, 2)
+        return self.ranks.T.reshape(-1), xp.append(self.event, xp.zeros_like(self.event)), strata
