@@ -192,6 +192,7 @@ REFUSED = {
     "status == 'dead'": ("Surv(b, h) ~ g", {"model": COX}),
     "negative count": ("cbind(b, -b) ~ a", {"model": BINOMIAL}),
     "Loess cannot do without": ("y ~ a - 1", {"model": jr.Loess()}),
+    "'a-b', which is not a column": ("y ~ `a-b`", {}),
     "subtracts an offset": ("y ~ a - offset(b)", {}),
     "an offset must be one number": ("y ~ a + offset(g)", {}),
     "weights names the column 'w'": ("y ~ a", {"weights": "w"}),

@@ -68,6 +68,8 @@ def with_aliases(formula: str, names: Container[str]) -> str:
             return "**"
         if (name := match["backticked"] or match["quoted"]) in names:
             return alias(name, match)
+        if name and not name.isidentifier():
+            raise ValueError(f"formula uses {name!r}, which is not a column of the frame")
         if not (word := match["word"]) or _NUMBER_OR_DOT.fullmatch(word):
             return match[0]
         if word in names:
