@@ -23,6 +23,7 @@ SHARED_BY_MODELS = {
     "iterative",
     "spectral",
     "least_squares",
+    "inference",
     "smoother",
 }
 
