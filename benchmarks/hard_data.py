@@ -1,7 +1,7 @@
 """Ill-conditioned data as dicts of arrays: seeded imitations of real kinds, and real sets from a folder."""
 
 import numpy as np
-from datasets import FOLDS
+from datasets import FOLDS, columns
 
 
 def _with_folds(rng, X, y, **more):
@@ -61,6 +61,25 @@ def survival_with_interactions(n):
     X = np.column_stack([base, base[:, first] * base[:, second]])
     time, censored = rng.exponential(np.exp(-0.7 * _signal(rng, X, 6))), rng.exponential(2, n)
     return _with_folds(rng, X, np.ceil(365 * np.minimum(time, censored)), event=1.0 * (time <= censored))
+
+
+def stratified_survival(n, p, strata):
+    """Correlated columns, a baseline for each stratum, and times in whole days."""
+    rng = np.random.default_rng(0)
+    X, stratum = columns(rng, n, p, "ar", 0.5), rng.integers(0, strata, n)
+    time = rng.exponential(np.exp(rng.normal(size=strata)[stratum] - 0.7 * _signal(rng, X, 8)))
+    censored = rng.exponential(2, n)
+    days = np.ceil(365 * np.minimum(time, censored))
+    return _with_folds(rng, X, days, event=1.0 * (time <= censored), stratum=1.0 * stratum)
+
+
+def insurance(n, claim_share):
+    """Six rating factors with rare levels, and ten correlated numbers with their squares. y is the amount paid."""
+    rng = np.random.default_rng(0)
+    shares, numbers = 1 / np.arange(1, 12), np.exp(0.3 * columns(rng, n, 10, "ar", 0.7))
+    dummies = [np.eye(11)[rng.choice(11, n, p=shares / shares.sum()), 1:] for _ in range(6)]
+    X = np.hstack([*dummies, numbers, numbers**2])
+    return _with_folds(rng, X, rng.gamma(2, np.exp(6 + 0.5 * _signal(rng, X, 15))) * (rng.random(n) < claim_share))
 
 
 def family_of(file):

@@ -49,6 +49,12 @@ def default_sweep(data, family="gaussian", penalty="lasso"):
     return Job(data, ("ours", "default_sweep", {"family": family, "penalty": penalty}), peers)
 
 
+def amounts_sweep(family, claim_share):
+    """As `default_sweep`, for the families that glum has too."""
+    job = default_sweep(partial(hard_data.insurance, 10_000, claim_share), family)
+    return job._replace(peers={"glum": ("peers", "glum_sweep", {"family": family})} | job.peers)
+
+
 def real_jobs(folder):
     """For each set in a folder: the lasso under `real/`, and the other penalties under `real-net/` and the like."""
     families = {file: hard_data.family_of(file) for file in sorted(folder.glob("*.npz"))}
@@ -83,6 +89,7 @@ LASSO_SHAPES = {
     "400x12000-factor": (400, 12_000, "factor", 0.7),
 }
 tall, points = partial(regression, 20_000, 500), partial(datasets.curve, 20_000)
+logistic = partial(regression, 200_000, 100, family="binomial")
 
 JOBS = {
     "hard/spectra-300x100": default_sweep(partial(hard_data.spectra, 300, 100)),
@@ -101,6 +108,15 @@ JOBS = {
     "glm/cox-5000x100": sweep(5000, 100, family="cox"),
     "glm/logistic-500x10000": sweep(500, 10_000, family="binomial"),
     "glm/poisson-500x10000": sweep(500, 10_000, family="poisson"),
+    "amounts/gamma-10000x80": amounts_sweep("gamma", 1.0),
+    "amounts/tweedie-10000x80": amounts_sweep("tweedie", 0.3),
+    "inference/logistic-200000x100": versus(
+        logistic, "logistic", {"statsmodels": "statsmodels_logistic", "R": ("glm",)}
+    ),
+    "inference/logistic-200000x100-glum": versus(logistic, "logistic", {"glum": "glum_logistic"}),
+    "inference/cox-strata-50000x30": versus(
+        partial(hard_data.stratified_survival, 50_000, 30, 20), "cox_with_strata", {"coxph": ("coxph",)}
+    ),
     "group/20000x500": sweep(20_000, 500, group=5),
     "group/500x10000": sweep(500, 10_000, group=5),
     "fused/2000x500": versus(partial(regression, 2000, 500, group=5), "fused", {"cvxpy": "cvxpy_fused"}),

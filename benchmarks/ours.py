@@ -31,6 +31,7 @@ def sweep(data, **kind):
 def default_sweep(data, family, penalty):
     X = data["X"] if "X" in data else _csc(data)
     y = jr.Survival(data["y"], data["event"]) if "event" in data else data["y"]
+    family = jr.families.Tweedie(1.5) if family == "tweedie" else family
     groups_of_five = partial(jr.GroupLasso, groups=np.arange(X.shape[1]) // 5)
     model = {"lasso": jr.Lasso, "net": jr.ElasticNet, "group": groups_of_five, "fused": jr.FusedLasso}[penalty]
     return lambda: jr.cross_validate(
@@ -94,6 +95,14 @@ def value_and_gradient(data, per_column):
 
 def ols(data):
     return lambda: jr.fit(jr.OLS(), data["X"], data["y"]).se
+
+
+def logistic(data):
+    return lambda: jr.fit(jr.GLM("binomial"), data["X"], data["y"]).coef
+
+
+def cox_with_strata(data):
+    return lambda: jr.fit(jr.GLM("cox"), data["X"], jr.Survival(data["y"], data["event"], strata=data["stratum"])).se
 
 
 def lars(data):

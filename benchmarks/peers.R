@@ -15,9 +15,10 @@ sparse <- function() {
 glmnet_calls <- function(X, family) {
   suppressMessages(library(glmnet))
   response <- if (family == "cox") survival::Surv(y, read("event")) else y
+  own <- switch(family, gamma = Gamma("log"), tweedie = statmod::tweedie(1.5, 0), family)
   run <- function(parallel, ...) function() {
     cv <- cv.glmnet(
-      X, response, family = family, lambda = if (has("grid")) read("grid"), offset = if (has("offset")) read("offset"),
+      X, response, family = own, lambda = if (has("grid")) read("grid"), offset = if (has("offset")) read("offset"),
       foldid = read("fold") + 1, cox.ties = "efron", parallel = parallel, ...
     )
     if (!has("grid")) return(min(cv$cvm))
@@ -37,6 +38,17 @@ calls <- switch(arguments[2],
   glmnet = glmnet_calls(dense(), arguments[3]),
   glmnet_sparse = glmnet_calls(sparse(), arguments[3]),
   glmnet_default = glmnet_calls(if (has("X")) dense() else sparse(), arguments[3]),
+  glm = {
+    X <- cbind(1, dense())
+    list(function() glm.fit(X, y, family = binomial())$coefficients[-1])
+  },
+  coxph = {
+    library(survival)
+    X <- dense()
+    event <- read("event")
+    stratum <- read("stratum")
+    list(function() sqrt(diag(vcov(coxph(Surv(y, event) ~ X + strata(stratum))))))
+  },
   leaps = {
     X <- dense()
     loadNamespace("leaps")

@@ -134,6 +134,38 @@ def statsmodels_ols(data):
     return [lambda method=method: sm.OLS(data["y"], X).fit(method=method).bse[1:] for method in ("qr", "pinv")]
 
 
+def statsmodels_logistic(data):
+    import statsmodels.api as sm
+
+    X = sm.add_constant(data["X"])
+    return [lambda: sm.Logit(data["y"], X).fit(disp=False).params[1:]]  # several times quicker than its GLM
+
+
+def glum_logistic(data):
+    """Without standard errors, which glum works out only when asked."""
+    from glum import GeneralizedLinearRegressor
+
+    return [lambda: GeneralizedLinearRegressor(family="binomial", alpha=0).fit(data["X"], data["y"]).coef_]
+
+
+def glum_sweep(data, family):
+    from glum import GeneralizedLinearRegressorCV, TweedieDistribution
+
+    def call(jobs):
+        model = GeneralizedLinearRegressorCV(
+            family=TweedieDistribution(2 if family == "gamma" else 1.5),
+            link="log",
+            l1_ratio=1,
+            min_alpha_ratio=1e-4,
+            scale_predictors=True,
+            cv=_splits(data),
+            n_jobs=jobs,
+        )
+        return model.fit(data["X"], data["y"]).deviance_path_.mean(0).min()
+
+    return [partial(call, 1), partial(call, 2)]
+
+
 def sklearn_lars(data):
     from sklearn.linear_model import lars_path
 
