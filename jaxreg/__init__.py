@@ -33,6 +33,7 @@ from jaxreg.results.ridge import RidgeFit
 from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.tuned import Tuned
+from jaxreg.saving import load, save
 from jaxreg.simulation import BiasVariance, bias_variance
 from jaxreg.tuning import tune
 from jaxreg.verbs import cross_validate, cv_loss, fit, path
@@ -92,9 +93,11 @@ __all__ = [
     "fit",
     "folds",
     "fused_signal",
+    "load",
     "minimize",
     "path",
     "penalties",
+    "save",
     "solvers",
     "tune",
 ]
