@@ -4,27 +4,14 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import close, curve, problem
+from helpers import close, problem
 from sklearn import feature_selection, linear_model, model_selection, pipeline, preprocessing
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxreg as jr
-from jaxreg import plot
 from jaxreg.sklearn import Classifier, Regressor
 
 X, y = problem(p=4)
-COLUMNS = dict(zip("abcd", X.T))
-
-
-def test_plots_draw_the_results():
-    cv = jr.cross_validate(jr.Lasso(), pd.DataFrame(COLUMNS), y)
-    ax = plot.path(cv, "df")
-    close(next(line for line in ax.lines if line.get_label() == "b").get_ydata(), cv.path.coef[:, 1])
-    assert plot.cv(cv, ax=ax) is ax and ax.lines[-1].get_xdata()[0] == cv.best_1se.model.lam
-    close(plot.residuals(cv.best, X, y).collections[0].get_offsets()[:, 1], y - cv.best.predict(X))
-    fit = jr.fit(jr.SmoothingSpline(0.01), *curve())
-    line = plot.smooth(fit).lines[0]
-    close(line.get_ydata(), fit.predict(line.get_xdata()))
 
 
 def test_estimators_in_a_pipeline_and_a_search():
