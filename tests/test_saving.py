@@ -79,7 +79,7 @@ def test_every_public_class_can_be_saved():
     public = {getattr(module, name) for module in (jr, jr.families, jr.penalties, jr.basis) for name in module.__all__}
     nodes = {cls for cls in public if isinstance(cls, type) and issubclass(cls, Node)}
     not_in_results = {jr.Model, jr.Fit, jr.families.Family, jr.penalties.Penalty, jr.basis.Basis, jr.Folds, jr.Survival}
-    assert nodes - set(NAMES) - {jr.BiasVariance} == not_in_results, "Add the new class to jaxreg/saving/classes.py."
+    assert nodes - set(NAMES) == not_in_results, "Add the new class to jaxreg/saving/classes.py."
 
 
 def test_an_earlier_format_is_migrated(monkeypatch):

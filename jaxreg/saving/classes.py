@@ -33,9 +33,11 @@ from jaxreg.results.ridge import RidgeFit
 from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.tuned import Tuned
+from jaxreg.simulation import BiasVariance
 
 CLASSES: dict[str, type] = {
     "Anova": Anova,
+    "BiasVariance": BiasVariance,
     "CrossValidation": CrossValidation,
     "Minimum": Minimum,
     "Path": Path,

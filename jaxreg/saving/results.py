@@ -17,8 +17,9 @@ from jaxreg.results.tuned import Tuned
 from jaxreg.saving import archive, versions
 from jaxreg.saving.decoding import decode
 from jaxreg.saving.encoding import encode
+from jaxreg.simulation import BiasVariance
 
-_RESULTS = (Fit, Path, CrossValidation, Tuned, Anova, Minimum, Model, Basis)
+_RESULTS = (Fit, Path, CrossValidation, Tuned, Anova, BiasVariance, Minimum, Model, Basis)
 
 
 def save(result: Node, file: archive.File) -> None:

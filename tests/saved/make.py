@@ -50,6 +50,7 @@ def results():
         "cv": jr.cross_validate(jr.Lasso(), X, f.y, grid=[1, 0.4, 0.1, 0.01], folds=3),
         "tuned": jr.tune(jr.Ridge(0.1), X, f.y, folds=3),
         "anova": jr.anova(small, large),
+        "bias_variance": jr.bias_variance(jr.Ridge(), X, f.a, 1.0, grid=4, draws=4),
         "minimum": jr.minimize(lambda x: ((x - np.arange(3)) ** 2).sum(), np.zeros(3), jr.penalties.L1(1.0)),
         "basis": jr.basis.natural_spline(f.a, df=2),
     }
@@ -71,6 +72,8 @@ def answers(result):
             return {"predict": result.predict(rows)}
         case jr.Anova():
             return {"p_value": result.p_value}
+        case jr.BiasVariance():
+            return {"mse": result.mse}
         case jr.Minimum():
             return {"x": result.x}
     return {"columns": result(rows.a)}
