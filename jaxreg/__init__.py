@@ -18,6 +18,7 @@ from jaxreg.models.glm import GLM
 from jaxreg.models.group import GroupLasso
 from jaxreg.models.lars import Lars
 from jaxreg.models.local import LocalRegression, Loess
+from jaxreg.models.multi_task import MultiTaskLasso
 from jaxreg.models.net import ElasticNet, Lasso
 from jaxreg.models.ols import OLS
 from jaxreg.models.ridge import Ridge
@@ -28,6 +29,7 @@ from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.inference import CoxFit, GLMFit, OLSFit
 from jaxreg.results.linear import LinearFit
+from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
 from jaxreg.results.ridge import RidgeFit
 from jaxreg.results.smooth import LocalFit, SplineFit
@@ -70,6 +72,8 @@ __all__ = [
     "MemoryLimitError",
     "Minimum",
     "Model",
+    "MultiOutputFit",
+    "MultiTaskLasso",
     "OLSFit",
     "PCRFit",
     "Path",

@@ -1,4 +1,4 @@
-"""Held-out losses. Each takes one fold's linear predictors `(B, m)` and returns `(B,)`."""
+"""Held-out losses. Each takes one fold's linear predictors `(B, m)`, or `(outputs, B, m)`, and returns `(B,)`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -31,10 +31,15 @@ class HeldOut(NamedTuple):
 
     @property
     def y(self) -> Any:
-        return response_at(self.all_y, self.rows)
+        """For a family that is a sum over rows."""
+        return self.family.arrange(response_at(self.all_y, self.rows), self.weights)
 
     def average(self, values: Array) -> Array:
         return divide(jnp.where(self.weights > 0, self.weights * values, 0).sum(-1), self.weights.sum())
+
+    def total(self, values: Array) -> Array:
+        """The `average`, summed over any outputs."""
+        return self.average(values).sum(range(values.ndim - 2))
 
     def everywhere(self, values: Array, fill: Numeric = 0) -> Array:
         """Values of the test rows, placed among all rows."""
@@ -72,15 +77,15 @@ def _deviance(held: HeldOut, eta: Array) -> Array:
 
 
 def _squared_error(held: HeldOut, eta: Array) -> Array:
-    return held.average((held.y - held.family.mean(eta)) ** 2)
+    return held.total((held.y - held.family.mean(eta)) ** 2)
 
 
 def _absolute_error(held: HeldOut, eta: Array) -> Array:
-    return held.average(jnp.abs(held.y - held.family.mean(eta)))
+    return held.total(jnp.abs(held.y - held.family.mean(eta)))
 
 
 def _misclassification(held: HeldOut, eta: Array) -> Array:
-    return held.average(jnp.where(eta > 0, 1 - held.y, held.y))
+    return held.total(held.family.misclassified(held.y, eta))
 
 
 def _ranks(values: Array) -> Array:
@@ -148,14 +153,16 @@ def _custom(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
 
     def of_point(prediction: Array) -> Array:
         try:
-            value = jnp.asarray(function(y, held.everywhere(prediction, held.average(prediction)), weights), eta.dtype)
+            prediction = held.everywhere(prediction, held.average(prediction)[..., None]).T
+            value = jnp.asarray(function(y, prediction, weights), eta.dtype)
         except jax.errors.JAXTypeError as error:
             raise TypeError("loss is compiled, so write it with jax.numpy and mask rows by their weights") from error
         if value.shape:
             raise ValueError(f"loss must return one number; got shape {value.shape}")
         return value
 
-    return lax.map(of_point, response_scale(held, eta), batch_size=max(1, min(len(eta), (1 << 20) // len(weights))))
+    predictions = jnp.moveaxis(response_scale(held, eta), -2, 0)
+    return lax.map(of_point, predictions, batch_size=max(1, min(len(predictions), (1 << 20) // len(weights))))
 
 
 STEP_LOSS = "loss moves in steps, so it is not smooth and has no useful gradient; use the deviance, or cross_validate"
@@ -178,7 +185,7 @@ def moves_in_steps(loss: Any, family: Family, n: int) -> bool:
         return not find_score(loss, family).smooth
     random = np.random.RandomState(0)
     y, weights = family.example(n), np.ones(n)
-    probes = random.uniform(size=n), np.sinh(_PROBE_SPREAD * random.uniform(-1, 1, n))
+    probes = random.uniform(size=y.shape), np.sinh(_PROBE_SPREAD * random.uniform(-1, 1, y.shape))
     try:
         with jax.ensure_compile_time_eval():
             y, weights = jax.tree.map(jnp.asarray, (y, weights))
@@ -189,7 +196,7 @@ def moves_in_steps(loss: Any, family: Family, n: int) -> bool:
 
 
 def response_scale(held: HeldOut, eta: Array) -> Array:
-    return held.family.mean(eta + held.y_origin.sum(0) * held.family.shifts_with_y)
+    return held.family.mean(eta + held.y_origin.sum(0)[..., None, None] * held.family.shifts_with_y)
 
 
 _BY_NAME = {

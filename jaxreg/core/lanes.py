@@ -46,6 +46,20 @@ def lane_totals(sums: Sequence[Array], maxima: Sequence[Array] = ()) -> list[Arr
     return [total[..., None] for total in lax.reduce(terms, zeros, combine, _within_lane(terms[0]))]
 
 
+LAST_SET = np.s_[..., -1:, :, :]
+FIRST_LANE = np.s_[..., :1, :]
+
+
+def join_outputs(values: Array) -> Array:
+    """`(outputs, K, B, p)` as `(K, B, outputs * p)`."""
+    return jnp.moveaxis(values, 0, -2).reshape(*values.shape[1:-1], -1)
+
+
+def split_outputs(values: Array, p: int) -> Array:
+    """The inverse of `join_outputs`."""
+    return jnp.moveaxis(values.reshape(*values.shape[:-1], -1, p), -2, 0)
+
+
 def _along(values: Array, positions: Array, axis: int) -> Array:
     ndim = max(values.ndim, positions.ndim)
     values, positions = (lax.expand_dims(jnp.asarray(a), range(ndim - a.ndim)) for a in (values, positions))

@@ -144,3 +144,15 @@ def whitener(products: Array, tolerance: Numeric) -> Array:
 
     identity = jnp.broadcast_to(jnp.eye(size, dtype=products.dtype), products.shape)
     return lax.fori_loop(0, size, eliminate, jnp.concatenate([products, identity], -1))[..., size:]
+
+
+def small_inverse(matrices: Array) -> Array:
+    """Gauss-Jordan on small positive definite matrices: quicker to compile and to run than LAPACK."""
+    rank = matrices.shape[-1]
+
+    def eliminate(j: Array, a: Array) -> Array:
+        unit = (jnp.arange(rank) == j).astype(a.dtype)
+        row, column = a[..., j, :], a[..., :, j]
+        return a - (column - unit)[..., :, None] * ((row + unit) / row[..., j, None])[..., None, :]
+
+    return lax.fori_loop(0, rank, eliminate, matrices)

@@ -21,7 +21,8 @@ def weight_faults(weights: Array, live: Array) -> Iterator[Fault]:
 class Dataset(Node):
     """The data of one call. Rows and columns that pad it to a size class have weight 0, or hold 0.
 
-    With several targets, `y`, `y_origin`, `status` and perhaps `offset` have a last axis of them.
+    With several targets, `y`, `y_origin`, `status` and perhaps `offset` have a last axis of them. With several
+    outputs, all but `status` have.
     """
 
     X: Matrix

@@ -57,7 +57,7 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a jaxreg model, such as jr.Lasso(0.1); got {model!r}")
 
 
-def checked_start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array | None:
+def checked_start(init: Fit | None, p: int, last_axis: tuple[int, ...], has_outputs: bool) -> Array | None:
     if init is None:
         return None
     if not isinstance(init, Fit):
@@ -65,7 +65,7 @@ def checked_start(init: Fit | None, p: int, targets: tuple[int, ...]) -> Array |
             f"init must be a Fit, such as an earlier result of jr.fit or path[i]; got {type(init).__name__}"
         )
     start = init._warm_start()
-    if start is not None and start.shape not in ((p,), (p, *targets)):
+    if start is not None and start.shape != (p, *last_axis) and (has_outputs or start.shape != (p,)):
         raise ValueError(f"init must be a fit to the same {p} columns and targets; its coef has shape {start.shape}")
     return start
 

@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 64  # that are scored, where each is a fold of its own
 class Scores(NamedTuple):
     loss: Array  # (B, folds)
     status: Array  # (B,)
-    predictions: Array | None  # (B, n), summed with the test weights
+    predictions: Array | None  # (B, n) or (B, n, outputs), summed with the test weights
 
 
 def along_grid(job: Job, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]) -> Any:
@@ -95,7 +95,7 @@ def score_folds(
         rows = None if score.all_rows else held.rows
         own = index(solution, fold)
         eta = problem.predict_left_out(own, settings) if splits.row_by_row else problem.predict(own, fold, rows)
-        eta = eta if data.offset is None else eta + at_rows(data.offset, rows)
+        eta = problem.with_offset(eta, rows)
         if sums is not None:
             tested = response_scale(held, at_rows(eta, held.rows) if score.all_rows else eta)
             sums += held.everywhere(jnp.where(held.weights > 0, held.weights * tested, 0))
@@ -109,7 +109,8 @@ def score_folds(
         return sums, jax.lax.map(of_row, jnp.arange(n)[:, None], batch_size=min(_ROWS_AT_ONCE, n))
 
     folds, counted = jnp.arange(len(splits)), splits.fold_weights(data.weights)[:, None] > 0
-    sums = jnp.zeros((solution.status.shape[1], len(data.weights)), test_weights.dtype) if keeps_predictions else None
+    shape = (*data.y_origin.shape[1:], solution.status.shape[1], len(data.weights))
+    sums = jnp.zeros(shape, test_weights.dtype) if keeps_predictions else None
     if score.is_squared_error and not keeps_predictions and (shortcut := problem.squared_errors(solution)):
         errors, trusted = shortcut
 
@@ -120,6 +121,7 @@ def score_folds(
         loss += tangent_of(by_rows()) if problem.plan.traced else 0
     else:
         sums, loss = scan(of_fold, sums, folds)
+    sums = jnp.moveaxis(sums, 0, -1) if sums is not None and family.has_outputs else sums
     loss = loss[0] if splits.row_by_row else loss
     status = jnp.maximum(solution.status[: len(splits)], status_where(~jnp.isfinite(loss), Status.UNSCORED))
     status = jnp.maximum(jnp.where(counted, status, 0), data.status)

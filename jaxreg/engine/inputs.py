@@ -52,10 +52,13 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
         raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
     X = X if p else np.zeros((n, 1), X.dtype)  # a column of padding
     response = model.family.read(arguments.y, n)
-    y, target_axis = response.y, response.y.shape[1:]
+    y, has_outputs = response.y, model.family.has_outputs
+    target_axis = () if has_outputs else y.shape[1:]
     weights = np.ones(n, bool) if arguments.weights is None else per_row(arguments.weights, "weights", n)
     offset = None if arguments.offset is None else per_row(arguments.offset, "offset", n, y.shape)
-    names, start = frames.column_names(arguments.X), checked_start(arguments.init, p, target_axis)
+    if has_outputs and offset is not None and offset.ndim == 1:
+        offset = namespace(offset).broadcast_to(offset[:, None], y.shape)
+    names, start = frames.column_names(arguments.X), checked_start(arguments.init, p, y.shape[1:], has_outputs)
     frames.check_distinct(names or (), "X")
     frames.check_aligned(
         X=arguments.X,
@@ -96,6 +99,7 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     metadata = FitMetadata(
         False, bool(target_axis), offset is not None, names, response.classes, response.in_days, response.strata
     )
+    metadata = metadata._replace(outputs=frames.column_names(arguments.y)) if has_outputs else metadata
     return job, Caller(boundary, model, metadata, (n, p))
 
 
@@ -114,6 +118,7 @@ def _plan(
         cells = read_folds(arguments.folds, arguments.key, arguments.X, arguments.y, n, boundary)
     with_all_rows = arguments.sweeps or not arguments.validates
     sets, targets = (len(cells.train) if cells else row_by_row) + with_all_rows, y.shape[1] if len(y.shape) == 2 else 1
+    targets, outputs = (1, targets) if model.family.has_outputs else (targets, 1)
     plan = Plan(
         n=n,
         p=p,
@@ -128,8 +133,9 @@ def _plan(
         sweeps=arguments.sweeps,
         traced=boundary.traced,
         first_try=not (boundary.traced or arguments.tuned or arguments.second_try),
+        outputs=outputs,
         row_shards=sharding.shards(X, 0),
-        target_shards=sharding.shards(y, 1),
+        target_shards=1 if model.family.has_outputs else sharding.shards(y, 1),
     )
     model.check_plan(plan)
     if arguments.solver is not None and not model.iterates(plan):
@@ -151,12 +157,12 @@ def _plan(
 
 
 def _chunked(plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tuple[str, ...], max_memory: Any) -> Plan:
-    kept_rows, folds = plan.n * ("predictions" in keep), plan.n if splits.row_by_row else plan.sets
+    kept_rows, folds = plan.n * plan.outputs * ("predictions" in keep), plan.n if splits.row_by_row else plan.sets
     scored = 0 if not len(splits) else plan.n if all_rows or splits.test_rows is None else splits.test_rows.shape[1]
     returned = (2 + plan.points * ("path" in keep)) * model.cost(plan).per_fit + plan.points * (folds + kept_rows)
     if plan.traced:  # the weights of the folds are then held whole
         returned += 2 * splits.train.size / plan.itemsize / plan.targets
-    return planning.chunked(plan, model, scored + kept_rows, returned, planning.parse_bytes(max_memory))
+    return planning.chunked(plan, model, scored * plan.outputs + kept_rows, returned, planning.parse_bytes(max_memory))
 
 
 def _bytes(values: Any, itemsize: int) -> int:
@@ -199,6 +205,6 @@ def _dataset(
         weights=weights,
         weight_scale=boundary.cast(1),
         splits=splits,
-        status=np.zeros(values.shape[1:], np.int8),
+        status=np.zeros(() if family.has_outputs else values.shape[1:], np.int8),
     )
     return data, tuple(uncentred)

@@ -36,7 +36,7 @@ class Job(Node):
     @property
     def has_targets(self) -> bool:
         """Whether y has an axis of targets."""
-        return bool(self.data.y_origin.ndim == 2)
+        return bool(self.data.status.ndim)
 
     def with_splits(self, splits: Splits) -> Self:
         return self._with(data=self.data._with(splits=splits))
@@ -121,8 +121,8 @@ class Job(Node):
         """Among several targets, such a one fails alone."""
         y, live = self.model.family.values(self.data.y), self.data.live
         xp = namespace(y, live)
-        if y.ndim == 1 or y.shape[1] == 1 or (xp is np and not np.isnan(y[live.argmax()]).any()):
-            return np.zeros(y.shape[1:], bool)
+        if self.data.status.size == 1 or (xp is np and not np.isnan(y[live.argmax()]).any()):
+            return np.zeros(self.data.status.shape, bool)
         return xp.all(xp.isnan(y), 0, where=live[:, None])
 
 

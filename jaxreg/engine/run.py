@@ -112,6 +112,7 @@ def _mean_predictions(job: Job, sums: Array | None, status: Array) -> Array | No
         return None
     xp, splits = namespace(sums), job.data.splits
     tested = job.data.weights * xp.asarray(splits.test.sum(0))[splits.cell].astype(sums.dtype)
+    tested = tested.reshape(-1, *[1] * (sums.ndim - 2))
     return nan_where(xp.where(tested > 0, divide(sums, tested), np.nan), status > 0)
 
 

@@ -151,7 +151,7 @@ class _Descent(Node):
             current=nowhere,
             best=nowhere,
             optimizer=self.optimizer.init(space.origin),
-            starts=jnp.zeros((job.plan.sets, 1, job.plan.p), dtype) if warm else None,
+            starts=jnp.zeros((job.plan.sets, 1, job.plan.p, *job.data.y_origin.shape[1:]), dtype) if warm else None,
             history=jnp.zeros(self.search.max_updates, dtype),
             stale=np.array(0, np.int32),
             n_evaluations=np.array(0, np.int32),

@@ -5,11 +5,30 @@ from typing import Any
 from jaxreg.families.base import Family
 from jaxreg.families.cox import Cox
 from jaxreg.families.log_link import Gamma, NegativeBinomial, Poisson, Tweedie
+from jaxreg.families.outputs import Multinomial
 from jaxreg.families.standard import Binomial, Gaussian, Huber
 
-__all__ = ["Binomial", "Cox", "Family", "Gamma", "Gaussian", "Huber", "NegativeBinomial", "Poisson", "Tweedie"]
+__all__ = [
+    "Binomial",
+    "Cox",
+    "Family",
+    "Gamma",
+    "Gaussian",
+    "Huber",
+    "Multinomial",
+    "NegativeBinomial",
+    "Poisson",
+    "Tweedie",
+]
 
-_BY_NAME = {"gaussian": Gaussian(), "binomial": Binomial(), "poisson": Poisson(), "gamma": Gamma(), "cox": Cox()}
+_BY_NAME = {
+    "gaussian": Gaussian(),
+    "binomial": Binomial(),
+    "poisson": Poisson(),
+    "gamma": Gamma(),
+    "cox": Cox(),
+    "multinomial": Multinomial(),
+}
 
 
 def as_family(family: Any) -> Family:

@@ -33,7 +33,7 @@ class Curvature(Node):
         return self._with(diagonal=self.diagonal[lanes])
 
     def gram(self, columns: Array) -> Array:
-        """The Hessian in the coefficients of `columns (m, n)`, for one training set."""
+        """The Hessian in the coefficients of `columns (m, n)`, for one training set. Outputs are joined."""
         weighted = columns * jnp.sqrt(jnp.maximum(self.diagonal, 0))
         return contract("in,jn->ij", weighted, weighted)
 
@@ -45,7 +45,7 @@ class Curvature(Node):
 class Response(NamedTuple):
     y: Any
     data_types: list[np.dtype[Any]]  # the precision that it asks for
-    classes: tuple[Any, Any] | None = None  # if it came as two labels
+    classes: tuple[Any, ...] | None = None  # if it came as two labels
     in_days: bool = False  # it came as durations
     strata: tuple[Any, ...] | None = None  # their labels
 
@@ -66,9 +66,15 @@ class Family(Node):
     shifts_with_y: ClassVar[bool] = False  # the loss depends on y - eta alone
     shift_invariant: ClassVar[bool] = False  # a shift of eta or of y leaves it as it is, so there is no intercept
     separable: ClassVar[bool] = True  # it is a sum over rows
+    has_outputs: ClassVar[bool] = False  # y is `(n, outputs)` for one fit, and eta has a first axis of them
+    couples_outputs: ClassVar[bool] = False  # the Hessian has terms between them
     known_dispersion: ClassVar[bool] = False  # it is 1, so tests use the normal distribution
     residual_kinds: ClassVar[tuple[str, ...]] = ("response", "pearson", "deviance")  # the first is the default
     losses: ClassVar[tuple[str, ...]] = ("deviance", "mse", "mae")  # that can score its held-out rows
+
+    @property
+    def is_least_squares(self) -> bool:
+        return False
 
     def loss(self, y: Array, eta: Array) -> Array:
         """Each row's loss, elementwise. Twice this is the deviance, so make it 0 at a perfect fit."""
@@ -78,7 +84,7 @@ class Family(Node):
         """The prediction on the response scale."""
         return eta
 
-    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
+    def read(self, y: Any, n: int, classes: tuple[Any, ...] | None = None) -> Response:
         """The caller's y, for n rows of X. `classes` are the labels of an earlier fit."""
         if isinstance(y, Survival):
             raise TypeError(SURVIVAL_IS_FOR_COX)
@@ -106,6 +112,21 @@ class Family(Node):
     def held_out_loss(self, y: Any, eta: Array, test_weights: Array, train_weights: Any) -> Array:
         """The `total` of the test rows. The arguments are at those rows if it is `separable`, and else at all rows."""
         return self.total(y, eta, test_weights)
+
+    def predicted_class(self, eta: Array) -> Array:
+        """Its position among the classes."""
+        raise ValueError(f"the {type(self).__name__} family has no classes; use predict")
+
+    def misclassified(self, y: Array, eta: Array) -> Array:
+        """The share of each row that is not in the predicted class."""
+        raise NotImplementedError
+
+    def joint_df(self, df: Array, coef: Array) -> Array:
+        """A fit's degrees of freedom, from those of each output."""
+        return df
+
+    def free_intercepts(self, y: Any) -> int:
+        return 1
 
     def baseline_hazard(self, y: Any, eta: Array, weights: Array) -> dict[str, Any] | None:
         """For a survival model, the fields that `SurvivalFit` adds."""
@@ -160,6 +181,10 @@ class Family(Node):
     def arrange(self, y: Any, weights: Array) -> Any:
         """The response in the form that `total` and `derivatives` take, beside these same weights."""
         return y
+
+    def arrange_offset(self, offset: Array, weights: Array) -> Array:
+        """In the form of eta."""
+        return offset
 
     def has_solution(self, y: Any, weights: Array) -> Array:
         """Whether the model with an intercept alone has a finite fit, for each set of weights."""

@@ -83,7 +83,7 @@ class Cox(Family):
         if self.ties not in ("efron", "breslow"):
             raise ValueError(f'ties must be "efron" or "breslow", not {self.ties!r}')
 
-    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
+    def read(self, y: Any, n: int, classes: tuple[Any, ...] | None = None) -> Response:
         if not isinstance(y, Survival):
             raise TypeError(SURVIVAL_IS_FOR_COX)
         for name in ("time", "event", "start", "strata"):

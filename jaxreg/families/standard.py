@@ -17,13 +17,18 @@ from jaxreg.data.survival import Survival
 from jaxreg.data.variables import Variable, read_variable
 from jaxreg.families.base import ROW_AXES, ExponentialFamily, Family, Response
 
-_CLIPPED_LOGIT = float(np.log(1e5 - 1))  # as glmnet, so that one confident miss cannot decide the curve
+LEAST_SCORED_CHANCE = 1e-5  # as glmnet, so that one confident miss cannot decide the curve
+_CLIPPED_LOGIT = float(np.log(1 / LEAST_SCORED_CHANCE - 1))
 
 
 class Gaussian(Family):
     """Half the squared error."""
 
     shifts_with_y = True
+
+    @property
+    def is_least_squares(self) -> bool:
+        return type(self).loss is Gaussian.loss
 
     def loss(self, y: Array, eta: Array) -> Array:
         return (y - eta) ** 2 / 2
@@ -61,7 +66,7 @@ class Huber(Family):
         yield Fault(~(self.delta > 0), "delta of the Huber family must be positive")
 
 
-def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
+def _two_labels(y: Any) -> tuple[Any, tuple[Any, ...] | None]:
     """Any two labels become 0 and 1, in their declared order or else sorted. Shares stay as they are."""
     column = one_column(y)
     if frames.is_frame(column) or np.ndim(column) != 1 or not len(column):
@@ -76,16 +81,16 @@ def _two_labels(y: Any) -> tuple[Any, tuple[Any, Any] | None]:
         return xp.where(known, values == high, values), tuple(np.array([low, high], values.dtype).tolist())
     if len(variable.levels) != 2:
         found = f"{len(variable.levels)}: {list(variable.levels[:5])}" if variable.levels else variable.describe()
-        raise ValueError(f"y must hold two labels for the binomial family; got {found}")
+        raise ValueError(f'y must hold two labels for the binomial family, or use "multinomial"; got {found}')
     codes = np.where(variable.missing, np.nan, variable.values) if variable.missing.any() else variable.values
     return codes, variable.levels
 
 
-def _coded_as(y: Any, classes: tuple[Any, Any]) -> Array:
-    """As `_two_labels`, for new rows, which may hold just one of them."""
+def coded_as(y: Any, classes: tuple[Any, ...]) -> Array:
+    """The position of each label among the `classes`, or NaN if it is missing."""
     variable = read_variable(one_column(y)).as_factor()
     if unseen := [level for level in variable.levels if level not in classes]:
-        raise ValueError(f"y has the label {unseen[0]!r}, and the fit was made with {classes[0]!r} and {classes[1]!r}")
+        raise ValueError(f"y has the label {unseen[0]!r}, and the fit was made with {list(classes)}")
     return np.array([*map(classes.index, variable.levels), np.nan])[variable.values]
 
 
@@ -95,10 +100,10 @@ class Binomial(ExponentialFamily):
     known_dispersion = True
     losses = (*Family.losses, "misclassification", "auc")
 
-    def read(self, y: Any, n: int, classes: tuple[Any, Any] | None = None) -> Response:
+    def read(self, y: Any, n: int, classes: tuple[Any, ...] | None = None) -> Response:
         if isinstance(y, Survival) or any(map(is_traced, jax.tree.leaves(y))):
             return super().read(y, n)
-        codes, classes = _two_labels(y) if classes is None else (_coded_as(y, classes), classes)
+        codes, classes = _two_labels(y) if classes is None else (coded_as(y, classes), classes)
         response = super().read(codes, n)
         return response._replace(data_types=data_type(y, response.y), classes=classes)
 
@@ -111,6 +116,12 @@ class Binomial(ExponentialFamily):
 
     def mean(self, eta: Array) -> Array:
         return jax.nn.sigmoid(eta)
+
+    def predicted_class(self, eta: Array) -> Array:
+        return (eta > 0).astype(np.int32)
+
+    def misclassified(self, y: Array, eta: Array) -> Array:
+        return jnp.where(eta > 0, 1 - y, y)
 
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         odds = jnp.exp(-jnp.where(eta > 0, eta, -eta))

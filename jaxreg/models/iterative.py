@@ -5,6 +5,7 @@ from typing import Any, Self, cast
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.lanes import LAST_SET
 from jaxreg.core.linalg import divide, epsilon, log_spaced
 from jaxreg.core.programs import compiled, frozen, in_python
 from jaxreg.core.tree import Array, Node, index, present, to_host
@@ -81,7 +82,7 @@ class IterativeProblem(PenalisedProblem):
         return self._with(
             columns=self.columns.last(),
             datafit=self.datafit.last().full_precision(),
-            null=index(self.null, np.s_[-1:]),
+            null=index(self.null, LAST_SET),
             solver_penalty=self.solver_penalty._with(**index(of_each_set, np.s_[-1:])),
             duplicates=index(self.duplicates, np.s_[-1:]),
         )
@@ -97,7 +98,7 @@ class IterativeProblem(PenalisedProblem):
         """From coefficients in the caller's units, or else from the null model."""
         if start is None:
             return broadcast_lanes(self.null.point, lanes)
-        datafit, start, to_caller_units = frozen((self.datafit, start, self.to_caller_units))
+        datafit, start, to_caller_units = frozen((self.datafit, self.outputs_first(start), self.to_caller_units))
         coef = divide(jnp.where(jnp.isfinite(start), start, 0), to_caller_units)
         return datafit.at(penalty.feasible(coef if self.duplicates is None else self.duplicates.gathered(coef)))
 
@@ -207,7 +208,7 @@ class BoundProblem(IterativeProblem):
     @compiled
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         point = self.start_at(self.solver_penalty, start, lanes(settings))
-        zero = jnp.zeros_like(point.intercept)
+        zero = jnp.zeros_like(present(point.norm))
         return self.search(settings, SolverResult.at(point)._with(kkt=zero, n_steps=zero.astype(np.int32)))
 
     def minimize(self, start: Point, **fields: Array) -> SolverResult:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.lanes import lane_inner
 from jaxreg.core.linalg import contract, divide
-from jaxreg.core.tree import Array, Index
+from jaxreg.core.tree import Array, Index, Tree, present
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import RowSharded
@@ -17,15 +18,17 @@ from jaxreg.families import Family
 from jaxreg.models.problem import Problem, Settings, Solution
 from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
+from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.solvers.datafit import DataFit, GramDataFit
 from jaxreg.solvers.row_datafit import RowDataFit
+from jaxreg.solvers.softmax_datafit import SoftmaxDataFit
 
 ROW_CHUNK_ENTRIES = 1 << 20
 
 
 class Coefficients(Solution):
-    coef: Array  # in the caller's units
+    coef: Array  # in the caller's units. Several outputs add a last axis here, and to `eta_at_origin`
     eta_at_origin: Array  # the linear predictor there
     df: Array
     eta: Array | None = None  # the linear predictor at every row, if the solver had it anyway
@@ -43,10 +46,19 @@ class LinearProblem(Problem):
             return solution.test_eta
         if solution.eta is not None:
             return at_rows(solution.eta, rows)
-        return self.data.X.times(solution.coef, rows) + solution.eta_at_origin[:, None]
+        coef, at_origin = self.outputs_first((solution.coef, solution.eta_at_origin))
+        return self.data.X.times(coef, rows) + at_origin[..., None]
+
+    def outputs_first(self, tree: Tree) -> Tree:
+        """As solvers and families hold them. Results have them last."""
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), tree) if self.model.family.has_outputs else tree
+
+    def outputs_last(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), tree) if self.model.family.has_outputs else tree
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
-        fit_type = LinearFit if self.model.family.separable else SurvivalFit
+        family = self.model.family
+        fit_type = MultiOutputFit if family.has_outputs else LinearFit if family.separable else SurvivalFit
         return fit_type(**self.linear_fields(solution, settings))
 
     def measured_from_origin(
@@ -57,7 +69,8 @@ class LinearProblem(Problem):
         if self.model.family.shift_invariant:  # it predicts `X @ coef`, uncentred
             uncentred = contract("kbp,op->kb", coef, self.data.origin)[..., None]
             at_centre, at_origin = at_centre + (uncentred - at_origin), uncentred
-        return at_origin[..., 0], None if fitted is None else fitted + at_centre
+        keeps_eta = fitted is not None and not self.model.family.has_outputs
+        return self.outputs_last(at_origin[..., 0]), present(fitted) + at_centre if keeps_eta else None
 
     def over_rows(self, function: Any, points: int) -> Any:
         """`function(rows)` for chunks of all rows, stacked."""
@@ -66,8 +79,7 @@ class LinearProblem(Problem):
         return each(function, contiguous_chunks(n, n if whole else max(ROW_CHUNK_ENTRIES // max(points, p), 64)))
 
     def _eta(self, solution: Coefficients, rows: Array | None) -> Array:
-        eta = self.predict(solution, -1, rows)
-        return eta if self.data.offset is None else eta + at_rows(self.data.offset, rows)
+        return self.with_offset(self.predict(solution, -1, rows), rows)
 
     def _eta_from_origin(self, solution: Coefficients) -> Array:
         return self._eta(solution, None) - solution.eta_at_origin[:, None]
@@ -80,7 +92,8 @@ class LinearProblem(Problem):
             )
 
         def part(rows: Array | None) -> Array:
-            return family.total(response_at(self.data.y, rows), self._eta(solution, rows), at_rows(weights, rows))
+            y = family.arrange(response_at(self.data.y, rows), weights)
+            return family.total(y, self._eta(solution, rows), at_rows(weights, rows))
 
         return 2 * self.over_rows(part, len(solution.coef)).sum(0)[:, 0]
 
@@ -92,14 +105,17 @@ class LinearProblem(Problem):
         deviance = self.deviance(solution) if deviance is None else deviance
         # Where y has no unknown scale, a weight is a count of trials or an exposure, so its size matters.
         scale = 1 if family.shifts_with_y else data.weight_scale
-        null_eta = self.datafit.null_intercept[-1, 0] + (0 if data.offset is None else data.offset)
+        null_eta = self.with_offset(self.datafit.null_intercept[..., -1, :, :] + jnp.zeros_like(data.weights), None)
         deviance, null_deviance = scale * deviance, 2 * scale * family.total(y, null_eta, data.weights)
         misfit = -2 * family.log_likelihood(y, deviance, scale * data.weights, data.count)
-        parameters = solution.df + model.has_intercept + family.scale_parameters
+        parameters = solution.df + model.has_intercept * family.free_intercepts(y) + family.scale_parameters
         at_origin, intercept = solution.eta_at_origin, jnp.zeros_like(solution.eta_at_origin)
         if model.has_intercept:
             at_origin = at_origin + self.data.y_origin.sum(0)
-            intercept = at_origin - contract("bp,op->b", solution.coef, data.origin)
+            intercept = at_origin - contract("bp...,op->b...", solution.coef, data.origin)
+        if model.has_intercept and family.couples_outputs:
+            shift = intercept.mean(-1, keepdims=True)
+            at_origin, intercept = at_origin - shift, intercept - shift
         shared = self.fit_fields(solution, settings)
         if not family.separable:
             baseline = family.baseline_hazard(y, self._eta_from_origin(solution), data.weights)
@@ -110,10 +126,10 @@ class LinearProblem(Problem):
             "intercept": intercept,
             "eta_at_origin": at_origin,
             "deviance": deviance,
-            "null_deviance": null_deviance + jnp.zeros_like(deviance),
+            "null_deviance": null_deviance[0] + jnp.zeros_like(deviance),
             "aic": misfit + 2 * parameters,
             "bic": misfit + jnp.log(family.sample_size(y, data.weights, data.count)) * parameters,
-            "count": jnp.full_like(at_origin, data.count),
+            "count": jnp.full_like(deviance, data.count),
             "column_sd": self.columns.sd[-1],
             "n_steps": solution.n_steps,
             "kkt": solution.kkt,
@@ -123,7 +139,9 @@ class LinearProblem(Problem):
 def make_datafit(columns: Columns, scale: Array, family: Family, data: Dataset, fast: Any = None) -> DataFit:
     """On the Gram matrices if `columns` has them, and else on the rows. `fast` is the float32 copy of either."""
     if columns.gram is None:
-        return RowDataFit.of(columns, scale, family, data.y, data.offset, fast)
+        return (SoftmaxDataFit if family.couples_outputs else RowDataFit).of(
+            columns, scale, family, data.y, data.offset, fast
+        )
     return GramDataFit.of(columns, scale, data.y_less_offset, fast)
 
 
@@ -131,8 +149,10 @@ def squares_by_gram(problem: LinearProblem, columns: Columns, datafit: DataFit, 
     """The deviance on all rows, without a pass over them unless a near-perfect fit would cancel its digits."""
     if not isinstance(datafit, GramDataFit):
         return LinearProblem.deviance(problem, solution)
-    unit = divide(solution.coef, columns.inverse_scale[-1])
+    unit = divide(problem.outputs_first(solution.coef), columns.inverse_scale[-1])
     total = datafit.mean_square[-1, 0]
-    left = total + (unit * (contract("bp,pq->bq", unit, datafit.gram[-1]) - 2 * datafit.products[-1])).sum(-1)
-    cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(-1))
+    axes = (*range(unit.ndim - 2), -1)
+    image = contract("...bp,pq->...bq", unit, datafit.gram[-1])
+    left = total + (unit * (image - 2 * datafit.products[..., -1, :, :])).sum(axes)
+    cancels = left < (1e-4 if left.dtype == np.float64 else 1e-2) * (total + (unit**2).sum(axes))
     return if_any(cancels, lambda: LinearProblem.deviance(problem, solution), lambda: problem.data.count * left)

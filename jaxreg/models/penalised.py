@@ -8,7 +8,7 @@ from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Columns, Scaling
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.duplicates import Duplicates
-from jaxreg.families import Gaussian, as_family
+from jaxreg.families import as_family
 from jaxreg.models.base import Model, option, setting
 from jaxreg.models.iterative import BoundProblem, IterativeProblem, PathProblem, Prepared
 from jaxreg.models.linear import Coefficients
@@ -70,12 +70,12 @@ class PenalisedModel(Model[FitType]):
 
     def uses_gram(self, plan: Plan) -> bool:
         reused = plan.points * plan.sets * plan.targets > 1 or plan.p <= 600
-        return type(self.family) is Gaussian and plan.is_tall and reused
+        return self.family.is_least_squares and plan.is_tall and reused
 
     def workload(self, plan: Plan) -> Workload:
         form: Any = "sparse" if plan.sparse else "dense" if plan.is_dense else "integer"
         entries = plan.x_bytes // (plan.itemsize + 4) if plan.sparse else plan.n * plan.p
-        form, quadratic = "gram" if self.uses_gram(plan) else form, type(self.family) is Gaussian
+        form, quadratic = "gram" if self.uses_gram(plan) else form, self.family.is_least_squares
         return Workload(
             plan.n,
             plan.p,
@@ -87,6 +87,7 @@ class PenalisedModel(Model[FitType]):
             self.has_limits,
             plan.precise,
             plan.first_try,
+            plan.outputs,
         )
 
     def schedule(self, plan: Plan) -> Schedule:
@@ -102,16 +103,18 @@ class PenalisedModel(Model[FitType]):
         return *super().method(plan), work.is_wide, sweep.low_precision, *map(type, sweep.solvers + refit.solvers)
 
     def cost(self, plan: Plan) -> Cost:
-        n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets
+        n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets * plan.outputs
         work, schedule = self.workload(plan), self.schedule(plan)
         solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
         if work.form == "gram":
             products = 3 if isinstance(schedule.solver, ActiveSet) else 60  # with the Gram matrix, for each fit
             operations: float = n * p * (p + plan.points * plan.targets) + products * fits * p * p
-            return Cost(2.5 * p * p, 3 * p, operations, p, per_solve=12 * p, **solver)
+            size = p * plan.outputs
+            return Cost(2.5 * p * p, 3 * size, operations, size, per_solve=12 * size, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
         stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
-        operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p / 2
+        operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p * plan.outputs / 2
+        n, p = n * plan.outputs, p * plan.outputs
         per_lane = 3 * (p + n * work.keeps_fitted) / (1 if self.keeps_folds(plan) else plan.sets)
         cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
         return cost._replace(batches_targets=n * p < 1e5)
@@ -122,7 +125,7 @@ class PenalisedModel(Model[FitType]):
         if (schedule := self.schedule(plan)).low_precision:
             fast = (LowPrecisionDesign if columns.gram is None else LowPrecisionGram).of(fixed)
             fast = fast if schedule.preconditioned else fast._with(preconditioner=None)
-        any_split_fits = self.penalty_type is L1 and not self.has_limits
+        any_split_fits = self.penalty_type is L1 and not (self.has_limits or self.family.has_outputs)
         return Prepared(columns, fast, Duplicates.of(fixed) if any_split_fits else None)
 
     def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:

@@ -53,8 +53,16 @@ class PenalisedProblem(LinearProblem):
         own, at_centre, fitted = implicit_diff(self.datafit, penalty, solved.point, solved.lipschitz)
         coef = self.model.within_limits(own * to_caller_units)
         at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, self.columns.centre)
-        df = penalty.df(jnp.where(to_caller_units > 0, own, 0)[-1])  # only all rows report it
+        df = penalty.df(jnp.where(to_caller_units > 0, own, 0)[..., -1, :, :])  # only all rows report it
+        df = self.model.family.joint_df(df, own[..., -1, :, :])
         status, n_steps, kkt, found = index((solved.status, solved.n_steps, solved.kkt, found), np.s_[..., 0])
         return Coefficients(
-            status, coef, at_origin, jnp.broadcast_to(df, at_origin.shape), eta, n_steps, kkt, found=found
+            status,
+            self.outputs_last(coef),
+            at_origin,
+            jnp.broadcast_to(df, status.shape),
+            eta,
+            n_steps,
+            kkt,
+            found=found,
         )

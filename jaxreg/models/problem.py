@@ -9,6 +9,7 @@ from jaxreg.core.linalg import epsilon
 from jaxreg.core.programs import forwarding
 from jaxreg.core.tree import Array, Index, Node, index, static
 from jaxreg.data.dataset import Dataset
+from jaxreg.data.training import at_rows
 from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import Solver
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     sweeps: bool
     traced: bool  # the call may be differentiated
     first_try: bool  # a plain call, which is repeated with more care if it fails
+    outputs: int = 1  # of one fit
     row_shards: int = 1
     target_shards: int = 1
     # So many are worked on at once.
@@ -129,8 +131,19 @@ class Problem(Node):
         raise NotImplementedError
 
     def predict(self, solution: Any, fold: Index, rows: Array | None) -> Array:
-        """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset."""
+        """One training set's linear predictor at some rows of the data, `(B, m)`, without the offset.
+
+        Several outputs add a first axis.
+        """
         raise NotImplementedError
+
+    def with_offset(self, eta: Array, rows: Array | None) -> Array:
+        data = self.data
+        return (
+            eta
+            if data.offset is None
+            else eta + at_rows(self.model.family.arrange_offset(data.offset, data.weights), rows)
+        )
 
     def predict_left_out(self, solution: Any, settings: Settings) -> Array:
         """Each row's linear predictor from all the others, `(B, n)`, by its leverage. It is NaN where that is 1."""

@@ -116,15 +116,13 @@ class Ridge(FactorModel[RidgeFit]):
     def df_of(self, problem: IterativeProblem, solution: Coefficients, settings: Settings) -> Array:
         """The ridge trace, with every row given the fit's mean curvature. Without a spectrum it is unknown."""
         if problem.spectrum is None:
-            return jnp.full_like(solution.eta_at_origin, jnp.nan)
+            return jnp.full(solution.status.shape, jnp.nan, solution.coef.dtype)
         lam, eta = (solution.found or settings).get("lam", self.lam), problem.predict(solution, -1, None)
-        strength = (
-            problem.datafit.last()
-            .full_precision()
-            .hessian(Point.of_answer(solution.coef[None], jnp.zeros((), eta.dtype), eta[None]))
-            .strength
+        datafit, point = problem.datafit.last(), Point.of_answer(eta, jnp.zeros((), eta.dtype), eta[..., None, :, :])
+        strength = datafit.full_precision().hessian(point).strength
+        return problem.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0] * self.family.free_intercepts(
+            datafit.y
         )
-        return problem.spectrum.df(jnp.reshape(lam, (-1, 1)) / strength)[0, :, 0]
 
 
 def _has_spectrum(plan: Plan) -> bool:

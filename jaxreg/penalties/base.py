@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.linalg import divide, epsilon, largest
+from jaxreg.core.lanes import lane_max
+from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Converted, Node, present
 
 _DECADES = 12  # searched on each side of the gradient's size for the top of the path
@@ -112,13 +113,13 @@ class Penalty(Node):
             return self._with(lam=jnp.exp(log_lam)).scaled_prox(lanes, step, jnp.zeros_like(lanes))
 
         reach = _DECADES * math.log(10)
-        middle = jnp.log(largest(gradient)) + jnp.zeros((2, 1), point.dtype)
+        middle = jnp.log(lane_max(jnp.abs(gradient))) + jnp.zeros((2, 1), point.dtype)
         rest = moved(middle + reach)
-        allowed = largest(step * gradient) * jnp.array([[0], [1e-3]], point.dtype)
+        allowed = lane_max(jnp.abs(step * gradient)) * jnp.array([[0], [1e-3]], point.dtype)
 
         def halve(turn: Array, high: Array) -> Array:
             trial = high - reach * 0.5 ** turn.astype(point.dtype)
-            return jnp.where(largest(moved(trial) - rest) <= allowed, trial, high)
+            return jnp.where(lane_max(jnp.abs(moved(trial) - rest)) <= allowed, trial, high)
 
         found = lax.fori_loop(0, _BISECTIONS, halve, middle + reach)[0, :, 0]
         exact, nearly = jnp.exp(found + 256 * epsilon(found))
@@ -136,6 +137,11 @@ def is_share(value: Array) -> Array:
 
 def soft_threshold(point: Array, threshold: Array) -> Array:
     return jnp.where(jnp.abs(point) < threshold, 0, point - jnp.sign(point) * threshold)
+
+
+def kept_share(norms: Array, threshold: Array) -> Array:
+    """What is left of a vector when its norm is soft-thresholded."""
+    return jnp.where(norms > threshold, 1 - divide(threshold, norms), threshold == 0)
 
 
 def magnitude(coef: Array) -> Array:

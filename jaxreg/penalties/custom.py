@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreg.core.lanes import lane_sum
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.penalties.base import Penalty, common_bound
 
@@ -40,7 +41,7 @@ class Custom(Penalty):
         sizes = jax.vmap(self.own.value)(coef.reshape(-1, *self.shape))
         if sizes.ndim != 1:
             raise ValueError(f"penalty.value must return one number; got shape {sizes.shape[1:]}")
-        return sizes.reshape(*coef.shape[:-1], 1).astype(coef.dtype)
+        return lane_sum(sizes.reshape(*coef.shape[:-1], 1).astype(coef.dtype))
 
     def prox_metric(self, curvature: Array) -> Array:
         return common_bound(curvature)

@@ -37,7 +37,7 @@ class ElasticNet(Penalty):
         flat = x.reshape(-1)
         return jnp.where((self.flattened(x.shape).feasible(flat) == flat).all(), super().value(x), jnp.inf)
 
-    def _map_columns(self, function: Callable[[Array], Array]) -> Self:
+    def map_columns(self, function: Callable[[Array], Array]) -> Self:
         given = {name: getattr(self, name) for name in ("factor", "lower", "upper")}
         return self._with(**{name: function(values) for name, values in given.items() if values is not None})
 
@@ -46,10 +46,10 @@ class ElasticNet(Penalty):
             xp = namespace(values)
             return xp.broadcast_to(xp.asarray(values), shape).reshape(-1)
 
-        return self._map_columns(flat)
+        return self.map_columns(flat)
 
     def take(self, columns: Array) -> Self:
-        return self._map_columns(lambda values: take_columns(values, columns))
+        return self.map_columns(lambda values: take_columns(values, columns))
 
     @property
     def is_valid(self) -> Array:

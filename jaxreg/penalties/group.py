@@ -11,7 +11,7 @@ from jaxreg.core.lanes import in_every_lane, lane_sum, take_columns
 from jaxreg.core.linalg import divide, safe_sqrt
 from jaxreg.core.tree import Array, Converted, static
 from jaxreg.data.convert import as_array, as_labels
-from jaxreg.penalties.base import Penalty, is_share, magnitude, soft_threshold
+from jaxreg.penalties.base import Penalty, is_share, kept_share, magnitude, soft_threshold
 
 _LONGEST_RUN = 8  # groups of adjacent columns up to this size are summed by shifts, which beat a scatter
 
@@ -95,7 +95,7 @@ class Group(Penalty):
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         by_column, by_group = self._thresholds(point)
         point = soft_threshold(point, step * by_column)
-        return point * _kept_share(self._norms(point), step * by_group)
+        return point * kept_share(self._norms(point), step * by_group)
 
     def slope(self, coef: Array) -> Array:
         by_column, by_group = self._thresholds(coef)
@@ -104,7 +104,7 @@ class Group(Penalty):
     def residual(self, coef: Array, gradient: Array, subgradient: Array | None) -> Array:
         by_column, by_group = self._thresholds(coef)
         excess = soft_threshold(gradient, by_column)
-        unabsorbed = jnp.where(self._norms(coef) > 0, 1, _kept_share(self._norms(excess), by_group))
+        unabsorbed = jnp.where(self._norms(coef) > 0, 1, kept_share(self._norms(excess), by_group))
         return jnp.where(coef == 0, excess * unabsorbed, gradient + self.slope(coef))
 
     def screening_score(self, gradient: Array) -> Array:
@@ -119,7 +119,3 @@ def _layout(groups: tuple[int, ...]) -> tuple[Array, Array, bool]:
     member = np.array(groups, np.int32)
     sizes = np.bincount(member)
     return member, sizes, np.count_nonzero(np.diff(member)) == len(sizes) - 1
-
-
-def _kept_share(norms: Array, threshold: Array) -> Array:
-    return jnp.where(norms > threshold, 1 - divide(threshold, norms), threshold == 0)

@@ -4,14 +4,15 @@ import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import Boundary, aligned_empty
 from jaxreg.core.device import comfortable_bytes
-from jaxreg.core.failure import Status, nan_where
+from jaxreg.core.failure import Fault, Status, nan_where, raise_first
 from jaxreg.core.flow import each
 from jaxreg.core.padding import coarse_class, resized, size_class
 from jaxreg.core.programs import compiled
@@ -54,10 +55,11 @@ class FitMetadata(NamedTuple):
     targets: bool = False  # arrays have a last axis of targets
     offset: bool = False  # new rows need one, beside any that the formula has
     names: tuple[str, ...] | None = None
-    classes: tuple[Any, Any] | None = None
+    classes: tuple[Any, ...] | None = None
     in_days: bool = False  # survival times came as durations
     strata: tuple[Any, ...] | None = None  # their labels
     formula: Formula | None = None
+    outputs: tuple[str, ...] | None = None  # the names of the columns of y, if one fit has them all
 
 
 class Fit(Node):
@@ -88,8 +90,8 @@ class Fit(Node):
         return self.status == np.int8(Status.OK)
 
     @property
-    def classes(self) -> tuple[Any, Any] | None:
-        """The two labels of a binomial y, unless it held 0 and 1. `predict` gives the chance of the last."""
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels of y, unless it is binomial and held 0 and 1. A binomial fit predicts the chance of the last."""
         return self.metadata.classes
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
@@ -98,6 +100,24 @@ class Fit(Node):
         X is a frame if the fit came from a formula, here and in every other method.
         """
         return self._at_rows(_link if link else _response, X, offset=self._offset(X, offset))
+
+    def classify(self, X: Any, *, offset: Any = None) -> Array:
+        """The most probable label of each row `(m,)`, for the binomial and multinomial families.
+
+        Labels that are not numbers come as a NumPy array, so under a transform they must be numbers.
+
+        >>> fit = jr.fit(jr.Lasso(0.01, family="binomial"), X, np.where(y > 1, "high", "low"))
+        >>> fit.classify([[9.0] + [0.0] * 9]).tolist()
+        ['high']
+        """
+        positions = self._at_rows(_predicted_class, X, offset=self._offset(X, offset))
+        if not is_traced(positions):
+            raise_first(
+                [Fault(positions < 0, "X has a missing value, or the fit has failed, so there is no class", ())]
+            )
+        labels = np.array(self.classes or (0, 1))
+        xp = namespace(positions) if labels.dtype.kind in "biuf" else np
+        return xp.asarray(labels)[positions]
 
     def score(self, X: Any, y: Any = None, loss: Any = None, weights: Any = None, *, offset: Any = None) -> Array:
         """The mean loss on these rows, as `cross_validate` measures it, so lower is better.
@@ -184,7 +204,11 @@ class Fit(Node):
         if values.shape[1] != self.origin.shape[1]:
             raise ValueError(f"X must have the {self.origin.shape[1]} columns of the fit; got shape {values.shape}")
         m = values.shape[0]
-        wide = [(m, self.status.shape[-1])] if self.metadata.targets else []
+        wide = (
+            [(m, cast(Any, self).eta_at_origin.shape[-1])]
+            if self.metadata.targets or self.given.family.has_outputs
+            else []
+        )
         by_row = {name: None if own is None else per_row(own, name, m, *wide) for name, own in by_row.items()}
         boundary = Boundary.of([self.origin.dtype], (self, values, options, by_row))
         options, by_row = jax.tree.map(boundary.cast, (options, by_row))
@@ -285,11 +309,17 @@ def put_back_common(tree: Any, common: list[dict[str, Any]]) -> Any:
 
 
 def _link(fit: Fit, X: Matrix, offset: Array | None) -> Array:
-    return fit._linear(X) if offset is None else fit._linear(X) + offset
+    return fit._linear(X) if offset is None else (fit._linear(X).T + offset.T).T
 
 
 def _response(fit: Fit, X: Matrix, offset: Array | None) -> Array:
-    return fit.given.family.mean(_link(fit, X, offset))
+    return fit.given.family.mean(_link(fit, X, offset).T).T
+
+
+def _predicted_class(fit: Fit, X: Matrix, offset: Array | None) -> Array:
+    """-1 where the prediction is NaN."""
+    eta = _link(fit, X, offset).T
+    return jnp.where(jnp.isnan(eta).any(range(eta.ndim - 1)), -1, fit.given.family.predicted_class(eta))
 
 
 class _Shifted(Matrix):

@@ -82,12 +82,12 @@ class LinearFit(Fit):
 
     def _summary(self, whole: bool) -> list[str]:
         coef, names, leading = np.asarray(self.coef), self._row_names(), int(self.given.has_intercept)
-        used = np.flatnonzero(coef)
+        used = np.flatnonzero(coef.reshape(len(coef), -1).any(1))
         shown = np.arange(len(coef)) if whole else used[: text.rows_shown(len(used))]
         rows, hidden = [*range(leading), *(shown + leading)], len(used) - len(shown)
         figures = text.figures(df=self.df, deviance=self.deviance, null_deviance=self.null_deviance)
         return [
-            f"{len(used)} of {len(coef)} coefficients are not 0; {figures}",
+            f"{np.count_nonzero(coef)} of {coef.size} coefficients are not 0; {figures}",
             *text.table([names[j] for j in rows], {name: own[rows] for name, own in self._table().items()}),
             *[f"... and {hidden} more, which summary() shows"] * (hidden > 0),
         ]

@@ -73,6 +73,11 @@ def _checked(function: Any, option: Any, family: Family, y: Any, origin: Array, 
 def _of_each_target(
     function: Any, option: Any, family: Family, y: Any, origin: Array, eta: Array, weights: Array
 ) -> Array:
+    if family.has_outputs:
+        held = HeldOut(family, y, origin, None, weights)
+        result = function(held, jnp.where(weights > 0, jnp.moveaxis(eta, -1, 0), 0), option)
+        return result if function is _score else jnp.moveaxis(result, 0, -1)
+
     def of_target(y: Any, eta: Array) -> Array:
         held = HeldOut(family, y, origin, None, weights, jnp.zeros_like(weights))
         return function(held, jnp.where(weights > 0, eta, 0), option)
@@ -86,8 +91,9 @@ def _score(held: HeldOut, eta: Array, score: Score) -> Array:
 
 def _by_row(function: Callable[..., Array], held: HeldOut, eta: Array) -> Array:
     """NaN in the rows that are deleted."""
-    y = held.family.arrange(held.y, held.weights)
-    return jnp.where(held.weights > 0, jax.vmap(lambda eta: function(y, eta, held.weights))(eta), jnp.nan)
+    y = held.family.arrange(held.all_y, held.weights)
+    by_point = jax.vmap(lambda eta: function(y, eta[..., None, :], held.weights)[..., 0, :], -2, -2)
+    return jnp.where(held.weights > 0, by_point(eta), jnp.nan)
 
 
 def _residuals(held: HeldOut, eta: Array, kind: str) -> Array:
@@ -95,4 +101,4 @@ def _residuals(held: HeldOut, eta: Array, kind: str) -> Array:
 
 
 def _information(held: HeldOut, eta: Array, _: None) -> Array:
-    return _by_row(lambda *rows: held.family.information(*rows).diagonal, held, eta)
+    return _by_row(lambda *rows: held.family.information(*rows).diagonal + 0 * rows[1], held, eta)

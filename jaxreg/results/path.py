@@ -74,6 +74,10 @@ class Path(Node, Generic[FitType]):
             raise ValueError(f"criterion {name!r} is not defined for {type(self.model).__name__}; use cross_validate")
         if not is_traced(fits.df) and np.any(fits.converged & np.isnan(fits.df)):
             raise ValueError(f"criterion {name!r} needs df, which a large sparse ridge fit lacks; use cross_validate")
+        if self.model.family.has_outputs:
+            if name not in ("aic", "bic") or noise_var is not None:
+                raise ValueError('a fit with several outputs has "aic" and "bic" alone, with no noise_var')
+            return getattr(fits, name)
         if noise_var is not None and not self.model.family.shifts_with_y:
             raise ValueError("noise_var has no meaning for this family; leave it out")
         if noise_var is not None and not is_traced(noise_var) and not np.all(np.asarray(noise_var) > 0):

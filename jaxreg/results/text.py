@@ -70,8 +70,12 @@ def tally(converged: Array, noun: str) -> str:
     return f"{np.size(converged)} {noun}" + (f", {failed} failed" if failed else "")
 
 
-def modelled_class(classes: tuple[Any, Any] | None) -> list[str]:
-    return [] if classes is None else [f"It models the chance of {classes[1]!r}, against {classes[0]!r}."]
+def modelled_class(classes: tuple[Any, ...] | None) -> list[str]:
+    return (
+        []
+        if classes is None or len(classes) > 2
+        else [f"It models the chance of {classes[1]!r}, against {classes[0]!r}."]
+    )
 
 
 def column_names(names: Sequence[str] | None, count: int) -> list[str]:

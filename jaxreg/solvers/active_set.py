@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import batch_max, even_size, update_if
-from jaxreg.core.lanes import take_lanes
+from jaxreg.core.lanes import join_outputs, split_outputs, take_lanes
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node
 from jaxreg.penalties.base import Penalty
@@ -100,6 +100,8 @@ class ActiveSet(ProxNewton):
         return _PRECISE_PIVOT_FLOOR if self.precise else _SWEEP_PIVOT_FLOOR
 
     def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> _Vertex:
+        if coef.ndim > hessian.scale.ndim:
+            return self.factorise(*_with_outputs_joined(hessian, penalty), join_outputs(coef))
         dtype = coef.dtype
         matrix, squares = hessian.unit_matrix(hessian.product_type).astype(dtype), hessian.unit_diagonal[:, 0]
         root = jnp.sqrt(jnp.where(squares > 0, squares, hessian.strength[:, 0]))
@@ -136,6 +138,8 @@ class ActiveSet(ProxNewton):
 
         Each such fall is a segment. The next lane starts from the vertex where this one ends.
         """
+        if subproblem.start.coef.ndim > subproblem.hessian.scale.ndim:
+            return self._minimize_joined(subproblem, state)
         start, hessian, vertex = subproblem.start, subproblem.hessian, state.factors.factorisation
         (_, lanes, m), norm = start.coef.shape, vertex.norm[:, None]
         penalty: L1 = subproblem.penalty  # type: ignore[assignment]
@@ -187,6 +191,14 @@ class ActiveSet(ProxNewton):
         after = state._with(factors=state.factors._with(factorisation=vertex, wasted_rounds=wasted))
         return start._with(coef=jnp.where(ruined, state.point.coef, coef)), after, steps
 
+    def _minimize_joined(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
+        """The coefficients of all outputs are the columns of one tableau."""
+        start, (hessian, penalty) = subproblem.start, _with_outputs_joined(subproblem.hessian, subproblem.penalty)
+        joined = subproblem._replace(hessian=hessian, penalty=penalty, start=jax.tree.map(join_outputs, start))
+        point = state.point._with(coef=join_outputs(state.point.coef))
+        answer, after, steps = self.minimize(joined, state._with(point=point))
+        return start._with(coef=split_outputs(answer.coef, start.coef.shape[-1])), after._with(point=state.point), steps
+
     def _walk(self, vertex: _Vertex, gradient: Array, segment: _Segment, answers: _Answers) -> tuple[_Vertex, _Answers]:
         """Take `tau` from 1 to 0, each training set at its own pace."""
         (sets, m), room = gradient.shape, self.pending_updates
@@ -225,6 +237,11 @@ class ActiveSet(ProxNewton):
         carry = (batch_max(vertex.n_pending), walk, answers)
         n_pending, walk, answers = lax.while_loop(lambda carry: unfinished(carry[1]), steps_then_update, carry)
         return vertex._with(tableau=walk.tableau, n_pending=n_pending, coef=walk.at.coef, sign=walk.at.sign), answers
+
+
+def _with_outputs_joined(hessian: Any, penalty: Any) -> tuple[Hessian, Penalty]:
+    outputs = len(hessian.unit_diagonal)
+    return hessian.with_outputs_joined(), penalty.map_columns(lambda values: jnp.tile(values, outputs))
 
 
 def _updated_if(needed: Array, tableau: Tableau, n_pending: Array) -> tuple[Tableau, Array]:

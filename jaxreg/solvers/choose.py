@@ -14,7 +14,7 @@ from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.base import Solver
 from jaxreg.solvers.prox_newton import ProxNewton
 from jaxreg.solvers.row_hessian import WOODBURY_FROM
-from jaxreg.solvers.splitting import FISTA, Hybrid, Splitting
+from jaxreg.solvers.splitting import ADMM, FISTA, Hybrid, Splitting
 from jaxreg.solvers.working_set import Stage, WorkingSet
 
 # A p x p Hessian is stored for each training set if the columns are few, or if the data is tall and they are not many.
@@ -30,6 +30,7 @@ _MAX_ROWS_PER_COLUMN_IF_SQUARE = 30
 _MAX_PRECISE_TABLEAU, _MAX_PRECISE_TABLEAU_IN_FOLDS = 512, 256
 _MAX_TABLEAU_WITHOUT_HALF_STAGE = 256
 _PENDING_UPDATES = ((100, 16), (400, 32), (900, 64), (math.inf, 128))  # for a tableau of under so many columns
+_MAX_SIDE_FOR_CLASSES = 1000  # of a multinomial Hessian that is stored
 _MAX_INVERTED = 4000  # the side of any matrix that is inverted
 
 # Working sets.
@@ -73,6 +74,12 @@ class Workload(NamedTuple):
     has_bounds: bool = False  # on the coefficients, so any number of them may be other than 0
     precise: bool = True
     first_try: bool = False  # a failure will be tried again, so a stage that is hardly ever used can be left out
+    outputs: int = 1
+
+    @property
+    def coupled(self) -> int:
+        """The outputs that one Hessian spans."""
+        return 1 if self.quadratic else self.outputs
 
     @property
     def is_lasso(self) -> bool:
@@ -81,7 +88,7 @@ class Workload(NamedTuple):
     @property
     def keeps_fitted(self) -> bool:
         """Whether a sweep holds each lane's fitted values, which would cost more to work out again."""
-        return self.form != "gram" and (self.form == "sparse" or self.n <= self.p)
+        return self.form != "gram" and self.outputs == 1 and (self.form == "sparse" or self.n <= self.p)
 
     @property
     def is_wide(self) -> bool:
@@ -128,6 +135,10 @@ def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
     low_precision = not work.precise and product_size >= _LOW_PRECISION_FROM
     pivots = isinstance(wanted, ActiveSet) or (wanted is None and _pivots_on_all_columns(work))
     solver: Solver
+    if work.coupled > 1:
+        return _schedule_for_classes(
+            work, wanted, not work.precise and product_size * work.outputs >= _LOW_PRECISION_FROM
+        )
     if _stores_hessian(work) or (pivots and _is_square_lasso(work)):
         block = _block_on_matrix(work, pivots)
         solver = _active_set(work, work.p, block) if pivots else _splitting(work, work.p, block, wanted, stored=True)
@@ -140,6 +151,27 @@ def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
         solver = _splitting(work, work.p, block, wanted)
     refines = isinstance(solver, ActiveSet) and product_size < _LOW_PRECISION_FROM
     return Schedule(solver, block, low_precision, refines)
+
+
+def _schedule_for_classes(work: Workload, wanted: Solver | None, low_precision: bool) -> Schedule:
+    """The Hessian has a side of columns times classes, so it is stored only where that is small."""
+    side, block = work.p * work.outputs, _USUAL_BLOCK
+    solver: Solver
+    if isinstance(wanted, ActiveSet | ADMM) and work.form != "dense":
+        raise ValueError("solver must be FISTA() for a multinomial fit to a sparse or one-byte X, or pass floats")
+    small = work.form == "dense" and side <= _MAX_SIDE_FOR_CLASSES and not work.is_wide
+    if isinstance(wanted, ActiveSet) or (small and wanted is None and work.is_lasso):
+        solver = _active_set(work, side, block)
+    elif small or isinstance(wanted, ADMM):
+        solver = _splitting(work, side, block, wanted, stored=True)
+    elif work.penalty.screens:
+        block = _block_on_rows(work)
+        stages = _shared_stages(work, block, FISTA(), DEFAULT_MAX_STEPS)
+        last = Stage(work.p, _splitting(work, work.p, block, FISTA()), shared=True)
+        solver = WorkingSet(precise=work.precise, stages=tuple(_with_last_resort(stages, last)))
+    else:
+        solver = _splitting(work, work.p, block, FISTA())
+    return Schedule(solver, block, low_precision, False)
 
 
 def _stores_hessian(work: Workload) -> bool:
@@ -290,9 +322,14 @@ def workspace_entries(work: Workload, solver: Solver) -> float:
     def of_stage(stage: Stage) -> float:
         m, method = stage.capacity, stage.solver
         side = min(m, WOODBURY_FROM * work.n) if work.form == "dense" and not isinstance(method, ActiveSet) else m
+        side = side if work.coupled == 1 else m * work.coupled
         inverses = 0 if isinstance(method, FISTA) else 3
         hessians = 2 if isinstance(method, ProxNewton) and method.stores_hessian and not work.quadratic else 0
-        return (inverses + hessians) * side**2 + (0 if stage.shared else m * work.n)
+        return (
+            (inverses + hessians) * side**2
+            + (0 if stage.shared else m * work.n)
+            + (work.coupled > 1) * hessians * side * work.n / work.sets
+        )
 
     return max(map(of_stage, stages))
 

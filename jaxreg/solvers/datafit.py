@@ -3,11 +3,12 @@
 from dataclasses import KW_ONLY
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.lanes import lane_norm
+from jaxreg.core.lanes import LAST_SET, lane_norm
 from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, Node, Numeric, index, present
 from jaxreg.data.columns import Columns
@@ -52,6 +53,10 @@ class DataFit(Node):
     def may_diverge(self) -> bool:
         """Whether it can keep falling along a ray."""
         return False
+
+    def zeros(self) -> Array:
+        """Coefficients of 0, in one lane for each training set."""
+        return jnp.zeros_like(self.scale)
 
     def has_solution(self) -> Array:
         return jnp.ones(self.noise.shape, bool)
@@ -122,8 +127,9 @@ class GramDataFit(DataFit):
 
     @classmethod
     def of(cls, columns: Columns, scale: Array, y: Array, fast: LowPrecisionGram | None = None) -> Self:
-        mean, mean_square, products = columns.against(y)
-        mean, mean_square = mean[:, None, None], mean_square[:, None, None]
+        """y is `(n,)`, or `(n, outputs)`."""
+        mean, mean_square, products = columns.against(y) if y.ndim == 1 else jax.vmap(columns.against, 1)(y)
+        mean, mean_square = mean[..., None, None], mean_square.reshape(-1, len(scale), 1, 1).sum(0)
         single, preconditioner = (None, None) if fast is None else (fast.gram, fast.preconditioner)
         noise = safe_sqrt(mean_square)
         return cls(
@@ -133,10 +139,13 @@ class GramDataFit(DataFit):
             preconditioner,
             present(columns.gram),
             single,
-            products[:, None],
+            products[..., None, :],
             mean,
             mean_square,
         )
+
+    def zeros(self) -> Array:
+        return jnp.zeros_like(self.products)
 
     @property
     def null_intercept(self) -> Array:
@@ -155,4 +164,4 @@ class GramDataFit(DataFit):
 
     def last(self) -> Self:
         own = {name: getattr(self, name) for name in ("gram", "single", "products", "mean", "mean_square")}
-        return super().last()._with(**index(own, np.s_[-1:]))
+        return super().last()._with(**index(own, LAST_SET))

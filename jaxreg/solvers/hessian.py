@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import in_chunks
+from jaxreg.core.lanes import join_outputs, split_outputs
 from jaxreg.core.linalg import times_rows
 from jaxreg.core.tree import Array, Node
 from jaxreg.solvers.tableau import sweep
@@ -97,7 +98,7 @@ class Hessian(Node):
 
 
 class MatrixHessian(Hessian):
-    matrix: Array  # (K, m, m)
+    matrix: Array  # (K, m, m); if the loss couples several outputs, m counts the columns of all
     single: Array | None  # the same in float32
 
     @classmethod
@@ -111,7 +112,12 @@ class MatrixHessian(Hessian):
         single: Array | None = None,
     ) -> Self:
         diagonal = jnp.diagonal(matrix, axis1=1, axis2=2)[:, None].astype(scale.dtype)
+        diagonal = diagonal if diagonal.shape[-1] == scale.shape[-1] else split_outputs(diagonal, scale.shape[-1])
         return cls(scale, coef_size, strength, diagonal, centre, matrix, single)
+
+    def with_outputs_joined(self) -> Self:
+        scale = jnp.tile(self.scale, len(self.unit_diagonal))
+        return self._with(scale=scale, unit_diagonal=join_outputs(self.unit_diagonal))
 
     @property
     def product_type(self) -> Any:
@@ -131,6 +137,8 @@ class MatrixHessian(Hessian):
 
     def shifted_inverse(self, shift: Array) -> LinearMap:
         unit_shift = shift / self.scale**2
+        if self.unit_diagonal.ndim > self.scale.ndim:
+            unit_shift = join_outputs(jnp.broadcast_to(unit_shift, self.unit_diagonal.shape))
         inverse = inverted(self.matrix, unit_shift[:, 0])
         return lambda v: in_range(partial(symmetric_times, inverse), self.coef_size)(v / self.scale) / self.scale
 
@@ -138,6 +146,8 @@ class MatrixHessian(Hessian):
 def symmetric_times(matrices: Array, v: Array) -> Array:
     """`(K, m, m)` times lanes `(..., K, B, m)`, in the precision of the matrices."""
 
+    if matrices.shape[-1] > v.shape[-1]:
+        return split_outputs(symmetric_times(matrices, join_outputs(v)), v.shape[-1])
     return times_rows(matrices, v.astype(matrices.dtype)).astype(v.dtype)
 
 

@@ -42,7 +42,8 @@ class SolverResult(Node):
     @classmethod
     def at(cls, point: Point, status: Numeric = 0) -> Self:
         """For a point that no solver has produced."""
-        return cls(point, jnp.zeros(point.intercept.shape, np.int8) + status, jnp.ones_like(point.intercept))
+        lanes = point.intercept.shape[-3:]
+        return cls(point, jnp.zeros(lanes, np.int8) + status, jnp.ones(lanes, point.intercept.dtype))
 
 
 def broadcast_lanes(point: Point, lanes: int) -> Point:
@@ -51,7 +52,7 @@ def broadcast_lanes(point: Point, lanes: int) -> Point:
 
 def null_model(solver: Solver, datafit: DataFit, penalty: Penalty, max_steps: Array, free: bool) -> SolverResult:
     """The solution at an infinite lam, in one lane for each fold. It takes a solve only if some columns are `free`."""
-    start = datafit.at(penalty.feasible(jnp.zeros_like(datafit.scale)))
+    start = datafit.at(penalty.feasible(datafit.zeros()))
     if not free:
         return SolverResult.at(start)
     infinite = penalty._with(lam=jnp.full_like(datafit.noise, _INFINITE_LAM))

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import take_columns
-from jaxreg.core.linalg import contract, epsilon, scrambled, unfused, whitener
+from jaxreg.core.linalg import contract, epsilon, scrambled, small_inverse, unfused, whitener
 from jaxreg.core.tree import Array, Index, Node
 
 _POWER_STEPS = 2
@@ -65,7 +65,7 @@ class LowRankPreconditioner(Node):
         def invert() -> Array:
             weighted = (mobility * strength).astype(dtype)[:, :, None] * self.directions[:, None]
             coupling = _project(weighted.reshape(len(weighted), -1, weighted.shape[-1]), self.directions).reshape(shape)
-            return _inverse(coupling + jnp.eye(rank, dtype=dtype)) * strength.astype(dtype)[..., None]
+            return small_inverse(coupling + jnp.eye(rank, dtype=dtype)) * strength.astype(dtype)[..., None]
 
         return if_any(self.present, invert, lambda: jnp.zeros(shape, dtype))
 
@@ -82,15 +82,3 @@ def _project(vectors: Array, onto: Array) -> Array:
     if len(onto) == 1:
         return contract("kbm,rm->kbr", vectors, onto[0])
     return contract("kbm,krm->kbr", vectors, onto)
-
-
-def _inverse(matrices: Array) -> Array:
-    """Gauss-Jordan on small positive definite matrices: quicker to compile and to run than LAPACK."""
-    rank = matrices.shape[-1]
-
-    def eliminate(j: Array, a: Array) -> Array:
-        unit = (jnp.arange(rank) == j).astype(a.dtype)
-        row, column = a[..., j, :], a[..., :, j]
-        return a - (column - unit)[..., :, None] * ((row + unit) / row[..., j, None])[..., None, :]
-
-    return lax.fori_loop(0, rank, eliminate, matrices)

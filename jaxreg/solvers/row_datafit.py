@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import if_any
-from jaxreg.core.lanes import lane_inner, lane_max, lane_norm, lane_sum, take_columns
+from jaxreg.core.lanes import LAST_SET, lane_inner, lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, Numeric, cast_to, present, static
 from jaxreg.data.columns import Columns
 from jaxreg.data.matrix import Scaled
 from jaxreg.data.tiered import Tiered
-from jaxreg.families import Family, Gaussian
+from jaxreg.families import Family
 from jaxreg.solvers.accuracy import ROUNDING_SHARE
 from jaxreg.solvers.datafit import DataFit, Point
 from jaxreg.solvers.hessian import Hessian, in_range
@@ -74,7 +74,7 @@ class RowDataFit(DataFit):
         fast: LowPrecisionDesign | None = None,
     ) -> Self:
         weights, exact = columns.training.row_weights()[:, None], Scaled(columns.X, columns.inverse_scale[:, None])
-        offset = jnp.zeros((), weights.dtype) if offset is None else offset
+        offset = jnp.zeros((), weights.dtype) if offset is None else family.arrange_offset(offset, weights)
         single, preconditioner = (None, None) if fast is None else (fast.design, fast.preconditioner)
         one, centre = jnp.ones_like(weights[..., :1]), columns.centre[:, None] * exact.scale
         y = family.arrange(y, weights)
@@ -84,19 +84,29 @@ class RowDataFit(DataFit):
         return fit._with(**lax.stop_gradient(fit)._sizes_at_null())
 
     def _sizes_at_null(self) -> dict[str, Array]:
-        nothing = jnp.zeros_like(self.weights)
+        nothing = jnp.zeros((*self.zeros().shape[:-1], self.weights.shape[-1]), self.weights.dtype)
         intercept = self._best_intercept(nothing)
         residual, curvature = self._derivatives(nothing, intercept)
-        noise, strength = safe_sqrt(lane_sum(divide(residual, self.weights) * residual)), lane_sum(curvature.diagonal)
+        noise, strength = safe_sqrt(lane_sum(divide(residual, self.weights) * residual)), self._strength(curvature)
         if not self.family.shifts_with_y:
             noise += strength * (1 + lane_max(jnp.abs(intercept)))
         else:  # a robust loss may be flat at the null model, but a fit brings some rows into its curved part
             strength = jnp.maximum(strength, lane_norm(self.weights))
         return {"noise": noise, "strength": strength, "null_intercept": intercept}
 
+    def _strength(self, curvature: Any) -> Array:
+        return lane_sum(curvature.diagonal)
+
+    def zeros(self) -> Array:
+        return (
+            jnp.zeros((len(self.y), *self.scale.shape), self.scale.dtype)
+            if self.family.has_outputs
+            else super().zeros()
+        )
+
     @property
     def is_quadratic(self) -> bool:
-        return type(self.family) is Gaussian
+        return self.family.is_least_squares
 
     @property
     def may_diverge(self) -> bool:
@@ -172,7 +182,9 @@ class RowDataFit(DataFit):
         )
 
     def _exact_point(self, coef: Array, intercept: Array, fitted: Array | None = None) -> Point:
-        fitted = self._fitted(present(self.exact).times, coef) if fitted is None else fitted
+        if fitted is None:
+            fitted = self._fitted(present(self.exact).times, coef)
+            intercept = self._intercept_after_move(fitted, intercept)
         return self._with_exact_gradient(self._point(coef, intercept, fitted))
 
     def at(self, coef: Array, intercept: Array | None = None) -> Point:
@@ -180,9 +192,15 @@ class RowDataFit(DataFit):
         if intercept is None or self.is_quadratic:
             return self._exact_point(coef, self._best_intercept(fitted), fitted)
         for _ in range(2 * self._has_intercept):  # at the root, two Newton steps give its derivatives
-            residual, curvature = self._derivatives(fitted, intercept)
-            intercept = intercept - divide(residual.sum(-1, keepdims=True), curvature.diagonal.sum(-1, keepdims=True))
+            intercept = intercept + self._intercept_step(*self._derivatives(fitted, intercept))
         return self._exact_point(coef, intercept, fitted)
+
+    def _intercept_step(self, residual: Array, curvature: Any) -> Array:
+        return -divide(residual.sum(-1, keepdims=True), curvature.diagonal.sum(-1, keepdims=True))
+
+    def _intercept_after_move(self, fitted: Array, intercept: Array) -> Array:
+        """The solver has already moved it, along with the coefficients."""
+        return intercept
 
     def _unless_drifted(self, updated: Any, drift: Array, tolerance: Array, coef: Array, intercept: Array) -> Point:
         if self.exact is None:
@@ -197,7 +215,8 @@ class RowDataFit(DataFit):
 
         def updated() -> Point:
             fitted = self.fitted_at(point, coef)
-            return self._with_updated_gradient(point, self._point(coef, intercept, fitted, drift))
+            moved = self._point(coef, self._intercept_after_move(fitted, intercept), fitted, drift)
+            return self._with_updated_gradient(point, moved)
 
         return self._unless_drifted(updated, drift, tolerance, coef, intercept)
 
@@ -270,5 +289,5 @@ class RowDataFit(DataFit):
     def last(self) -> Self:
         exact, fast = (design and design._with(scale=design.scale[-1:]) for design in (self.exact, self.fast))
         y = jax.tree.map(lambda part: part[-1:] if part.ndim == self.weights.ndim else part, self.y)
-        own = {name: getattr(self, name)[-1:] for name in ("centre", "weights", "null_intercept")}
+        own = {name: getattr(self, name)[LAST_SET] for name in ("centre", "weights", "null_intercept")}
         return super().last()._with(exact=exact, fast=fast, y=y, **own)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import each
-from jaxreg.core.lanes import lane_inner, take_lanes
+from jaxreg.core.lanes import FIRST_LANE, lane_inner, take_lanes
 from jaxreg.core.linalg import contract
 from jaxreg.core.tree import Array, Index, index
 from jaxreg.data.matrix import Scaled, Stacked
@@ -50,7 +50,7 @@ class RowHessian(Hessian):
 
     def first_lane(self) -> Self:
         own = {name: getattr(self, name) for name in ("strength", "unit_diagonal", "centre", "centring")}
-        return self._with(**index(own, np.s_[:, :1]), curvature=self.curvature.of_lanes(np.s_[:, :1]))
+        return self._with(**index(own, FIRST_LANE), curvature=self.curvature.of_lanes(np.s_[:, :1]))
 
     def _columns_of_set(self, position: Index, dtype: Any) -> Array:
         """Centred unit columns, `(m, n)`."""
@@ -66,11 +66,14 @@ class RowHessian(Hessian):
         def of_set(position: Index) -> Array:
             return self.curvature.of_lanes((position, 0)).gram(self._columns_of_set(position, dtype))
 
-        return with_rounding_ridge(each(of_set, jnp.arange(len(self.scale))), jnp.eye(self.scale.shape[-1]), dtype)
+        matrices = each(of_set, jnp.arange(len(self.scale)))
+        return with_rounding_ridge(matrices, jnp.eye(matrices.shape[-1]), dtype)
 
     def for_inverting(self) -> Hessian:
         n, m = self.design.matrix.shape
-        return self.first_lane() if self.design.matrix.is_dense and m > WOODBURY_FROM * n else super().for_inverting()
+        couples_outputs = self.curvature.diagonal.ndim > self.scale.ndim
+        by_woodbury = self.design.matrix.is_dense and m > WOODBURY_FROM * n and not couples_outputs
+        return self.first_lane() if by_woodbury else super().for_inverting()
 
     def root(self) -> Array:
         """Of Cox's curvature it takes the diagonal, which bounds the whole."""

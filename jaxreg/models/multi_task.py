@@ -1,0 +1,45 @@
+"""The multi-task lasso."""
+
+import dataclasses
+from typing import Any
+
+from jaxreg.core.tree import Array, Converted
+from jaxreg.data.columns import Scaling
+from jaxreg.families.outputs import MultiGaussian
+from jaxreg.families.standard import Gaussian
+from jaxreg.models.base import setting
+from jaxreg.models.penalised import FactorModel
+from jaxreg.penalties.multi_task import MultiTask
+from jaxreg.results.outputs import MultiOutputFit
+
+
+class MultiTaskLasso(FactorModel[MultiOutputFit]):
+    """One fit for `y (n, T)`, in which each column is used for all outputs or for none.
+
+    It minimises half the squared error, summed over the outputs and averaged over the rows, plus
+    `lam * sum(v * (l1_ratio * norm(B_j) + (1 - l1_ratio) * norm(B_j)**2 / 2))`. B_j holds column j's coefficients, and
+    v is `penalty_factor (p,)`. With `family="multinomial"` the outputs are the classes. These are glmnet's
+    "mgaussian" and grouped multinomial fits. Obozinski, Taskar and Jordan (2010), "Joint covariate selection and joint
+    subspace selection for multiple classification problems".
+
+    >>> fit = jr.fit(jr.MultiTaskLasso(0.3), X, np.column_stack([y, X[:, 0] + X[:, 5]]))
+    >>> fit.coef.shape, np.flatnonzero(fit.coef.all(1)).tolist()
+    ((10, 2), [0, 1, 2, 5])
+    """
+
+    l1_ratio: Converted[Array] = setting(default=1.0, high=1.0)
+    family: Any = dataclasses.field(default=MultiGaussian(), kw_only=True)
+
+    penalty_type = MultiTask
+    selects_columns = True
+    pads_columns = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.family) is Gaussian:
+            vars(self)["family"] = MultiGaussian()
+        if not self.family.has_outputs:
+            raise ValueError(f'family of MultiTaskLasso must be "gaussian" or "multinomial"; got {self.family!r}')
+
+    def make_penalty(self, scaling: Scaling) -> MultiTask:
+        return MultiTask(self.lam, self.l1_ratio, factor=scaling.factors(self.penalty_factor))
