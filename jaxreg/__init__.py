@@ -12,6 +12,7 @@ from jaxreg.models.base import Model
 from jaxreg.models.bayesian import BayesianFit, BayesianRidge
 from jaxreg.models.bridge import Bridge
 from jaxreg.models.components import PCR, PLS, PCRFit
+from jaxreg.models.concave import MCP, SCAD
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso, fused_signal
 from jaxreg.models.glm import GLM
@@ -21,6 +22,7 @@ from jaxreg.models.local import LocalRegression, Loess
 from jaxreg.models.multi_task import MultiTaskLasso
 from jaxreg.models.net import ElasticNet, Lasso
 from jaxreg.models.ols import OLS
+from jaxreg.models.relaxed import RelaxedLasso
 from jaxreg.models.ridge import Ridge
 from jaxreg.models.spline import SmoothingSpline
 from jaxreg.models.stagewise import Stagewise
@@ -44,9 +46,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GLM",
+    "MCP",
     "OLS",
     "PCR",
     "PLS",
+    "SCAD",
     "Anova",
     "BayesianFit",
     "BayesianRidge",
@@ -78,6 +82,7 @@ __all__ = [
     "PCRFit",
     "Path",
     "Penalized",
+    "RelaxedLasso",
     "Ridge",
     "RidgeFit",
     "SmoothingSpline",

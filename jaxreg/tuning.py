@@ -77,7 +77,7 @@ def tune(
 
     second_start: Settings = {}
     unset = all(getattr(model, name) is None for name in (first, *model.alternatives))
-    if first in names or (unset and not model.optional):
+    if first in names or (unset and not model.optional) or model.default_axes():
         cv = cross_validate(model, X, y, folds=arguments.folds, loss=loss, key=key, weights=weights, keep=(), **common)
         model, second_start = _starts(model, cv, bool(regularised))
         names = tuple(dict.fromkeys((first, *names))) if regularised else names
@@ -132,6 +132,7 @@ def _blocks(model: Model, names: tuple[str, ...], blocks: Any, p: int) -> dict[s
 def _starts(model: Model, cv: CrossValidation, regularised: bool) -> tuple[Model, Settings]:
     """The model to start from, and any second value of its first setting to try."""
     first = str(model.path_param)
+    model = model._with(**{name: cv.best.settings[name] for name in model.default_axes()})
     best, own = cv.best.settings[first], getattr(model, first)
     from_grid = model.unset(first).with_params({first: best})
     if regularised:

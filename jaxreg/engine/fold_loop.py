@@ -31,13 +31,15 @@ class Scores(NamedTuple):
 def along_grid(job: Job, problem: Problem, settings: Settings, visit: Callable[[Solution, Settings], Any]) -> Any:
     """Solve the grid chunk by chunk, simplest first, and join what `visit` makes of each, in the grid's order."""
     keys, in_order = frozen(simplicity(job.model, settings)), job.grid.in_order
+    # The last key decides first. So each path is solved in one piece, unless one path serves all.
+    keys = keys[::-1] if job.plan.repeats > 1 else keys
     order = np.arange(job.grid.size) if in_order else namespace(*keys).lexsort([-key for key in keys])
 
     def next_chunk(carry: Any, chunk: Settings) -> tuple[Any, Any]:
         solution, carry = problem.solve_path(chunk, carry)
         return carry, set_aside_common(visit(solution, chunk))
 
-    chunks = index(settings, order[chunk_indices(len(order), job.plan.chunk_points)])
+    chunks = index(settings, order[chunk_indices(len(order), job.plan.chunk_points * job.plan.repeats)])
     own, common = scan(next_chunk, problem.start_path(), chunks)[1]
     own = join(own, len(order))
     return put_back_common(own if in_order else index(own, order.argsort()), index(common, 0))

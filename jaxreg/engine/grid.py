@@ -44,7 +44,8 @@ class Grid(Node):
         settled = any(name in entries or getattr(model, name) is not None for name in group)
         if group and not model.optional and not settled:
             entries[first] = None
-        if not entries:
+        added = {name: values for name, values in model.default_axes().items() if name not in entries}
+        if not (entries := entries | added):
             raise ValueError("grid names no setting")
         known, axes, at_knots = {}, [], model.ragged and first in entries and entries[first] is None
         for name, values in entries.items():
@@ -75,7 +76,7 @@ class Grid(Node):
             not is_traced(values) and bool(np.all(ranges[name].simpler * np.diff(np.asarray(values)) <= 0))
             for name, values in known.items()
         )
-        return cls(known, tuple(axes), isinstance(grid, Mapping), in_order, at_knots)
+        return cls(known, tuple(axes), isinstance(grid, Mapping) or bool(added), in_order, at_knots)
 
     @property
     def names(self) -> list[str]:
@@ -88,6 +89,10 @@ class Grid(Node):
     @property
     def counted(self) -> str | None:
         return next((name for name in self.names if name not in self.values), None)
+
+    def repeats(self, model: Model) -> int:
+        """The points that share each point of a path."""
+        return math.prod(length for name, length in self.axes if name in model.shares_path_with)
 
     def stand_in(self, model: Model, dtype: Any) -> Model:
         """The model with the least value of each swept setting, or 0 if unknown; the largest if it is compiled in."""

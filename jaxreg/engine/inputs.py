@@ -84,7 +84,10 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     plan, splits = _plan(stand_in, arguments, X, y, grid, bool(accuracy.precise), boundary)
     if arguments.sweeps and arguments.grid is None:  # the counts that are compiled in follow the padded sizes
         longest = Grid.of(None, model, plan.n, plan.p, boundary)
-        stand_in, plan = longest.stand_in(model, boundary.dtype), plan._replace(points=max(plan.points, longest.size))
+        stand_in, plan = (
+            longest.stand_in(model, boundary.dtype),
+            plan._replace(points=max(plan.points, longest.size // plan.repeats)),
+        )
     plan = _chunked(plan, stand_in, splits, score.all_rows, keep, arguments.max_memory)
     data, uncentred = _dataset(stand_in, X, y, weights, offset, splits, plan, boundary)
     if (
@@ -123,7 +126,8 @@ def _plan(
         n=n,
         p=p,
         sets=sets if sets <= SETS_AT_ONCE else size_class(sets, 2),  # groups need not follow the exact count
-        points=size_class(grid.size),
+        points=size_class(grid.size // grid.repeats(model)),
+        repeats=grid.repeats(model),
         targets=size_class(targets) if boundary.in_python else targets,
         itemsize=itemsize,
         x_bytes=_bytes(X, itemsize),
@@ -159,10 +163,13 @@ def _plan(
 def _chunked(plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tuple[str, ...], max_memory: Any) -> Plan:
     kept_rows, folds = plan.n * plan.outputs * ("predictions" in keep), plan.n if splits.row_by_row else plan.sets
     scored = 0 if not len(splits) else plan.n if all_rows or splits.test_rows is None else splits.test_rows.shape[1]
-    returned = (2 + plan.points * ("path" in keep)) * model.cost(plan).per_fit + plan.points * (folds + kept_rows)
+    points = plan.points * plan.repeats
+    returned = (2 + points * ("path" in keep)) * model.cost(plan).per_fit + points * (folds + kept_rows)
     if plan.traced:  # the weights of the folds are then held whole
         returned += 2 * splits.train.size / plan.itemsize / plan.targets
-    return planning.chunked(plan, model, scored * plan.outputs + kept_rows, returned, planning.parse_bytes(max_memory))
+    return planning.chunked(
+        plan, model, (scored * plan.outputs + kept_rows) * plan.repeats, returned, planning.parse_bytes(max_memory)
+    )
 
 
 def _bytes(values: Any, itemsize: int) -> int:

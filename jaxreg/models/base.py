@@ -22,6 +22,8 @@ from jaxreg.results import text
 from jaxreg.results.fit import FitType
 from jaxreg.solvers.accuracy import Accuracy
 
+DEFAULT_POINTS = 100  # of a grid
+
 
 class Range(NamedTuple):
     """The values that a setting may take."""
@@ -72,6 +74,7 @@ class Model(Node, Generic[FitType]):
     prepares_with: ClassVar[tuple[str, ...]] = ()  # the continuous settings that `prepare` cannot do without
     pads_columns: ClassVar[bool] = False  # columns of zeros change neither the fit nor its program
 
+    shares_path_with: ClassVar[tuple[str, ...]] = ()  # the settings whose values are all served by one path
     needs_columns: ClassVar[bool] = True  # it cannot fit an intercept alone
 
     family = cast(Family, Gaussian())  # a field, in the models that take one
@@ -209,7 +212,11 @@ class Model(Node, Generic[FitType]):
 
     def default_values(self, n: int, p: int, count: int | None) -> Array | int:
         """The default grid if the shape of X decides it; else its length, for `Problem.default_grid` to fill."""
-        return int(count or 100)
+        return int(count or DEFAULT_POINTS)
+
+    def default_axes(self) -> dict[str, Array]:
+        """Values of any other settings that a sweep visits because they are unset."""
+        return {}
 
     def with_longer_grid(self) -> Self | None:
         """For a `ragged` default grid that has no padding left: a copy with room for more points, if it may need it."""

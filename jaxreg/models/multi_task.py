@@ -8,12 +8,12 @@ from jaxreg.data.columns import Scaling
 from jaxreg.families.outputs import MultiGaussian
 from jaxreg.families.standard import Gaussian
 from jaxreg.models.base import setting
-from jaxreg.models.penalised import FactorModel
+from jaxreg.models.penalised import BoundModel
 from jaxreg.penalties.multi_task import MultiTask
 from jaxreg.results.outputs import MultiOutputFit
 
 
-class MultiTaskLasso(FactorModel[MultiOutputFit]):
+class MultiTaskLasso(BoundModel[MultiOutputFit]):
     """One fit for `y (n, T)`, in which each column is used for all outputs or for none.
 
     It minimises half the squared error, summed over the outputs and averaged over the rows, plus
@@ -32,7 +32,6 @@ class MultiTaskLasso(FactorModel[MultiOutputFit]):
 
     penalty_type = MultiTask
     selects_columns = True
-    pads_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

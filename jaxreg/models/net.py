@@ -11,18 +11,17 @@ from jaxreg.core.programs import frozen
 from jaxreg.core.tree import Array, Converted
 from jaxreg.data.columns import Scaling
 from jaxreg.models.base import setting
-from jaxreg.models.penalised import FactorModel
+from jaxreg.models.penalised import BoundModel
 from jaxreg.penalties import L1
 from jaxreg.penalties import ElasticNet as ElasticNetPenalty
 from jaxreg.results.linear import LinearFit
 
 
-class NetModel(FactorModel[LinearFit]):
+class NetModel(BoundModel[LinearFit]):
     lower: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False, unnamed=-np.inf)
     upper: Converted[Array | None] = setting(low=-np.inf, per="column", finite=False, unnamed=np.inf)
 
     selects_columns = True
-    pads_columns = True
 
     @property
     def has_limits(self) -> bool:

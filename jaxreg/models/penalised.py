@@ -57,6 +57,9 @@ class PenalisedModel(Model[FitType]):
         """The constrained form's bound on `Penalty.size`."""
         return None
 
+    def path_problem(self) -> type[PathProblem]:
+        return PathProblem
+
     def bound_problem(self) -> type[BoundProblem]:
         return BoundProblem
 
@@ -105,14 +108,14 @@ class PenalisedModel(Model[FitType]):
     def cost(self, plan: Plan) -> Cost:
         n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets * plan.outputs
         work, schedule = self.workload(plan), self.schedule(plan)
-        solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
+        solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.convex_solver), "block": schedule.block}
         if work.form == "gram":
-            products = 3 if isinstance(schedule.solver, ActiveSet) else 60  # with the Gram matrix, for each fit
+            products = 3 if isinstance(schedule.convex_solver, ActiveSet) else 60  # with the Gram matrix, for each fit
             operations: float = n * p * (p + plan.points * plan.targets) + products * fits * p * p
             size = p * plan.outputs
             return Cost(2.5 * p * p, 3 * size, operations, size, per_solve=12 * size, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
-        stores_hessian = not work.quadratic and getattr(schedule.solver, "stores_hessian", False)
+        stores_hessian = not work.quadratic and getattr(schedule.convex_solver, "stores_hessian", False)
         operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p * plan.outputs / 2
         n, p = n * plan.outputs, p * plan.outputs
         per_lane = 3 * (p + n * work.keeps_fitted) / (1 if self.keeps_folds(plan) else plan.sets)
@@ -129,21 +132,28 @@ class PenalisedModel(Model[FitType]):
         return Prepared(columns, fast, Duplicates.of(fixed) if any_split_fits else None)
 
     def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
-        problem_type = PathProblem if self.size_limit is None else self.bound_problem()
+        problem_type = self.path_problem() if self.size_limit is None else self.bound_problem()
         return problem_type.of(self, prepared, data, accuracy, plan)
 
 
 class FactorModel(PenalisedModel[FitType]):
-    """A penalty that is a sum over columns, with a factor for each, and a constrained form."""
+    """A penalty that is a sum over columns, with a factor for each."""
 
-    bound: Converted[Array | None] = setting(simpler=-1)
     penalty_factor: Converted[Array | None] = setting(per="column")
 
-    alternatives: ClassVar[tuple[str, ...]] = ("bound",)
+    pads_columns = True
 
     @property
     def may_leave_columns_free(self) -> bool:
         return self.penalty_factor is not None or (self.standardize and not self.centres)
+
+
+class BoundModel(FactorModel[FitType]):
+    """Such a penalty with a constrained form."""
+
+    bound: Converted[Array | None] = setting(simpler=-1)
+
+    alternatives: ClassVar[tuple[str, ...]] = ("bound",)
 
     @property
     def size_limit(self) -> Array | None:

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     sweeps: bool
     traced: bool  # the call may be differentiated
     first_try: bool  # a plain call, which is repeated with more care if it fails
+    repeats: int = 1  # points of the grid that share each of `points`
     outputs: int = 1  # of one fit
     row_shards: int = 1
     target_shards: int = 1
@@ -116,7 +117,7 @@ class Problem(Node):
 
     def refit(self, settings: Settings, start: Array | None) -> tuple[Solution, Settings]:
         """`solve` for the last training set. It may add points after those asked for, so it returns the settings."""
-        return _of_last_set(self).solve(settings, start), settings
+        return of_last_set(self).solve(settings, start), settings
 
     def last(self) -> Self:
         """The problem of the last training set alone."""
@@ -170,7 +171,7 @@ class Problem(Node):
 
 
 @forwarding
-def _of_last_set(problem: Problem) -> Problem:
+def of_last_set(problem: Any) -> Any:
     return problem.last()
 
 

@@ -13,7 +13,7 @@ from jaxreg.families import Gaussian
 from jaxreg.models.base import setting
 from jaxreg.models.iterative import IterativeProblem
 from jaxreg.models.linear import Coefficients, make_datafit
-from jaxreg.models.penalised import FactorModel
+from jaxreg.models.penalised import BoundModel
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.models.spectral import Factorised, RidgeProblem
 from jaxreg.penalties import ElasticNet
@@ -25,7 +25,7 @@ _MANY_TARGETS = 8
 _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less than its dense Gram matrix
 
 
-class Ridge(FactorModel[RidgeFit]):
+class Ridge(BoundModel[RidgeFit]):
     """Minimise `mean weighted loss + lam * sum(v * b**2) / 2`, where v is `penalty_factor (p,)`.
 
     In place of `lam`, `df=` asks for that many degrees of freedom (Gaussian only), and `bound=s` for
@@ -40,7 +40,6 @@ class Ridge(FactorModel[RidgeFit]):
 
     alternatives = ("df", "bound")
     penalty_type = ElasticNet
-    pads_columns = True
     prepares_with = ("penalty_factor",)
 
     @property

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import batch_max, even_size, update_if
-from jaxreg.core.lanes import join_outputs, split_outputs, take_lanes
+from jaxreg.core.lanes import FIRST_LANE, join_outputs, split_outputs, take_lanes
 from jaxreg.core.linalg import divide, epsilon
-from jaxreg.core.tree import Array, Index, Node
+from jaxreg.core.tree import Array, Index, Node, present
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.elastic_net import L1
 from jaxreg.solvers.base import State, attainable
@@ -150,6 +150,8 @@ class ActiveSet(ProxNewton):
         unsolved = ~state.done[..., 0].all(0)
         # For least squares all lanes lie on one path, so a single walk passes through all but the first.
         on_one_path = (state.n_rounds == 0) & subproblem.datafit.is_quadratic
+        if np.ndim(penalty.factor) == start.coef.ndim:
+            on_one_path &= ~batch_max(penalty.factor != present(penalty.factor)[FIRST_LANE])
         unsolved |= on_one_path
         slack = _SLACK * attainable(subproblem.datafit, state).min(1) * (hessian.scale / norm)[:, 0]
         allowed = jnp.minimum(subproblem.max_steps, _PIVOTS_PER_COLUMN * (m + 1))
@@ -241,7 +243,11 @@ class ActiveSet(ProxNewton):
 
 def _with_outputs_joined(hessian: Any, penalty: Any) -> tuple[Hessian, Penalty]:
     outputs = len(hessian.unit_diagonal)
-    return hessian.with_outputs_joined(), penalty.map_columns(lambda values: jnp.tile(values, outputs))
+
+    def joined(values: Array) -> Array:
+        return join_outputs(values) if values.ndim > hessian.scale.ndim else jnp.tile(values, outputs)
+
+    return hessian.with_outputs_joined(), penalty.map_columns(joined)
 
 
 def _updated_if(needed: Array, tableau: Tableau, n_pending: Array) -> tuple[Tableau, Array]:

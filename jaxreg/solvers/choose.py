@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple, cast
 from jaxreg.core.csr import VECTORS_PER_BATCH
 from jaxreg.core.device import on_cpu
 from jaxreg.penalties.base import Penalty
+from jaxreg.penalties.concave import FoldedConcave
 from jaxreg.penalties.elastic_net import L1
 from jaxreg.solvers.accuracy import DEFAULT_MAX_STEPS
 from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.base import Solver
+from jaxreg.solvers.local_linear import LocalLinear
 from jaxreg.solvers.prox_newton import ProxNewton
 from jaxreg.solvers.row_hessian import WOODBURY_FROM
 from jaxreg.solvers.splitting import ADMM, FISTA, Hybrid, Splitting
@@ -102,9 +104,14 @@ class Schedule(NamedTuple):
     refines: bool  # the problem is small, and this solver can take a few lanes of it on to full precision
 
     @property
+    def convex_solver(self) -> Solver:
+        return self.solver.lasso if isinstance(self.solver, LocalLinear) else self.solver
+
+    @property
     def solvers(self) -> list[Solver]:
         """Those that take the steps."""
-        return [stage.solver for stage in self.solver.stages] if isinstance(self.solver, WorkingSet) else [self.solver]
+        solver = self.convex_solver
+        return [stage.solver for stage in solver.stages] if isinstance(solver, WorkingSet) else [solver]
 
     @property
     def preconditioned(self) -> bool:
@@ -121,14 +128,24 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
       working set turns to a semismooth Newton method in place of `ADMM`.
     - A sparse X that is not tall gets `FISTA`, on as many lanes as fill the sparse product's batches.
 
+    - MCP and SCAD get `LocalLinear` around the lasso's solver, and take one point at a time.
+    - The multinomial lasso pivots on one tableau for all classes if that is small. Wide data gets `FISTA`.
+
     A `wanted` solver replaces the method, and keeps the working sets.
     """
     schedule = _schedule(cast(Any, work), wanted)
-    return schedule if on_cpu() else schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
+    return (
+        schedule
+        if on_cpu() or isinstance(schedule.solver, LocalLinear)
+        else schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
+    )
 
 
 @functools.lru_cache(256)
 def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
+    if issubclass(work.penalty, FoldedConcave):
+        lasso = _schedule(cast(Any, work._replace(penalty=L1)), wanted)
+        return Schedule(LocalLinear(precise=work.precise, lasso=lasso.solver), 1, lasso.low_precision, False)
     if wanted is not None:
         wanted.check(work.penalty)
     product_size = work.sets * work.p**2 if work.form == "gram" else work.entries

@@ -39,7 +39,7 @@ def _tangents(primals: Any, tangents: Any) -> Any:
     frozen_fit = frozen_fit.full_precision()
     point = frozen_fit.at(frozen_coef, frozen_intercept)
     # Any step will do for a convex penalty. For another, only the solver's own leaves the solution fixed.
-    lipschitz = jnp.where(frozen_penalty.is_convex, 1, lax.stop_gradient(lipschitz))
+    lipschitz = jnp.where(frozen_penalty.is_convex, 1, jnp.maximum(lax.stop_gradient(lipschitz), 1))
     metric = frozen_penalty.prox_metric(frozen_fit.hessian(point).strength * frozen_fit.scale**2)
     step = 1 / (lipschitz * metric) + jnp.zeros_like(frozen_coef)
 

@@ -28,6 +28,7 @@ Settings = dict[str, Array]  # the values of each setting that is swept
 _LAST_LANE = np.s_[..., -1:, :]
 _FURTHEST_FORECAST = 1.5  # times the change over the last block
 _ROUNDS_PER_TURN = 4  # calls of `step` in one turn of the loop along a path, which can stop only between turns
+_SAME_POINT = 0.01  # of the gap between two values of lam
 _INFINITE_LAM = 1e25
 _LINEAR_BELOW = 1e-6  # of the top: the search for a multiplier is logarithmic above this, and can reach 0 below
 
@@ -71,8 +72,9 @@ class Objective(Node):
     duplicates: Duplicates | None = None  # whose copies the penalty keeps out
 
     def at(self, settings: Settings) -> Self:
-        """With these values `(B,)` of the penalty's fields."""
-        return self._with(penalty=self.penalty._with(**index(settings, np.s_[None, :, None])))
+        """With these values of the penalty's fields: `(B,)`, or in the shape of coefficients."""
+        fields = {name: values[None, :, None] if values.ndim == 1 else values for name, values in settings.items()}
+        return self._with(penalty=self.penalty._with(**fields))
 
     def _gradient_and_lam(self) -> tuple[Array, Array]:
         """The size of the null model's gradient, and lam, both on the scale of unit columns."""
@@ -164,6 +166,22 @@ def cold_start(objective: Objective) -> tuple[WarmStart, Any]:
     return start, objective.solver.initial_factors(datafit, objective.penalty, null)
 
 
+class Continuation(Node):
+    """Values of lam, in equal ratios, that a path passes through whichever of its points are wanted."""
+
+    top: Array
+    bottom: Array
+    count: int = static()
+
+    def next_lam(self, last: Array, wanted: Array) -> Array:
+        """The first of them below `last`, or `wanted` if that comes sooner. A path that rises starts again."""
+        log_ratio = jnp.log(self.bottom / self.top) / (self.count - 1)
+        passed = jnp.floor(jnp.log(last / self.top) / log_ratio + _SAME_POINT) + 1
+        position = jnp.where(wanted > last, 0, jnp.maximum(passed, 0))
+        lam = self.top * jnp.exp(position * log_ratio)
+        return jnp.where((position < self.count) & (lam > wanted * jnp.exp(-_SAME_POINT * log_ratio)), lam, wanted)
+
+
 class PathState(Node):
     block: Index  # that is being solved
     state: State
@@ -179,17 +197,26 @@ class Blocks(Node):
     """Points of a path, in the order in which they are solved. Those in one block are solved side by side."""
 
     objective: Objective
-    settings: Settings  # (blocks, B)
+    settings: Settings  # (blocks, B), or an array in the shape of coefficients for each block
     count: Index  # the blocks to solve
     keeps_fitted: bool = static()
     rows: Array | None  # (K, 1, m). If given, only these fitted values are kept, and the last set's coefficients
+    continuation: Continuation | None = None  # for blocks of one point
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return next(iter(self.settings.values())).shape
+        return min((values.shape for values in self.settings.values()), key=len)
 
     def at(self, block: Index) -> Objective:
         return self.objective.at(index(self.settings, jnp.minimum(block, self.shape[0] - 1)))
+
+    def towards(self, block: Index, before: WarmStart) -> Objective:
+        """The next objective to solve: that of the block, or one on the way there."""
+        objective = self.at(block)
+        if self.continuation is None:
+            return objective
+        lam = self.continuation.next_lam(before.lam.min(), objective.penalty.lam)
+        return objective._with(penalty=objective.penalty._with(lam=lam))
 
     def result(self, block: Index, state: State) -> SolverResult:
         point = state.point if self.keeps_fitted else state.point._with(fitted=None)
@@ -203,7 +230,7 @@ class Blocks(Node):
     def begin(self, learned: tuple[WarmStart, Any] | None) -> PathState:
         """From what earlier blocks have `learned`, if any came before."""
         (blocks, lanes), (warm_start, factors), first = self.shape, learned or cold_start(self.objective), np.int32(0)
-        state = warm_start.begin(self.at(first), lanes, factors)
+        state = warm_start.begin(self.towards(first, warm_start), lanes, factors)
         shapes = jax.eval_shape(self.result, first, state)
         results = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-2], blocks * lanes, a.shape[-1]), a.dtype), shapes)
         return PathState(first, state, warm_start, results)
@@ -216,7 +243,7 @@ class Blocks(Node):
 
     def _advance(self, path: PathState) -> PathState:
         """Take a few rounds on the current block. If that solves it, begin the next."""
-        objective, (blocks, lanes) = self.at(path.block), self.shape
+        objective, (blocks, lanes) = self.towards(path.block, path.warm_start), self.shape
         last_round = path.state.n_rounds + _ROUNDS_PER_TURN
         state = lax.while_loop(
             lambda state: batch_max(~state.done & (state.n_rounds < last_round)),
@@ -227,13 +254,20 @@ class Blocks(Node):
         results = jax.tree.map(write, path.results, self.result(path.block, state))
         factors, state = state.factors, state._with(factors=())  # a branch would copy them
 
+        following = path.block + 1
+        if self.continuation is not None:
+            on_the_way = (objective.penalty.lam > self.at(path.block).penalty.lam) & (state.status == 0)
+            following -= batch_max(on_the_way)
+
         def next_block() -> tuple[State, WarmStart]:
             warm_start = path.warm_start.after(objective, state)
-            return state if blocks == 1 else warm_start.begin(self.at(path.block + 1), lanes, ()), warm_start
+            if blocks == 1 and self.continuation is None:
+                return state, warm_start
+            return warm_start.begin(self.towards(following, warm_start), lanes, ()), warm_start
 
         unsolved = batch_max(~state.done)
         state, warm_start = if_any(unsolved, lambda: (state, path.warm_start), next_block)
-        return PathState(path.block + ~unsolved, state._with(factors=factors), warm_start, results)
+        return PathState(jnp.where(unsolved, path.block, following), state._with(factors=factors), warm_start, results)
 
 
 def meet_bound(
