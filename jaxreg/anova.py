@@ -96,7 +96,8 @@ def _check_nested(fits: tuple[InferenceFit, ...]) -> None:
             raise ValueError(f"{pair} have {small.count:.0f} and {large.count:.0f} rows; fit both to the same rows")
         if repr(small.given.family) != repr(large.given.family) or small.metadata.strata != large.metadata.strata:
             raise ValueError(f"{pair} differ in their families or strata, so their deviances cannot be compared")
-        same_null = small.given.has_intercept == large.given.has_intercept and not _has_offset(small, large)
+        same_null = small.given.has_intercept == large.given.has_intercept
+        same_null &= not (small.metadata.has_any_offset or large.metadata.has_any_offset)
         if same_null and abs(small.null_deviance - large.null_deviance) > rounding:
             raise ValueError(f"{pair} have different null deviances; fit both to the same y, with the same weights")
         if small.rank > large.rank:
@@ -105,8 +106,3 @@ def _check_nested(fits: tuple[InferenceFit, ...]) -> None:
             small.rank == large.rank and large.deviance < small.deviance - rounding
         ):
             raise ValueError(f"{pair} are not nested; compare their aic or bic instead")
-
-
-def _has_offset(*fits: InferenceFit) -> bool:
-    formulas = [fit.metadata.formula for fit in fits]
-    return any(fit.metadata.offset for fit in fits) or any(own and "offset(" in own.text for own in formulas)

@@ -11,8 +11,8 @@ import jaxreg
 PACKAGE = Path(jaxreg.__file__).parent
 LAYERS = [
     "core", "extras", "data", "families", "penalties", "folds", "basis", "solvers", "direct", "smoothing",
-    "scores", "results", "anova", "models", "engine", "formula", "verbs", "minimization", "tuning", "saving",
-    "simulation", "plot", "sklearn", "__init__",
+    "scores", "results", "anova", "models", "engine", "formula", "verbs", "minimization", "tuning", "simulation",
+    "saving", "plot", "sklearn", "__init__",
 ]  # fmt: skip
 SHARED_BY_MODELS = {
     "base",

@@ -23,6 +23,10 @@ class LearnedFormula(Description):
         """The columns of a frame that `predictors` reads."""
         return self.right.variables
 
+    @property
+    def has_offset(self) -> bool:
+        return bool(self.offsets)
+
     def predictors(self, frame: Any) -> Array:
         """X `(m, p)`, with the names of its columns."""
         return self.right.matrix(self._rows(frame))

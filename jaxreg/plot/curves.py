@@ -137,7 +137,7 @@ def _response_label(fit: Fit, y: Any) -> str:
     name = (getattr(y, "name", None) or "y") if formula is None else formula.text.partition("~")[0].strip()
     if isinstance(family, Binomial):
         name = f"probability of {name}" + ("" if fit.classes is None else f" = {fit.classes[1]}")
-    return f"{name} at an offset of 0" if fit.metadata.offset or (formula and "offset(" in formula.text) else name
+    return f"{name} at an offset of 0" if fit.metadata.has_any_offset else name
 
 
 def survival(

@@ -16,6 +16,7 @@ class CrossValidation(Node, Generic[FitType]):
     `fold_loss` is `(K, L)`; `mean`, `se` and `converged` are `(L,)`. `best` has the lowest mean, and `best_1se`
     is the simplest within one standard error of it. `at_edge` says that `best` is at an end of the grid.
     `path` and `predictions (L, n)` are None unless kept. Several targets add a last axis.
+    `loss` is the name of the loss.
 
     >>> cv = jr.cross_validate(jr.Lasso(), X, y, folds=5)
     >>> cv.fold_loss.shape, bool(cv.best_1se.model.lam > cv.best.model.lam), bool(cv.at_edge)

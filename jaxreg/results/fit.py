@@ -38,6 +38,9 @@ class Formula(Protocol):
     def variables(self) -> tuple[str, ...]:
         """The columns of the frame that `predictors` reads."""
 
+    @property
+    def has_offset(self) -> bool: ...
+
     def predictors(self, frame: Any) -> Array: ...
 
     def offset(self, frame: Any) -> Array | None: ...
@@ -60,6 +63,10 @@ class FitMetadata(NamedTuple):
     strata: tuple[Any, ...] | None = None  # their labels
     formula: Formula | None = None
     outputs: tuple[str, ...] | None = None  # the names of the columns of y, if one fit has them all
+
+    @property
+    def has_any_offset(self) -> bool:
+        return self.offset or (self.formula is not None and self.formula.has_offset)
 
 
 class Fit(Node):
