@@ -53,11 +53,28 @@ def regression(n, p, kind="ar", rho=0.5, family="gaussian", group=1, dtype="floa
     }
 
 
+def correlated(n, p, outputs=0):
+    """Columns with an AR(1) correlation of 0.95, and a grid for the lasso or for so many outputs together."""
+    data, rng = regression(n, p, rho=0.95), np.random.default_rng(1)
+    if not outputs:
+        return data
+    signal = data["X"] @ ((sparse_truth(rng, p) != 0)[:, None] * rng.normal(size=(p, outputs)))
+    y = signal + rng.normal(size=signal.shape) * signal.std() / 2
+    top = np.linalg.norm(data["X"].T @ (y - y.mean(0)) / n, axis=1).max()
+    return data | {"y": y, "grid": data["grid"] * top / data["grid"][0]}
+
+
 def cox_residual(time, event, eta):
     order = np.argsort(-time)
     risk = np.exp(eta[:, order])
     hazard = np.cumsum((event[order] / np.cumsum(risk, 1))[:, ::-1], 1)[:, ::-1]
     return (event[order] - risk * hazard)[:, np.argsort(order)]
+
+
+def mean_mcp_objective(data, coef, gamma=3):
+    lam, size = data["grid"][:, None], np.minimum(abs(coef), gamma * data["grid"][:, None])
+    squares = (data["y"] - data["y"].mean() - coef @ data["X"].T) ** 2
+    return np.mean(squares.mean(1) / 2 + (lam * size - size**2 / (2 * gamma)).sum(1))
 
 
 def violation(data, answer, family="gaussian", group=1):

@@ -55,6 +55,16 @@ def amounts_sweep(family, claim_share):
     return job._replace(peers={"glum": ("peers", "glum_sweep", {"family": family})} | job.peers)
 
 
+def correlated_jobs(n, p):
+    """For MCP, the mean objective along the path of all rows is reported in place of a violation."""
+    one, several = partial(datasets.correlated, n, p), partial(datasets.correlated, n, p, 5)
+    return {
+        f"multi-task/{n}x{p}": versus(several, "multi_task", {"glmnet": ("glmnet_multi_task",)}),
+        f"relaxed/{n}x{p}": versus(one, "relaxed", {"glmnet": ("glmnet_relaxed",)}),
+        f"mcp/{n}x{p}": versus(one, "mcp", {"skglm": "skglm_mcp"})._replace(violation=datasets.mean_mcp_objective),
+    }
+
+
 def real_jobs(folder):
     """For each set in a folder: the lasso under `real/`, and the other penalties under `real-net/` and the like."""
     families = {file: hard_data.family_of(file) for file in sorted(folder.glob("*.npz"))}
@@ -64,7 +74,7 @@ def real_jobs(folder):
         )
         for penalty in ("lasso", "net", "group", "fused")
         for file, family in families.items()
-        if family in ("gaussian", "binomial", "poisson", "cox")
+        if family in ("gaussian", "binomial", "poisson", "cox", "multinomial")
     }
 
 
@@ -117,6 +127,7 @@ JOBS = {
     "inference/cox-strata-50000x30": versus(
         partial(hard_data.stratified_survival, 50_000, 30, 20), "cox_with_strata", {"coxph": ("coxph",)}
     ),
+    **{name: job for shape in ((5000, 200), (200, 3000)) for name, job in correlated_jobs(*shape).items()},
     "group/20000x500": sweep(20_000, 500, group=5),
     "group/500x10000": sweep(500, 10_000, group=5),
     "fused/2000x500": versus(partial(regression, 2000, 500, group=5), "fused", {"cvxpy": "cvxpy_fused"}),

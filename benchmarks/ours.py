@@ -49,6 +49,19 @@ def curve_only(data):
     return lambda: _swept(jr.Lasso(), data["X"], data["y"], data).mean
 
 
+def multi_task(data):
+    return lambda: _swept(jr.MultiTaskLasso(), data["X"], data["y"], data).mean
+
+
+def relaxed(data):
+    return lambda: _swept(jr.RelaxedLasso(), data["X"], data["y"], data).mean.min()
+
+
+def mcp(data):
+    """skglm does not standardise inside a fold."""
+    return lambda: _swept(jr.MCP(standardize=False), data["X"], data["y"], data).path.coef
+
+
 def ridge(data):
     return lambda: _swept(jr.Ridge(), data["X"], data["y"], data).mean
 

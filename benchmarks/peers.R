@@ -7,7 +7,7 @@ read <- function(name) {
 }
 y <- read("y")
 has <- function(name) file.exists(file.path(folder, paste0(name, ".f64")))
-dense <- function() matrix(read("X"), length(y))
+dense <- function() matrix(read("X"), if (has("fold")) length(read("fold")) else length(y))
 sparse <- function() {
   Matrix::sparseMatrix(read("row") + 1, p = read("start"), x = read("values"), dims = c(length(y), length(read("start")) - 1))
 }
@@ -34,10 +34,21 @@ glmnet_calls <- function(X, family) {
   calls
 }
 
+glmnet_curve <- function(response, answer, ...) {
+  suppressMessages(library(glmnet))
+  X <- dense()
+  grid <- read("grid")
+  forks <- requireNamespace("doMC", quietly = TRUE)
+  if (forks) doMC::registerDoMC(parallel::detectCores())
+  list(function() answer(cv.glmnet(X, response, lambda = grid, foldid = read("fold") + 1, parallel = forks, ...)))
+}
+
 calls <- switch(arguments[2],
   glmnet = glmnet_calls(dense(), arguments[3]),
   glmnet_sparse = glmnet_calls(sparse(), arguments[3]),
   glmnet_default = glmnet_calls(if (has("X")) dense() else sparse(), arguments[3]),
+  glmnet_multi_task = glmnet_curve(matrix(y, length(read("fold"))), function(cv) cv$cvm, family = "mgaussian"),
+  glmnet_relaxed = glmnet_curve(y, function(cv) min(sapply(cv$relaxed$statlist, function(own) min(own$cvm))), relax = TRUE),
   glm = {
     X <- cbind(1, dense())
     list(function() glm.fit(X, y, family = binomial())$coefficients[-1])

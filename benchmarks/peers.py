@@ -166,6 +166,27 @@ def glum_sweep(data, family):
     return [partial(call, 1), partial(call, 2)]
 
 
+def skglm_mcp(data):
+    """It has no cross-validation of its own for a path, so each fold's path is solved and scored here."""
+    from joblib import Parallel, delayed
+    from skglm import MCPRegression
+
+    X, y, fold = data["X"], data["y"], data["fold"]
+
+    def solved(k):
+        centred, residual = X - X[fold != k].mean(0), y - y[fold != k].mean()
+        model = MCPRegression(gamma=3, fit_intercept=False)
+        coef = model.path(np.asfortranarray(centred[fold != k]), residual[fold != k], data["grid"])[1]
+        return coef.T, ((residual[fold == k, None] - centred[fold == k] @ coef) ** 2).sum(0)
+
+    def call(jobs):
+        return Parallel(jobs)(delayed(solved)(k) for k in [-1, *np.unique(fold)])[0][0]
+
+    for jobs in (1, 2):  # so that Numba has compiled, in this process and in the workers
+        Parallel(jobs)(delayed(MCPRegression(1.0, fit_intercept=False).fit)(np.asfortranarray(X), y) for _ in range(4))
+    return [partial(call, 2)]
+
+
 def sklearn_lars(data):
     from sklearn.linear_model import lars_path
 

@@ -64,7 +64,8 @@ def measure(entry, folder, data, programs, limit=None):
 
 def accuracy(job, data, answer, ours):
     if job.violation:
-        return f"{job.violation(data, answer):.0e}"
+        value = job.violation(data, answer)
+        return f"{value:.0e}" if value < 0.01 else f"{value:.5g}"
     if ours is None or np.isnan(answer).all():
         return ""
     ours = job.comparable(ours)

@@ -29,7 +29,7 @@ from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
-from jaxreg.results.inference import CoxFit, GLMFit, OLSFit
+from jaxreg.results.inference import CoxFit, GLMFit, MultinomialFit, OLSFit
 from jaxreg.results.linear import LinearFit
 from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
@@ -78,6 +78,7 @@ __all__ = [
     "Model",
     "MultiOutputFit",
     "MultiTaskLasso",
+    "MultinomialFit",
     "OLSFit",
     "PCRFit",
     "Path",

@@ -12,7 +12,7 @@ from jaxreg.core.linalg import epsilon
 from jaxreg.core.programs import compiled
 from jaxreg.core.tree import Array, Node, namespace, static
 from jaxreg.results import text
-from jaxreg.results.inference import InferenceFit
+from jaxreg.results.inference import WaldFit
 
 
 class Anova(Node):
@@ -41,7 +41,7 @@ class Anova(Node):
         return "\n".join([*legend, *text.table(list(map(str, range(len(self.models)))), columns)])
 
 
-def anova(*fits: InferenceFit) -> Anova:
+def anova(*fits: WaldFit) -> Anova:
     """Test each of some nested `OLS` or `GLM` fits against the one before. They come from the smallest up.
 
     Where the dispersion is estimated, the statistic is F, with the dispersion of the largest fit. Otherwise it is the
@@ -68,26 +68,26 @@ def _tests(deviance: Array, df_residual: Array, dispersion: Array, is_f: bool) -
     return df, f if is_f else fall, f_tail(f, df, jnp.asarray(df_residual[-1] if is_f else jnp.inf, f.dtype))
 
 
-def _describe(fit: InferenceFit) -> str:
+def _describe(fit: WaldFit) -> str:
     if fit.metadata.formula is not None:
         return fit.metadata.formula.text
     shown = text.rows_shown(len(fit.names))
     return " + ".join(fit.names[:shown] + [f"{len(fit.names) - shown} more"] * (shown < len(fit.names))) or "1"
 
 
-def _check_comparable(fits: tuple[InferenceFit, ...]) -> None:
+def _check_comparable(fits: tuple[WaldFit, ...]) -> None:
     if len(fits) < 2:
         raise TypeError(f"anova needs two or more nested fits, from the smallest up; got {len(fits)}")
     for position, fit in enumerate(fits):
-        if not isinstance(fit, InferenceFit) or np.ndim(fit.status):
+        if not isinstance(fit, WaldFit) or np.ndim(fit.status):
             raise TypeError(f"anova takes OLS or GLM fits of one target, and argument {position} is not one")
-        if fit.meat is not None:
+        if fit.is_robust:
             raise ValueError("anova's tests assume classical errors; fit without cov_type and clusters")
         if type(fit.given.family) is not type(fits[0].given.family):
             raise ValueError(f"anova needs fits of one family; got {fits[0].given.family} and {fit.given.family}")
 
 
-def _check_nested(fits: tuple[InferenceFit, ...]) -> None:
+def _check_nested(fits: tuple[WaldFit, ...]) -> None:
     """As far as their results show."""
     for position, (small, large) in enumerate(itertools.pairwise(fits)):
         pair = f"fits {position} and {position + 1}"

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from jaxreg import folds
-from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
 from jaxreg.data.survival import Survival
 from jaxreg.extras import require
 from jaxreg.families import Binomial, Gaussian
 from jaxreg.families.log_link import LogLink
+from jaxreg.families.outputs import Multinomial
 from jaxreg.models.base import Model
 from jaxreg.models.net import Lasso
 from jaxreg.models.ridge import Ridge
@@ -179,10 +179,9 @@ def _as_survival(y: Any) -> Survival:
 
 
 class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-defined]
-    """Logistic regression with any penalised `model`; more than two classes are fitted one against the rest.
+    """Logistic regression with any `model` that takes a family: binomial for two classes, and else multinomial.
 
-    A model left at the Gaussian family is made binomial. A count of folds is stratified by class. A class whose fit
-    fails is never predicted. The other arguments are those of `Regressor`.
+    A count of folds is stratified by class. The other arguments are those of `Regressor`.
 
     >>> from jaxreg.sklearn import Classifier
     >>> labels = np.where(y > 1, "high", "low")
@@ -192,9 +191,10 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
 
     def _model(self) -> Model:
         model = Ridge(0.01) if self.model is None else self.model
-        if not isinstance(getattr(model, "family", None), Gaussian | Binomial):
-            raise ValueError(f"model must be a penalised model of the binomial family; got {model!r}")
-        return model._with(family=Binomial())
+        if not isinstance(getattr(model, "__dict__", {}).get("family"), Gaussian | Binomial | Multinomial):
+            raise ValueError(f"model must be one that can take the binomial or multinomial family; got {model!r}")
+        is_binomial = len(getattr(self, "classes_", ())) <= 2 and not model.family.has_outputs
+        return model._with(family=Binomial() if is_binomial else Multinomial())
 
     def _folds_for_count(self, labels: Array, groups: Any) -> Any:
         if groups is None:
@@ -209,30 +209,34 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-define
         counted = codes[weights != 0] if weights.shape == codes.shape else codes
         if len(np.unique(counted)) == 1:
             raise ValueError("y has only one class among the rows that count; a classifier needs at least two classes")
-        targets = codes if len(self.classes_) == 2 else codes[:, None] == np.arange(len(self.classes_))
-        self._fit(X, targets, self._folds(X, y, groups), sample_weight)
-        if np.sum(self.fit_.converged) < min(np.size(self.fit_.converged), 2):
-            raise ConvergenceError(f"too few classes could be fitted to tell any apart: {reason(self.fit_.status)}")
-        return self
+        classes = np.arange(len(self.classes_))
+        targets = codes[:, None] == classes if self._model().family.has_outputs else codes
+        return self._fit(X, targets, self._folds(X, y, groups), sample_weight)
+
+    def _as_log_odds(self, values: Array) -> Array:
+        """scikit-learn gives two classes one linear predictor."""
+        return (
+            values[..., 1] - values[..., 0]
+            if self.fit_.given.family.has_outputs and len(self.classes_) == 2
+            else values
+        )
 
     def decision_function(self, X: Any) -> Array:
-        odds = self._predict(X, link=True)
-        return np.where(self.fit_.converged, odds, -np.inf)
+        values = self._predict(X, link=True)
+        return self._as_log_odds(values)
 
     def predict_proba(self, X: Any) -> Array:
-        odds = self.decision_function(X)
-        log_chance = -np.logaddexp(0, -(np.column_stack([-odds, odds]) if odds.ndim == 1 else odds))
-        chance = np.exp(log_chance - log_chance.max(1, keepdims=True))
-        return chance / chance.sum(1, keepdims=True)
+        chance = self._predict(X)
+        return np.column_stack([1 - chance, chance]) if chance.ndim == 1 else chance
 
     def predict(self, X: Any) -> Array:
-        odds = self.decision_function(X)
-        return self.classes_[(odds > 0).astype(int) if odds.ndim == 1 else odds.argmax(1)]
+        X = self._checked(X)
+        return self.classes_[self.fit_.classify(X)]
 
     @property
     def coef_(self) -> Array:
-        return np.atleast_2d(self.fit_.coef.T)  # type: ignore[attr-defined]
+        return np.atleast_2d(self._as_log_odds(self.fit_.coef).T)  # type: ignore[attr-defined]
 
     @property
     def intercept_(self) -> Array:
-        return np.atleast_1d(self.fit_.intercept)  # type: ignore[attr-defined]
+        return np.atleast_1d(self._as_log_odds(self.fit_.intercept))  # type: ignore[attr-defined]

@@ -43,12 +43,11 @@ def test_the_classifier_stratifies_and_hands_a_splitter_its_labels_and_groups():
     assert np.isfinite(Classifier(jr.Ridge(), cv=3, grid=[0.1], loss="auc").fit(X, rare).cv_.fold_loss).all()
 
 
-def test_a_class_that_fails_is_never_predicted():
+def test_the_classifier_is_multinomial_and_survives_a_class_that_a_fold_lacks():
     labels = np.append(3, np.argsort(np.argsort(y[1:])) // 20)
-    with pytest.warns(jr.ConvergenceWarning):
-        fitted = Classifier(jr.Ridge(), cv=3, grid=[0.1]).fit(X, labels)
-    assert set(fitted.predict(X)) == {0, 1, 2} and not fitted.predict_proba(X)[:, 3].any()
-    close(fitted.predict_proba(X).sum(1), np.ones(60))
+    fitted = Classifier(jr.Ridge(standardize=False), cv=3, grid=[0.1]).fit(X, labels)
+    assert np.isfinite(fitted.cv_.fold_loss).all()
+    close(fitted.predict_proba(X), linear_model.LogisticRegression(C=1 / 6, tol=1e-12).fit(X, labels).predict_proba(X))
 
 
 def test_the_regressor_takes_groups_and_an_offset():

@@ -152,7 +152,8 @@ def numbers_of(variable: Variable, name: str) -> Array:
         return variable.values
     remedy = "count it in days" if variable.is_time else "make dummy columns of it"
     raise TypeError(
-        f"{name} holds {variable.describe()}, not real numbers; drop it, convert it, or let a formula {remedy}"
+        f"{name} holds {variable.describe()}, not real numbers; drop it, convert it, or "
+        f"let a formula in the verb or in jr.design {remedy}"
     )
 
 

@@ -74,6 +74,9 @@ class SoftmaxCurvature(Curvature):
             "c...n,d...n->...cd", self.root, self.root
         )
 
+    def scores(self, columns: Array, gradient: Array) -> Array:
+        return (gradient[:, None] * columns).reshape(-1, columns.shape[-1])
+
     def gram(self, columns: Array) -> Array:
         classes, m = len(self.root), len(columns)
         blocks = contract("cin,jn->cij", self.diagonal[:, None] * columns, columns)

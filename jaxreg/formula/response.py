@@ -37,6 +37,8 @@ class Response:
         if factor := next((own for own in self.expressions if own.levels is not None), None):
             raise ValueError(f"formula has several targets, so each must be a number, which {factor.name} is not")
         y = np.concatenate([own.values(rows) for own in self.expressions], 1)
+        if y.shape[1] == len(self.expressions) > 1:
+            return frames.labelled(rows.spread(y), tuple(own.name for own in self.expressions), rows.index), None
         return _for_frame(y[:, 0] if y.shape[1] == 1 else y, rows), None
 
     def _shares(self, rows: Rows) -> tuple[Array, Array]:

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg.core.linalg import contract, divide, epsilon, whitener
+from jaxreg.core.failure import Status, status_where
+from jaxreg.core.linalg import contract, divide, epsilon, inner, whitener
 from jaxreg.core.programs import compiled, forwarding, frozen
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
@@ -19,7 +20,7 @@ from jaxreg.families import as_family
 from jaxreg.families.base import Curvature, Family
 from jaxreg.models.base import option
 from jaxreg.models.inference import InferenceModel, InferenceProblem
-from jaxreg.models.linear import Coefficients
+from jaxreg.models.linear import Coefficients, make_datafit
 from jaxreg.models.problem import Cost, Plan, Problem
 from jaxreg.penalties.chosen import Chosen
 from jaxreg.results import inference
@@ -28,9 +29,11 @@ from jaxreg.results.uncertain import Bread
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import State
 from jaxreg.solvers.damped_newton import DampedNewton
+from jaxreg.solvers.datafit import DataFit
+from jaxreg.solvers.hessian import inverted
 from jaxreg.solvers.implicit import implicit_diff
 from jaxreg.solvers.path import Objective, Settings, SolverResult
-from jaxreg.solvers.row_datafit import RowDataFit
+from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 _HESSIAN_COST = 2.0  # in rounds of Newton's method
 _LEAST_INFORMATION = 0.6  # as a power of the machine epsilon: a column with a smaller share of it is dependent
@@ -63,7 +66,7 @@ class GLM(InferenceModel[inference.GLMFit]):
             raise ValueError("GLM is always fitted by Newton's method, so leave solver out")
 
     def cost(self, plan: Plan) -> Cost:
-        n, p, copies = plan.n, plan.p, 2 if self.family.separable else 8
+        n, p, copies = plan.n, plan.p * plan.outputs, 2 if self.family.separable else 8
         operations = plan.sets * plan.targets * (12 * n * p * p + 10 * p**3 + 1000 * n)
         per_task = copies * n * p + 6 * p * p + 20 * n + self.sandwich_entries(plan) / plan.sets
         cost = Cost(1.5 * n * p + 6 * p * p, n + p, operations, 2 * p * p + n, per_task=per_task, shares_work=False)
@@ -79,10 +82,11 @@ class GLM(InferenceModel[inference.GLMFit]):
         if not self.family.separable:
             whitening = _without_uninformative(whitening, frozen(_datafit(self.family, data, columns, whitening)))
         datafit = _datafit(self.family, data, columns, whitening)
-        return GLMProblem(self, data, accuracy, plan, columns, datafit, whitening)
+        problem_type = MultinomialProblem if self.family.has_outputs else GLMProblem
+        return problem_type(self, data, accuracy, plan, columns, datafit, whitening)
 
 
-def _datafit(family: Family, data: Dataset, columns: Columns, whitening: Array) -> RowDataFit:
+def _datafit(family: Family, data: Dataset, columns: Columns, whitening: Array) -> DataFit:
     """On columns that are orthonormal in each training set, so that Newton's method loses no digits to X.
 
     The fit does not depend on `whitening`, which therefore needs no derivative.
@@ -91,10 +95,10 @@ def _datafit(family: Family, data: Dataset, columns: Columns, whitening: Array) 
     values -= contract("kpq,kp->kq", whitening, frozen(columns.centre))[..., None]
     independent = (jnp.diagonal(whitening, axis1=1, axis2=2) != 0).astype(values.dtype)
     whitened = columns._with(X=Stacked(values), centre=jnp.zeros_like(independent), inverse_scale=independent)
-    return RowDataFit.of(whitened, jnp.ones_like(independent)[:, None], family, data.y, data.offset)
+    return make_datafit(whitened, jnp.ones_like(independent)[:, None], family, data)
 
 
-def _without_uninformative(whitening: Array, datafit: RowDataFit) -> Array:
+def _without_uninformative(whitening: Array, datafit: DataFit) -> Array:
     """Without the columns that depend on earlier ones in every risk set, as one that is constant in strata does."""
     hessian = datafit.hessian(datafit.at(jnp.zeros_like(datafit.scale)))
     information = hessian.unit_matrix(whitening.dtype)
@@ -131,7 +135,7 @@ class GLMProblem(InferenceProblem):
     @forwarding
     def _objective(self) -> Objective:
         datafit, zero = frozen(self.datafit), jnp.zeros_like(self.datafit.noise)
-        null = datafit.at(jnp.zeros_like(datafit.scale), datafit.null_intercept)
+        null = datafit.at(datafit.zeros(), datafit.null_intercept)
         no_penalty = Chosen(zero, datafit.exact.scale > 0, zero)
         solver = DampedNewton(hessian_cost=_HESSIAN_COST)
         return Objective(solver, datafit, no_penalty, SolverResult.at(null), frozen(self.accuracy))
@@ -140,13 +144,14 @@ class GLMProblem(InferenceProblem):
     def _finish(self, objective: Objective, state: State) -> Coefficients:
         solved = objective.result(state)
         whitened, at_centre, fitted = implicit_diff(self.datafit, objective.penalty, solved.point, solved.lipschitz)
-        coef = contract("kpq,kbq->kbp", self.whitening, whitened)
+        coef = contract("kpq,...kbq->...kbp", self.whitening, whitened)
+        coef -= coef.mean(0) if self.model.family.has_outputs else 0
         at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, frozen(self.columns.centre))
-        df = (self.datafit.exact.scale > 0).sum(-1)
+        df = (self.datafit.exact.scale > 0).sum(-1) * self.model.family.free_intercepts(self.datafit.y)
         status, n_steps, kkt = index((solved.status, solved.n_steps, solved.kkt), np.s_[..., 0])
-        return Coefficients(status, coef, at_origin, df, eta, n_steps, kkt)
+        return Coefficients(status, self.outputs_last(coef), at_origin, df, eta, n_steps, kkt)
 
-    def fit_type(self) -> type[inference.GLMFit]:
+    def fit_type(self) -> type[inference.WaldFit]:
         return inference.GLMFit if self.model.family.separable else inference.CoxFit
 
     def _bread(self, information: Curvature) -> Bread:
@@ -163,3 +168,50 @@ class GLMProblem(InferenceProblem):
         bread = self._bread(family.information(y, eta, weights))
         pearson = jnp.ones(()) if family.known_dispersion else family.residuals("pearson", y, eta, weights)
         return self.as_fit(fields | self.wald_fields(fields, bread, eta, (pearson**2).sum()), shared)
+
+
+class MultinomialProblem(GLMProblem):
+    def fit_type(self) -> type[inference.WaldFit]:
+        return inference.MultinomialFit
+
+    def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
+        (fields, shared), model, data, weights = (
+            self.own_fields(solution, settings),
+            self.model,
+            self.data,
+            self.weights,
+        )
+        y, eta = model.family.arrange(data.y, weights)[:, 0], self._eta(solution, None)[:, 0]
+        (gradient, information), classes = model.family.derivatives(y, eta, weights), len(y)
+        rank = fields["df"] + model.has_intercept * (classes - 1)
+        df_residual = data.count * (classes - 1) - rank
+
+        # The covariance of the intercepts and whitened coefficients of all classes.
+        columns = jnp.pad(self.datafit.exact.matrix.values[-1], ((1, 0), (0, 0)), constant_values=model.has_intercept)
+        matrix = with_shift_pinned(information.gram(columns), classes)
+        cov, n_clusters = inverted(matrix[None], jnp.diagonal(matrix)[None] == 0)[0], None
+        if model.is_robust:
+            meat, n_clusters = self.meat(information.scores(columns, gradient).T, df_residual / (classes - 1))
+            cov = contract("ab,bc,cd->ad", cov, meat, cov)
+        cov = cov.reshape(classes, len(columns), classes, -1)
+
+        def in_units_of_x(origin: Array) -> Array:
+            """With the intercept at `origin`, and each coefficient measured from its mean over the classes."""
+            whitening, contrasts = self.whitening[-1], np.eye(classes, dtype=cov.dtype) - 1 / classes
+            intercept = jnp.append(
+                model.has_intercept, contract("p,pq->q", origin - frozen(self.columns.centre[-1]), whitening)
+            )
+            rows = jnp.concatenate([intercept[None], jnp.pad(whitening, ((0, 0), (1, 0)))])
+            return contract("ia,ce,eafb,df,jb->icjd", rows, contrasts, cov, contrasts, rows)
+
+        dependent = jnp.diagonal(self.whitening[-1]) == 0
+        undefined, first = jnp.append(False, dependent)[:, None], int(not model.has_intercept)
+        at_zero = jnp.where(undefined[..., None, None] | undefined, jnp.nan, in_units_of_x(-data.origin.sum(0)))[
+            first:, :, first:
+        ]
+        variances = jnp.diagonal(at_zero.reshape(len(at_zero) * classes, -1)).reshape(-1, classes)
+        fields |= self.tests(fields, variances, dependent, rank, df_residual, jnp.ones_like(rank))
+        own = {"cov": at_zero, "cov_at_origin": in_units_of_x(0 * data.origin[0]), "n_clusters": n_clusters}
+        # A class without rows has no finite intercept.
+        status = jnp.maximum(shared["status"], status_where((inner(weights, y) == 0).any(), Status.UNBOUNDED))
+        return self.as_fit(fields | own, shared | {"status": status})

@@ -13,12 +13,11 @@ from jaxreg.core.padding import resized
 from jaxreg.core.tree import Array, index, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import as_labels
-from jaxreg.families.base import Curvature
 from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem
 from jaxreg.models.problem import Plan, Settings
 from jaxreg.results.fit import FitType
-from jaxreg.results.inference import InferenceFit
+from jaxreg.results.inference import WaldFit
 from jaxreg.results.uncertain import Bread
 
 _LEVERAGE_POWERS = {"classical": 0, "HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}  # of 1 - leverage, that divide a score
@@ -36,9 +35,10 @@ class InferenceModel(Model[FitType]):
         super().__post_init__()
         if self.cov_type not in _LEVERAGE_POWERS:
             raise ValueError(f"cov_type must be one of {', '.join(map(repr, _LEVERAGE_POWERS))}; got {self.cov_type!r}")
-        if _LEVERAGE_POWERS[self.cov_type] and (self.clusters is not None or not self.family.separable):
+        has_leverages = self.clusters is None and self.family.separable and not self.family.has_outputs
+        if _LEVERAGE_POWERS[self.cov_type] and not has_leverages:
             raise ValueError(
-                f'cov_type="{self.cov_type}" is not defined with clusters, nor for Cox; use "HC0" or "HC1"'
+                f'cov_type="{self.cov_type}" is not defined with clusters, Cox or classes; use "HC0" or "HC1"'
             )
         if not (self.clusters is None or isinstance(self.clusters, str) or is_traced(self.clusters)):
             labels, codes = as_labels(self.clusters, "clusters")
@@ -91,10 +91,10 @@ class InferenceProblem(LinearProblem):
             fields |= {name: fields[name] * self.data.weight_scale for name in ("deviance", "null_deviance")}
         return fields, shared
 
-    def fit_type(self) -> type[InferenceFit]:
+    def fit_type(self) -> type[WaldFit]:
         raise NotImplementedError
 
-    def as_fit(self, fields: dict[str, Any], shared: dict[str, Any]) -> InferenceFit:
+    def as_fit(self, fields: dict[str, Any], shared: dict[str, Any]) -> WaldFit:
         points = len(shared["status"])
         return self.fit_type()(**shared, **jax.tree.map(lambda a: jnp.broadcast_to(a, (points, *a.shape)), fields))
 
@@ -102,52 +102,61 @@ class InferenceProblem(LinearProblem):
         """Those that `InferenceFit` adds to `fields`. `eta` is read only for a sandwich."""
         model, family, data = self.model, self.model.family, self.data
         rank, dependent = fields["df"] + model.has_intercept, jnp.diagonal(bread.root) == 0
-        df_residual = data.count - rank
-        sigma, test_df = jnp.ones_like(rank), jnp.full_like(rank, jnp.inf)
+        df_residual, dispersion = data.count - rank, jnp.ones_like(rank)
         if not family.known_dispersion:
-            sigma = jnp.where(df_residual > 0, safe_sqrt(divide(pearson_squares, df_residual)), jnp.nan)
-            test_df = df_residual
-        meat, n_clusters = self._meat(bread, eta, df_residual) if model.is_robust else (None, None)
+            dispersion = jnp.where(df_residual > 0, divide(pearson_squares, df_residual), jnp.nan)
+        meat, n_clusters = None, None
+        if model.is_robust:
+            meat, n_clusters = self.meat(self._scores(bread, eta), df_residual)
+            meat = divide(meat, dispersion)
         if family.shift_invariant:  # it predicts `X @ coef`, which has no error where X is 0
             bread = bread._replace(centre=-data.origin.sum(0))
-        own = bread.fields(sigma, data.origin, model.has_intercept, None if meat is None else divide(meat, sigma**2))
+        own = bread.fields(safe_sqrt(dispersion), data.origin, model.has_intercept, meat)
         undefined = jnp.append(jnp.zeros(int(model.has_intercept), bool), dependent)
-        se = jnp.where(undefined, jnp.nan, safe_sqrt(jnp.diagonal(own["cov"])))
-        se = se if model.has_intercept else jnp.append(jnp.nan, se)
-        t = jnp.append(fields["intercept"], fields["coef"]) / se
-        return (
-            own
-            | {
-                "cov": jnp.where(undefined | undefined[:, None], jnp.nan, own["cov"]),
-                "se": se[1:],
-                "t": t[1:],
-                "intercept_se": se[0],
-                "dependent": dependent,
-                "rank": rank.astype(np.int32),
-                "df_residual": df_residual.astype(np.int32),
-                "loglik": rank + family.scale_parameters - fields["aic"] / 2,
-                "n_clusters": n_clusters,
-            }
-            | self.p_values(fields, t, sigma, test_df)
-        )
+        own["cov"] = jnp.where(undefined | undefined[:, None], jnp.nan, own["cov"])
+        tests = self.tests(fields, jnp.diagonal(own["cov"]), dependent, rank, df_residual, dispersion)
+        return own | tests | {"n_clusters": n_clusters}
 
-    def p_values(self, fields: dict[str, Any], t: Array, sigma: Array, df: Array) -> dict[str, Array]:
+    def tests(
+        self, fields: dict[str, Any], variances: Array, dependent: Array, rank: Array, df: Array, dispersion: Array
+    ) -> dict[str, Any]:
+        """The fields of `WaldFit`, from the `variances` of any intercept and the coefficients."""
+        family, se = self.model.family, jnp.where(jnp.isnan(variances), jnp.nan, safe_sqrt(jnp.nan_to_num(variances)))
+        se = se if self.model.has_intercept else jnp.insert(se, 0, jnp.nan, 0)
+        t = jnp.concatenate([fields["intercept"][None], fields["coef"]]) / se
+        return self.p_values(fields, t, dispersion, df + (jnp.inf if family.known_dispersion else 0)) | {
+            "se": se[1:],
+            "t": t[1:],
+            "intercept_se": se[0],
+            "dependent": dependent,
+            "rank": rank.astype(np.int32),
+            "df_residual": df.astype(np.int32),
+            "loglik": rank + family.scale_parameters - fields["aic"] / 2,
+            "dispersion": dispersion,
+        }
+
+    def p_values(self, fields: dict[str, Any], t: Array, dispersion: Array, df: Array) -> dict[str, Array]:
         """`t` starts with that of the intercept."""
         tails = f_tail(t**2, 1, df)
         return {"intercept_p_value": tails[0], "p_value": tails[1:]}
 
-    def _meat(self, bread: Bread, eta: Array, df_residual: Array) -> tuple[Array, Array | None]:
+    def _scores(self, bread: Bread, eta: Array) -> Array:
+        """Each row's, `(n, 1 + p)`, in whitened coordinates."""
+        family, data, weights = self.model.family, self.data, self.weights
+        y, whitened = family.arrange(data.y, weights), bread.whiten(data.X.dense())
+        information = family.information(y, eta, weights)
+        scores = information.scores(whitened.T, family.derivatives(y, eta, weights)[0]).T
+        if power := _LEVERAGE_POWERS[self.model.cov_type]:
+            slack = 1 - information.diagonal * (whitened**2).sum(-1)
+            scores /= jnp.where(slack > epsilon(slack) ** 0.5, slack, jnp.nan)[:, None] ** power
+        return scores
+
+    def meat(self, scores: Array, df_residual: Array) -> tuple[Array, Array | None]:
         """The sum of squares of the scores of rows or clusters, and the count of clusters.
 
         Its corrections are those of `vcovHC` and `vcovCL` in R's sandwich package.
         """
-        model, family, data, weights = self.model, self.model.family, self.data, self.weights
-        y, whitened = family.arrange(data.y, weights), bread.whiten(data.X.dense())
-        information: Curvature = family.information(y, eta, weights)
-        scores = information.scores(whitened.T, family.derivatives(y, eta, weights)[0]).T
-        if power := _LEVERAGE_POWERS[model.cov_type]:
-            slack = 1 - information.diagonal * (whitened**2).sum(-1)
-            scores /= jnp.where(slack > epsilon(slack) ** 0.5, slack, jnp.nan)[:, None] ** power
+        model, data, weights = self.model, self.data, self.weights
         if model.clusters is None:
             return gram(scores) * (data.count / df_residual if model.corrects_for_rank else 1), None
         count = (jnp.zeros_like(weights).at[model.clusters].add(weights) > 0).sum(dtype=np.int32)

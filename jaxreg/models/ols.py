@@ -81,9 +81,9 @@ class OLSProblem(InferenceProblem, LeastSquaresProblem):
     def fit_type(self) -> type[OLSFit]:
         return OLSFit
 
-    def p_values(self, fields: dict[str, Any], t: Array, sigma: Array, df: Array) -> dict[str, Array]:
+    def p_values(self, fields: dict[str, Any], t: Array, dispersion: Array, df: Array) -> dict[str, Array]:
         """With the F test, so that the tail area is compiled once."""
-        f = (fields["null_deviance"] - fields["deviance"]) / fields["df"] / sigma**2
+        f = (fields["null_deviance"] - fields["deviance"]) / fields["df"] / dispersion
         f = jnp.where(fields["df"] > 0, f, jnp.nan)
         tails = f_tail(jnp.append(t**2, f), jnp.append(jnp.ones_like(t), fields["df"]), df)
         return {"intercept_p_value": tails[0], "p_value": tails[1:-1], "f": f, "f_p_value": tails[-1]}
@@ -100,5 +100,5 @@ class OLSProblem(InferenceProblem, LeastSquaresProblem):
 
         fields["leverage"] = self.over_rows(leverage, len(root)).reshape(-1)[: len(data.weights)]
         fields["r2"] = 1 - fields["deviance"] / fields["null_deviance"]
-        fields["adj_r2"] = 1 - fields["sigma"] ** 2 * (data.count - intercept) / fields["null_deviance"]
+        fields["adj_r2"] = 1 - fields["dispersion"] * (data.count - intercept) / fields["null_deviance"]
         return self.as_fit(fields, shared)

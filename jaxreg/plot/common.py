@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from jaxreg.data import frames
 from jaxreg.extras import require
 from jaxreg.results.fit import Fit
+from jaxreg.results.outputs import MultiOutputFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,6 +27,17 @@ def one_target(fit: Fit, target: int | None) -> Any:
     if fit.metadata.targets and target is None and fit.status.shape[-1] > 1:
         raise ValueError("this result has several targets; say which to draw with target=")
     return (..., target or 0) if fit.metadata.targets else ...
+
+
+def one_output(fit: Fit, target: Any) -> Any:
+    """As `one_target`, for coefficients and residuals, which may instead have outputs. These go by name or position."""
+    if not isinstance(fit, MultiOutputFit):
+        return one_target(fit, target)
+    if str(target) in fit.output_names:
+        return ..., fit.output_names.index(str(target))
+    if target not in range(len(fit.output_names)):
+        raise ValueError(f"this result has the outputs {fit.output_names}; say which to draw with target=")
+    return ..., target
 
 
 def check_one_fit(fit: Fit, plot: str) -> None:

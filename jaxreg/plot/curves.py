@@ -56,7 +56,8 @@ def smooth(
     """
     check_one_fit(fit, "smooth")
     formula = fit.metadata.formula
-    if fit.metadata.targets or (fit.origin.shape[1] if formula is None else len(formula.variables)) != 1:
+    several = fit.metadata.targets or fit.given.family.has_outputs
+    if several or (fit.origin.shape[1] if formula is None else len(formula.variables)) != 1:
         raise ValueError("plot.smooth draws a fit of one target to one variable")
     frames.check_aligned(x=x, y=y)
     predictor = _of_column(fit, x) if formula is None or x is None else _of_formula(formula, x)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreg.core.tree import Array
-from jaxreg.families import Gaussian
-from jaxreg.plot.common import LEGEND_BESIDE, POINTS, ZERO_LINE, axes, check_one_fit, one_target, row_labels
+from jaxreg.plot.common import LEGEND_BESIDE, POINTS, ZERO_LINE, axes, check_one_fit, one_output, row_labels
 from jaxreg.results.fit import Fit
 from jaxreg.results.inference import InferenceFit
 
@@ -36,7 +35,7 @@ def residuals(
     X, y, `weights` and `offset` are as in `fit.residuals`, so a fit from a formula takes the frame alone. `residual`
     is one of that method's kinds: by default "deviance", and "martingale" against the fitted values of a Cox fit.
     For `OLS` and `GLM`, "leverage" shows standardised Pearson residuals with contours of Cook's distance, and labels
-    the three most influential rows. `target` picks one of several targets.
+    the three most influential rows. `target` picks one of several targets or outputs.
 
     >>> from jaxreg import plot
     >>> plot.residuals(jr.fit(jr.OLS(), X, y), X, y, "qq").get_xlabel()
@@ -45,14 +44,16 @@ def residuals(
     check_one_fit(fit, "residuals")
     if kind not in ("fitted", "qq", "leverage"):
         raise ValueError(f'kind must be "fitted", "qq" or "leverage"; got {kind!r}')
-    own, family = one_target(fit, target), fit.given.family
+    own, family = one_output(fit, target), fit.given.family
     if kind == "leverage" and isinstance(fit, InferenceFit):
         if residual is not None:
             raise ValueError("Cook's distance is defined by standardised Pearson residuals, so leave residual out")
         influence = fit.influence(X, y, weights=weights, offset=offset)
         leverage, standardized, distance = (np.asarray(values)[own] for values in influence)
         return _influence(axes(ax), leverage, standardized, distance, int(np.asarray(fit.rank)[own]), X)
-    residual = residual or ("martingale" if kind == "fitted" and "martingale" in family.residual_kinds else "deviance")
+    if residual is None:
+        residual = "deviance" if "deviance" in family.residual_kinds else "pearson"
+        residual = "martingale" if kind == "fitted" and "martingale" in family.residual_kinds else residual
     values = np.asarray(fit.residuals(X, y, residual, weights=weights, offset=offset))[own]
     if kind == "qq":
         ax = _normal_quantiles(axes(ax), values)
@@ -62,7 +63,7 @@ def residuals(
         ax.scatter(np.asarray(across)[own], values, **POINTS)
         ax.axhline(0, **ZERO_LINE)
         ax.set_xlabel(kind if kind == "leverage" else "fitted value" if family.shifts_with_y else "linear predictor")
-    ax.set_ylabel("residual" if type(family) is Gaussian else f"{residual} residual")
+    ax.set_ylabel("residual" if family.is_least_squares else f"{residual} residual")
     return ax
 
 

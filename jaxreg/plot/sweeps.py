@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg.core.tree import Array
-from jaxreg.families import Cox, Family, Gaussian
+from jaxreg.families import Cox, Family
 from jaxreg.models.base import Model
-from jaxreg.plot.common import LEGEND_BESIDE, MOST_LEGEND_ENTRIES, ZERO_LINE, axes, one_target
+from jaxreg.plot.common import LEGEND_BESIDE, MOST_LEGEND_ENTRIES, ZERO_LINE, axes, one_output, one_target
 from jaxreg.results import text
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.linear import LinearFit
+from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ def path(
     """Each coefficient against `x`: "lam" (or whichever setting was swept), "df", or the L1 "norm".
 
     Coefficients are those of columns of unit sd, so that their sizes compare; `standardize=False` gives the caller's
-    units. The ten largest are named. `target` picks one of several targets.
+    units. The ten largest are named. `target` picks one of several targets, or one class or output by its name or
+    position. Without it, a column's coefficients for all outputs are drawn as their norm.
 
     >>> from jaxreg import plot
     >>> plot.path(jr.path(jr.Lasso(), X, y), "norm").get_xlabel()
@@ -52,9 +54,10 @@ def path(
         raise ValueError("this path sweeps several settings; draw a slice of it, such as path[:100]")
     if x not in ("lam", "df", "norm", swept.model.path_param):
         raise ValueError(f'x must be "lam", "df" or "norm"; got {x!r}')
-    own, ax = one_target(fits, target), axes(ax)
-    coef = np.asarray(fits.coef)[own] * (np.asarray(fits.column_sd) if standardize else 1)
-    label = "standardised coefficient" if standardize else "coefficient"
+    coef, label, ax = np.asarray(fits.coef), "standardised coefficient" if standardize else "coefficient", axes(ax)
+    by_norm = isinstance(fits, MultiOutputFit) and target is None
+    coef = np.linalg.norm(coef, axis=-1) if by_norm else coef[one_output(fits, target)]
+    coef, own = coef * (np.asarray(fits.column_sd) if standardize else 1), one_target(fits, target)
     if x in ("df", "norm"):
         values = np.asarray(fits.df)[own] if x == "df" else np.abs(coef).sum(1)
         ax.set_xlabel("degrees of freedom" if x == "df" else f"L1 norm of the {label}s")
@@ -70,7 +73,7 @@ def path(
         ax.plot(values, coef[:, j], label=fits.names[j])
     if len(named):
         ax.legend(**LEGEND_BESIDE)
-    ax.set_ylabel(label)
+    ax.set_ylabel(f"norm of the {label}s of all outputs" if by_norm else label)
     return ax
 
 
@@ -126,13 +129,14 @@ def _along_setting(ax: "Axes", grid: Array | dict[str, Array], model: Model) -> 
 def _loss_label(loss: str, family: Family) -> str:
     if loss != "deviance":
         return _LOSS_LABELS.get(loss, loss)
-    if type(family) is Gaussian:
+    if family.is_least_squares:
         return _LOSS_LABELS["mse"]
     return "partial likelihood deviance" if isinstance(family, Cox) else f"{type(family).__name__} deviance"
 
 
 def _count_along_top(ax: "Axes", values: Array, coef: Array) -> None:
     """At points that are far enough apart for their counts not to overlap."""
+    coef = coef.reshape(len(coef), -1)
     solved = np.flatnonzero(~np.isnan(coef).any(1))
     places = ax.xaxis.get_transform().transform(np.asarray(values, float))
     spacing, shown = np.ptp(places) / _MOST_COUNTS, list(solved[:1])

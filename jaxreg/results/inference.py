@@ -2,14 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.distributions import t_radius
+from jaxreg.core.linalg import contract, safe_sqrt
 from jaxreg.core.tree import Array, namespace
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
+from jaxreg.results.linear import LinearFit
+from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.survival import SurvivalFit
-from jaxreg.results.uncertain import CovarianceFit, checked_level, either_side
+from jaxreg.results.uncertain import CovarianceFit, checked_level
 
 
 class Influence(NamedTuple):
@@ -20,7 +25,7 @@ class Influence(NamedTuple):
     cooks_distance: Array
 
 
-class InferenceFit(CovarianceFit):
+class WaldFit(LinearFit):
     """`se`, `t` and `p_value` line up with `coef`. A column that depends on earlier ones has 0 and NaN there."""
 
     se: Array
@@ -32,22 +37,78 @@ class InferenceFit(CovarianceFit):
     rank: Array
     df_residual: Array
     loglik: Array
+    dispersion: Array
     n_clusters: Array | None
 
-    padded_axes = CovarianceFit.padded_axes | dict.fromkeys(("se", "t", "p_value", "dependent"), ("column",))
+    padded_axes = LinearFit.padded_axes | dict.fromkeys(("se", "t", "p_value", "dependent"), ("column",))
 
     @property
-    def dispersion(self) -> Array:
-        return self.sigma**2
+    def is_robust(self) -> bool:
+        """Whether its standard errors are sandwich estimates."""
+        return self.n_clusters is not None or self.given.cov_type != "classical"
 
     def _noise_df(self) -> Array:
-        df = self.df_residual.astype(self.sigma.dtype)
-        return jnp.full_like(df, jnp.inf) if self.given.family.known_dispersion else df
+        df = self.df_residual.astype(self.dispersion.dtype)
+        return df + np.inf if self.given.family.known_dispersion else df
+
+    def _radius(self, level: Any) -> Array:
+        """Of an interval, in standard errors, with an axis of length 1 for the columns."""
+        return self._compute(_radius, checked_level(level))
 
     def conf_int(self, level: Any = 0.95) -> Array:
         """Wald intervals for the coefficients, `(p, 2)`."""
-        ends = self._compute(_conf_int, checked_level(level))
-        return ends[(slice(None),) * self.metadata.swept + (slice(1, 1 + self.origin.shape[1]),)]
+        half = self._radius(level) * self.se
+        return namespace(half).stack([self.coef - half, self.coef + half], -1 - self.metadata.targets)
+
+    def _table(self) -> dict[str, Array]:
+        columns, se = super()._table(), self._with_intercept(self.intercept_se, self.se)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            t = columns["coef"] / se
+        return columns | {"se": se, "t": t, "p_value": self._with_intercept(self.intercept_p_value, self.p_value)}
+
+    def to_frame(self, level: Any = 0.95) -> Any:
+        """The table of coefficients in pandas, with `se`, `t`, `p_value`, and the `lower` and `upper` Wald limits."""
+        if self.metadata.targets:
+            return text.stacked_targets([fit.to_frame(level) for fit in self._by_target()])
+        table = super().to_frame()
+        half = self._radius(level).item() * table.se
+        return table.assign(lower=table.coef - half, upper=table.coef + half)
+
+    def _summary(self, whole: bool) -> list[str]:
+        table, letter = self._table(), "z" if self.given.family.known_dispersion else "t"
+        headers = {"coef": "Estimate", "hazard_ratio": "Hazard ratio", "se": "Std. Error", "t": f"{letter} value"}
+        columns: dict[str, Any] = {header: table[name] for name, header in headers.items() if name in table}
+        columns |= text.p_values(f"Pr(>|{letter}|)", table["p_value"])
+        dropped = [name for name, dependent in zip(self.names, np.asarray(self.dependent)) if dependent]
+        lines = [
+            "Coefficients:"
+            + f" ({len(dropped)} not defined because of singularities: {', '.join(dropped)})" * bool(dropped),
+            *text.table(self._row_names(), columns),
+        ]
+        if self.n_clusters is not None:
+            lines.append(f"Standard errors allow for {self.n_clusters} clusters.")
+        elif self.is_robust:
+            lines.append(f"Standard errors are robust to unequal variances ({self.given.cov_type}).")
+        return [*lines, *self._goodness_of_fit()]
+
+    def _goodness_of_fit(self) -> list[str]:
+        number, null_df = text.number, int(self.df_residual + self.df)
+        return [
+            f"Dispersion: {number(self.dispersion)}",
+            f"Null deviance: {number(self.null_deviance)} on {null_df} degrees of freedom",
+            f"Residual deviance: {number(self.deviance)} on {self.df_residual} degrees of freedom",
+            *[f"AIC: {number(self.aic)}"] * bool(np.isfinite(self.aic)),
+        ]
+
+
+def _radius(fit: WaldFit, X: Matrix, level: Array) -> Array:
+    return t_radius(level, fit._noise_df()).reshape([1] * fit.coef.ndim)
+
+
+class InferenceFit(WaldFit, CovarianceFit):
+    """An unpenalised fit with one linear predictor."""
+
+    padded_axes = WaldFit.padded_axes | CovarianceFit.padded_axes
 
     def influence(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None) -> Influence:
         """How much each of the training rows, which must be given again, moves the fit.
@@ -65,44 +126,6 @@ class InferenceFit(CovarianceFit):
             standardized = observed.residuals("pearson") / (self.sigma * namespace(leverage).sqrt(1 - leverage))
             return Influence(leverage, standardized, standardized**2 * leverage / (1 - leverage) / self.rank)
 
-    def _table(self) -> dict[str, Array]:
-        columns, se = super()._table(), self._with_intercept(self.intercept_se, self.se)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            t = columns["coef"] / se
-        return columns | {"se": se, "t": t, "p_value": self._with_intercept(self.intercept_p_value, self.p_value)}
-
-    def to_frame(self, level: Any = 0.95) -> Any:
-        """The table of coefficients in pandas, with `se`, `t`, `p_value`, and the `lower` and `upper` Wald limits."""
-        if self.metadata.targets:
-            return text.stacked_targets([fit.to_frame(level) for fit in self._by_target()])
-        ends = np.asarray(self._compute(_conf_int, checked_level(level)))[: 1 + len(self.coef)]
-        lower, upper = ends[int(not self.given.has_intercept) :].T
-        return super().to_frame().assign(lower=lower, upper=upper)
-
-    def _summary(self, whole: bool) -> list[str]:
-        table, letter = self._table(), "z" if self.given.family.known_dispersion else "t"
-        headers = {"coef": "Estimate", "hazard_ratio": "Hazard ratio", "se": "Std. Error", "t": f"{letter} value"}
-        columns: dict[str, Any] = {header: table[name] for name, header in headers.items() if name in table}
-        columns |= text.p_values(f"Pr(>|{letter}|)", table["p_value"])
-        dropped = [name for name, dependent in zip(self.names, np.asarray(self.dependent)) if dependent]
-        lines = [
-            "Coefficients:"
-            + f" ({len(dropped)} not defined because of singularities: {', '.join(dropped)})" * bool(dropped),
-            *text.table(self._row_names(), columns),
-        ]
-        if self.n_clusters is not None:
-            lines.append(f"Standard errors allow for {self.n_clusters} clusters.")
-        elif self.meat is not None:
-            lines.append(f"Standard errors are robust to unequal variances ({self.given.cov_type}).")
-        return lines
-
-
-def _conf_int(fit: InferenceFit, X: Matrix, level: Array) -> Array:
-    """With the intercept first."""
-    return either_side(
-        jnp.append(fit.intercept, fit.coef), jnp.append(fit.intercept_se, fit.se), level, fit._noise_df()
-    )
-
 
 def _whitened_squares(fit: InferenceFit, X: Matrix) -> Array:
     return (fit._whitened(X) ** 2).sum(-1)
@@ -119,32 +142,19 @@ class OLSFit(InferenceFit):
 
     padded_axes = InferenceFit.padded_axes | {"leverage": ("row",)}
 
-    def _summary(self, whole: bool) -> list[str]:
+    def _goodness_of_fit(self) -> list[str]:
         number = text.number
         r2 = f"Multiple R-squared: {number(self.r2)}, Adjusted R-squared: {number(self.adj_r2)}"
         f = f"F-statistic: {number(self.f)} on {int(self.df)} and {self.df_residual} DF"
         return [
-            *super()._summary(whole),
             f"Residual standard error: {number(self.sigma)} on {self.df_residual} degrees of freedom",
             *[r2] * bool(self.df),
-            *[f"{f}, p-value: {number(self.f_p_value)}"] * bool(self.df and self.meat is None),
+            *[f"{f}, p-value: {number(self.f_p_value)}"] * bool(self.df and not self.is_robust),
         ]
 
 
 class GLMFit(InferenceFit):
     """`dispersion` is 1 where the family fixes it, and else Pearson's estimate; the tests then use t."""
-
-    def _summary(self, whole: bool) -> list[str]:
-        return [*super()._summary(whole), *self._goodness_of_fit()]
-
-    def _goodness_of_fit(self) -> list[str]:
-        number, null_df = text.number, int(self.df_residual + self.df)
-        return [
-            f"Dispersion: {number(self.dispersion)}",
-            f"Null deviance: {number(self.null_deviance)} on {null_df} degrees of freedom",
-            f"Residual deviance: {number(self.deviance)} on {self.df_residual} degrees of freedom",
-            *[f"AIC: {number(self.aic)}"] * bool(np.isfinite(self.aic)),
-        ]
 
 
 class CoxFit(GLMFit, SurvivalFit):
@@ -155,3 +165,45 @@ class CoxFit(GLMFit, SurvivalFit):
     def _goodness_of_fit(self) -> list[str]:
         ratio = text.number(self.null_deviance - self.deviance)
         return [f"Likelihood ratio: {ratio} on {int(self.df)} degrees of freedom", f"AIC: {text.number(self.aic)}"]
+
+
+class MultinomialFit(WaldFit, MultiOutputFit):
+    """An unpenalised multinomial fit. Each column's coefficients sum to 0, so a test compares a class with their mean.
+
+    `cov` is `(1 + p, classes, 1 + p, classes)`, with any intercept first. Its table has a row for each coefficient.
+    """
+
+    cov: Array
+    cov_at_origin: Array  # the same for the linear predictor at `origin`, which always comes first
+
+    padded_axes = WaldFit.padded_axes | dict.fromkeys(("cov", "cov_at_origin"), ("column", "class", "column"))
+
+    def predict_se(self, X: Any, *, link: bool = False, offset: Any = None) -> Array:
+        """The standard error of each probability `(m, classes)`, by the delta method, or of each linear predictor."""
+        return self._at_rows(
+            _se_of_links if link else _se_of_chances, X, offset=None if link else self._offset(X, offset)
+        )
+
+    def _row_names(self) -> list[str]:
+        return [f"{name} [{label}]" for name in LinearFit._row_names(self) for label in self.output_names]
+
+    def _with_intercept(self, intercept: Any, values: Any) -> Array:
+        return super()._with_intercept(intercept, values).ravel()
+
+    def _coefficient_columns(self, values: Array) -> dict[str, Array]:
+        return {"coef": values}
+
+
+def _cov_of_links(fit: MultinomialFit, X: Matrix) -> Array:
+    rows = jnp.pad(X.dense(), ((0, 0), (1, 0)), constant_values=1)
+    return contract("mi,icjd,mj->mcd", rows, fit.cov_at_origin, rows)
+
+
+def _se_of_links(fit: MultinomialFit, X: Matrix, offset: None) -> Array:
+    return safe_sqrt(jnp.diagonal(_cov_of_links(fit, X), axis1=1, axis2=2))
+
+
+def _se_of_chances(fit: MultinomialFit, X: Matrix, offset: Array | None) -> Array:
+    eta = fit._linear(X) + (0 if offset is None else offset.reshape(len(offset), -1))
+    slopes = jax.vmap(jax.jacfwd(fit.given.family.mean))(eta)
+    return safe_sqrt(contract("mac,mcd,mad->ma", slopes, _cov_of_links(fit, X), slopes))

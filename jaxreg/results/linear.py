@@ -62,13 +62,16 @@ class LinearFit(Fit):
 
     def _with_intercept(self, intercept: Any, values: Any) -> Array:
         """A column of the table."""
-        return np.append(intercept, values)[int(not self.given.has_intercept) :]
+        return np.concatenate([np.asarray(intercept)[None], values])[int(not self.given.has_intercept) :]
 
     def _row_names(self) -> list[str]:
         return ["(Intercept)"] * self.given.has_intercept + self.names
 
     def _table(self) -> dict[str, Array]:
-        return {"coef": self._with_intercept(self.intercept, self.coef)}
+        return self._coefficient_columns(self._with_intercept(self.intercept, self.coef))
+
+    def _coefficient_columns(self, values: Array) -> dict[str, Array]:
+        return {"coef": values}
 
     def to_frame(self) -> Any:
         """The table of coefficients in pandas, indexed by name. Several targets add an outer index.

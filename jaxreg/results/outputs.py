@@ -1,9 +1,5 @@
 """A linear fit with several outputs."""
 
-from typing import Any
-
-import numpy as np
-
 from jaxreg.core.tree import Array
 from jaxreg.data.matrix import Matrix
 from jaxreg.results.linear import LinearFit
@@ -21,8 +17,5 @@ class MultiOutputFit(LinearFit):
         names = self.metadata.classes or self.metadata.outputs
         return [f"y{j}" for j in range(self.coef.shape[-1])] if names is None else list(map(str, names))
 
-    def _with_intercept(self, intercept: Any, values: Any) -> Array:
-        return np.concatenate([np.asarray(intercept)[None], values])[int(not self.given.has_intercept) :]
-
-    def _table(self) -> dict[str, Array]:
-        return dict(zip(self.output_names, self._with_intercept(self.intercept, self.coef).T))
+    def _coefficient_columns(self, values: Array) -> dict[str, Array]:
+        return dict(zip(self.output_names, values.T))

@@ -7,18 +7,22 @@ from jaxreg import families, penalties
 from jaxreg.anova import Anova
 from jaxreg.basis.simple import Polynomial, Powers, Step
 from jaxreg.basis.splines import BSpline, NaturalSpline
+from jaxreg.families.outputs import MultiGaussian
 from jaxreg.minimization import Minimum
 from jaxreg.models.bayesian import BayesianFit, BayesianRidge
 from jaxreg.models.bridge import Bridge
 from jaxreg.models.components import PCR, PLS, PCRFit
+from jaxreg.models.concave import MCP, SCAD
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso
 from jaxreg.models.glm import GLM
 from jaxreg.models.group import GroupLasso
 from jaxreg.models.lars import Lars
 from jaxreg.models.local import LocalRegression, Loess
+from jaxreg.models.multi_task import MultiTaskLasso
 from jaxreg.models.net import ElasticNet, Lasso
 from jaxreg.models.ols import OLS
+from jaxreg.models.relaxed import RelaxedLasso
 from jaxreg.models.ridge import Ridge
 from jaxreg.models.spline import SmoothingSpline
 from jaxreg.models.stagewise import Stagewise
@@ -26,8 +30,9 @@ from jaxreg.models.subsets import BestSubset, Stepwise
 from jaxreg.penalties.custom import _Opaque
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import FitMetadata
-from jaxreg.results.inference import CoxFit, GLMFit, OLSFit
+from jaxreg.results.inference import CoxFit, GLMFit, MultinomialFit, OLSFit
 from jaxreg.results.linear import LinearFit
+from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
 from jaxreg.results.ridge import RidgeFit
 from jaxreg.results.smooth import LocalFit, SplineFit
@@ -48,6 +53,8 @@ CLASSES: dict[str, type] = {
     "GLMFit": GLMFit,
     "LinearFit": LinearFit,
     "LocalFit": LocalFit,
+    "MultinomialFit": MultinomialFit,
+    "MultiOutputFit": MultiOutputFit,
     "OLSFit": OLSFit,
     "PCRFit": PCRFit,
     "RidgeFit": RidgeFit,
@@ -64,11 +71,15 @@ CLASSES: dict[str, type] = {
     "Lasso": Lasso,
     "LocalRegression": LocalRegression,
     "Loess": Loess,
+    "MCP": MCP,
+    "MultiTaskLasso": MultiTaskLasso,
     "OLS": OLS,
     "PCR": PCR,
     "PLS": PLS,
     "Penalized": Penalized,
+    "RelaxedLasso": RelaxedLasso,
     "Ridge": Ridge,
+    "SCAD": SCAD,
     "SmoothingSpline": SmoothingSpline,
     "Stagewise": Stagewise,
     "Stepwise": Stepwise,
@@ -77,6 +88,8 @@ CLASSES: dict[str, type] = {
     "family.Gamma": families.Gamma,
     "family.Gaussian": families.Gaussian,
     "family.Huber": families.Huber,
+    "family.MultiGaussian": MultiGaussian,
+    "family.Multinomial": families.Multinomial,
     "family.NegativeBinomial": families.NegativeBinomial,
     "family.Poisson": families.Poisson,
     "family.Tweedie": families.Tweedie,
@@ -85,7 +98,9 @@ CLASSES: dict[str, type] = {
     "penalty.Fused": penalties.Fused,
     "penalty.Group": penalties.Group,
     "penalty.L1": penalties.L1,
+    "penalty.MCP": penalties.MCP,
     "penalty.Opaque": _Opaque,
+    "penalty.SCAD": penalties.SCAD,
     "basis.BSpline": BSpline,
     "basis.NaturalSpline": NaturalSpline,
     "basis.Polynomial": Polynomial,

@@ -2,11 +2,13 @@
 
 import jax.numpy as jnp
 
+from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.base import State
 from jaxreg.solvers.hessian import Hessian, inverted, symmetric_times
 from jaxreg.solvers.prox_newton import Iterate, ProxNewton, Subproblem
+from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 
 class DampedNewton(ProxNewton):
@@ -16,7 +18,9 @@ class DampedNewton(ProxNewton):
 
     def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> Array:
         matrix = hessian.unit_matrix(coef.dtype)
-        return inverted(matrix, jnp.diagonal(matrix, axis1=1, axis2=2) <= 0)
+        if coef.ndim > hessian.scale.ndim:
+            matrix = with_shift_pinned(matrix, len(coef))
+        return inverted(matrix, jnp.diagonal(matrix, axis1=1, axis2=2) <= epsilon(matrix) * hessian.strength[:, 0])
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
         start, scale = subproblem.start, subproblem.hessian.scale

@@ -23,13 +23,23 @@ _RIDGE = 16  # roundings
 _LEAST_CLASS_CURVATURE = 0.03  # of the largest, in the metric of the steps
 
 
+def with_shift_pinned(hessian: Array, classes: int) -> Array:
+    """Adding one number to a coefficient in every class changes nothing, so the Hessian needs a term to be inverted.
+
+    The term is in proportion to each class's own curvature, and so leaves out a class that has no rows.
+    """
+    m = hessian.shape[-1] // classes
+    own = jnp.diagonal(hessian, axis1=-2, axis2=-1).reshape(*hessian.shape[:-2], classes, m)
+    share = divide(own, own.sum(-2, keepdims=True))
+    term = own[..., None, None] * share[..., None, None, :, :] * np.eye(m, dtype=own.dtype)[:, None]
+    return hessian + term.reshape(hessian.shape)
+
+
 def _inverse_for_intercepts(curvature: SoftmaxCurvature) -> Array:
-    """A shift of all intercepts changes nothing, so the Hessian is singular until a rank-one term is added."""
-    matrix = curvature.of_intercepts()
-    own = jnp.diagonal(matrix, axis1=-2, axis2=-1)
-    along_shift = divide(own[..., None] * own[..., None, :], own.sum(-1)[..., None, None])
-    ridge = _RIDGE * epsilon(matrix) * np.eye(matrix.shape[-1], dtype=matrix.dtype)
-    return small_inverse(matrix + along_shift + ridge)
+    matrix, classes = curvature.of_intercepts(), len(curvature.root)
+    return small_inverse(
+        with_shift_pinned(matrix, classes) + _RIDGE * epsilon(matrix) * np.eye(classes, dtype=matrix.dtype)
+    )
 
 
 class ProfiledCurvature(Curvature):

@@ -42,6 +42,8 @@ def results():
         "cox": jr.fit(jr.GLM("cox"), "Surv(time, dead) ~ a + strata(site)", f),
         "penalised_cox": jr.fit(jr.Lasso(0.05, family="cox"), X, jr.Survival(f.time, f.dead)),
         "float32_targets": jr.fit(jr.Lasso(0.1), X.astype(np.float32), f[["y", "years"]].astype(np.float32)),
+        "multinomial": jr.fit(jr.GLM("multinomial"), "cut(b, 3) ~ a", f),
+        "multi_task": jr.fit(jr.MultiTaskLasso(0.1), X, f[["y", "years"]]),
         "bayesian": jr.fit(jr.BayesianRidge(), X, f.y),
         "pcr": jr.fit(jr.PCR(1), X, f.y),
         "spline": jr.fit(jr.SmoothingSpline(0.01), f[["a"]], f.y),
@@ -66,7 +68,7 @@ def answers(result):
             return {"lam": result.model.lam} | answers(result.fit)
         case jr.SurvivalFit():
             return {"predict": result.predict(rows), "survival": result.survival(rows, [0.25, 1.05])}
-        case jr.OLSFit() | jr.GLMFit() | jr.BayesianFit():
+        case jr.OLSFit() | jr.GLMFit() | jr.MultinomialFit() | jr.BayesianFit():
             return {"predict": result.predict(rows), "se": result.predict_se(rows)}
         case jr.Fit() | jr.Path():
             return {"predict": result.predict(rows)}
