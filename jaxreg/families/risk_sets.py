@@ -72,7 +72,7 @@ class RiskSets(Node):
 
     def at_risk(self, values: Array, removed: Array | None) -> Array:
         """Sum over each event's risk set, less the share `removed` of its tied events."""
-        running = self.running_sum(values)
+        running = sum(map(self.running_sum, _exact_parts(values))) if self.has_starts else self.running_sum(values)
 
         def with_ties() -> Array:
             through = take_columns(running, self.last)
@@ -84,12 +84,23 @@ class RiskSets(Node):
 
     def exposure(self, values: Array, removed: Array | None) -> Array:
         """The transpose of `at_risk`: sum over the events that each row was at risk for."""
+        if self.has_starts:
+            return self._exposure_since_start(values, removed)
         ahead = self.running_sum(values, reverse=True)
 
         def with_ties() -> Array:
             return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
 
         return self._if_tied(with_ties, ahead)
+
+    def _exposure_since_start(self, values: Array, removed: Array | None) -> Array:
+        """A row's whole exposure is at its own time, and its start has 0."""
+        start = self.rank[self.order % self.n + self.n]
+        ahead = [self.running_sum(part, reverse=True) for part in _exact_parts(values)]
+        total = sum(take_columns(part, self.first) - take_columns(part, self.first[start]) for part in ahead)
+        if removed is None:
+            return total
+        return total - jnp.where(self.order < self.n, self.tied_sum(removed * values), 0)
 
     def _if_tied(self, with_ties: Callable[[], Array], without: Array) -> Array:
         if self.known_tied is None:
@@ -124,3 +135,15 @@ class RankedSurvival(Survival):
         xp = namespace(self.ranks, self.event, self.strata)
         strata = None if self.strata is None else xp.tile(self.strata, 2)
         return self.ranks.T.reshape(-1), xp.append(self.event, xp.zeros_like(self.event)), strata
+
+
+def _exact_parts(values: Array) -> list[Array]:
+    """Parts that add up to `values`. The first are multiples of a power of 2 so large that their sums are exact."""
+    parts = []
+    for _ in range(2):
+        fixed = lax.stop_gradient(values)
+        size = jnp.abs(fixed).sum(-1, keepdims=True) * jnp.finfo(values.dtype).eps
+        unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1])
+        parts.append(jnp.round(fixed / unit) * unit)
+        values = values - parts[-1]
+    return [*parts, values]
