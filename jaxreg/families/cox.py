@@ -46,7 +46,7 @@ class CoxCurvature(Curvature):
         return self._with(**{name: index(getattr(self, name), lanes) for name in names})
 
     def gram(self, columns: Array) -> Array:
-        weight = jnp.sqrt(self.deaths) * self.inverse_total
+        weight = safe_sqrt(self.deaths) * self.inverse_total
         means = self.sets.at_risk(self.risk * self.sets.sort(columns), self.removed) * weight
         return super().gram(columns) - contract("in,jn->ij", means, means)
 
@@ -149,7 +149,8 @@ class Cox(Family):
     def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Any]:
         """Events by rising stratum and time, and at each the log cumulative hazard of a row with `eta` 0."""
         jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.removed))
-        log_hazard = jnp.log(y.running_sum(jumps, reverse=True)) - _middle(eta, weights)
+        hazard = y.running_sum(jumps, reverse=True)
+        log_hazard = jnp.where(hazard > 0, jnp.log(jnp.where(hazard > 0, hazard, 1)), -jnp.inf) - _middle(eta, weights)
         # An entry that is no event repeats the event before it. Any before the first event get stratum -1.
         size = len(y.order)
         event = lax.cummin(jnp.where(y.event > 0, jnp.arange(size), size), reverse=True)[::-1]
