@@ -60,7 +60,9 @@ class NegativeBinomial(LogLink):
     known_dispersion = True
 
     def loss(self, y: Array, eta: Array) -> Array:
-        return (y + self.theta) * jnp.log1p((jnp.exp(eta) - y) / (y + self.theta)) - y * (eta - _log(y))
+        theta, shortfall = self.theta, jnp.where(y > 0, _log(y) - eta, 0)
+        of_theta = theta * jnp.log1p((jnp.exp(eta) - y) / (y + theta))
+        return of_theta + y * jnp.log1p(theta * jnp.expm1(shortfall) / (y + theta))
 
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         log_odds = eta - jnp.log(self.theta)
