@@ -90,7 +90,8 @@ def _faults(job: Job) -> Any:
 def _is_worth_second_try(result: Any, job: Job, boundary: Boundary) -> bool:
     """Whether a solver has failed that had only float32, or not all its stages."""
     model, plan = job.model, job.plan
-    if not (model.iterates(plan) and _has_status(result, _SOLVER_FAILURES)):
+    failures = (*_SOLVER_FAILURES, Status.UNBOUNDED) if boundary.dtype == np.float32 else _SOLVER_FAILURES
+    if not (model.iterates(plan) and _has_status(result, failures)):
         return False
     return boundary.dtype == np.float32 or model.method(plan) != model.method(plan._replace(first_try=False))
 
