@@ -1,7 +1,7 @@
 """Matrix products at full precision, and arithmetic whose derivative survives a zero."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -65,9 +65,14 @@ def running_sum_within(values: Array, segment: Array, reverse: bool = False) -> 
     n = values.shape[-1]
     labels = jnp.pad(segment, (0, -n % _RUN), mode="edge").reshape(-1, _RUN)
     runs = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -n % _RUN)]).reshape(*values.shape[:-1], -1, _RUN)
-    triangle = np.tri(_RUN, dtype=bool)
-    adds = (labels[:, :, None] == labels[:, None]) & (triangle if reverse else triangle.T)
-    within = contract("...ri,rij->...rj", runs, adds.astype(values.dtype))
+
+    def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = entry[0] + jnp.where(entry[1], total, 0)
+        return total, total
+
+    same_segment = labels == jnp.roll(labels, -1 if reverse else 1, 1)
+    entries = jnp.moveaxis(runs, -1, 0), same_segment.T
+    within = jnp.moveaxis(lax.scan(cast(Any, add), jnp.zeros_like(runs[..., 0]), entries, reverse=reverse)[1], 0, -1)
     if len(labels) > 1:
         end, step = (0, -1) if reverse else (-1, 1)
         carried = jnp.roll(running_sum_within(within[..., end], labels[:, end], reverse), step, -1)

@@ -32,7 +32,12 @@ def _cholesky(columns: Columns, fold: Index) -> tuple[Array, Array, Array]:
     alive = columns.inverse_scale[fold] > 0
     lower = jnp.linalg.cholesky(present(columns.gram)[fold] + jnp.diag(~alive))
     inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True).T
-    return lower.T * alive, inverse * alive, ~((inverse**2).sum(1).max() < digits_to_spare(lower.dtype) / 20)
+    return lower.T * alive, inverse * alive, loses_digits(inverse)
+
+
+def loses_digits(inverse_root: Array) -> Array:
+    """Whether the Gram matrix with this inverse root is too ill-conditioned to stand in for the rows."""
+    return ~((inverse_root**2).sum(1).max() < digits_to_spare(inverse_root.dtype) / 20)
 
 
 def _by_qr(columns: Columns, fold: Index) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.core.failure import Fault, not_finite
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
@@ -34,7 +35,7 @@ class Curvature(Node):
 
     def gram(self, columns: Array) -> Array:
         """The Hessian in the coefficients of `columns (m, n)`, for one training set. Outputs are joined."""
-        weighted = columns * jnp.sqrt(jnp.maximum(self.diagonal, 0))
+        weighted = lax.optimization_barrier(columns * safe_sqrt(self.diagonal))
         return contract("in,jn->ij", weighted, weighted)
 
     def scores(self, columns: Array, gradient: Array) -> Array:

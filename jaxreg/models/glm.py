@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,10 +15,8 @@ from jaxreg.core.programs import compiled, forwarding, frozen
 from jaxreg.core.tree import Array, index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
-from jaxreg.data.matrix import Stacked
-from jaxreg.direct.triangular import inverse_roots
+from jaxreg.direct.triangular import inverse_roots, loses_digits
 from jaxreg.families import as_family
-from jaxreg.families.base import Curvature, Family
 from jaxreg.models.base import option
 from jaxreg.models.inference import InferenceModel, InferenceProblem
 from jaxreg.models.linear import Coefficients, make_datafit
@@ -29,10 +28,10 @@ from jaxreg.results.uncertain import Bread
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import State
 from jaxreg.solvers.damped_newton import DampedNewton
-from jaxreg.solvers.datafit import DataFit
 from jaxreg.solvers.hessian import inverted
 from jaxreg.solvers.implicit import implicit_diff
 from jaxreg.solvers.path import Objective, Settings, SolverResult
+from jaxreg.solvers.row_hessian import Whitening
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 _HESSIAN_COST = 2.0  # in rounds of Newton's method
@@ -66,66 +65,51 @@ class GLM(InferenceModel[inference.GLMFit]):
             raise ValueError("GLM is always fitted by Newton's method, so leave solver out")
 
     def cost(self, plan: Plan) -> Cost:
-        n, p, copies = plan.n, plan.p * plan.outputs, 2 if self.family.separable else 8
-        operations = plan.sets * plan.targets * (12 * n * p * p + 10 * p**3 + 1000 * n)
-        per_task = copies * n * p + 6 * p * p + 20 * n + self.sandwich_entries(plan) / plan.sets
-        cost = Cost(1.5 * n * p + 6 * p * p, n + p, operations, 2 * p * p + n, per_task=per_task, shares_work=False)
+        n, p = plan.n, plan.p * plan.outputs
+        copies = 0 if self.family.separable and plan.outputs == 1 else 6
+        operations = plan.sets * plan.targets * (8 * n * p * p + 10 * p**3 + 1000 * n)
+        shared = copies * n * p + self.sandwich_entries(plan)
+        cost = Cost(6 * p * p, n + p, operations, 2 * p * p + n, shared, 6 * p * p + 20 * n, shares_work=False)
         return cost._replace(batches_targets=n * p < 1e5)
 
     def prepare(self, data: Dataset, plan: Plan) -> Any:
         columns = Columns.of(data.X, data.training, centred=self.centres, gram=True)
-        fixed = frozen(columns)
-        return columns._with(gram=None), inverse_roots(fixed, fixed.resolution(data)) * fixed.inverse_scale[..., None]
+        matrix = inverse_roots(frozen(columns), columns.resolution(data))
+        return columns._with(gram=None), Whitening(matrix, jax.vmap(loses_digits)(matrix))
 
     def make_problem(self, prepared: Any, data: Dataset, accuracy: Accuracy, plan: Plan) -> Problem:
+        def datafit_on(whitening: Whitening) -> Any:
+            kept = columns._with(inverse_scale=columns.inverse_scale * whitening.independent)
+            return make_datafit(kept, jnp.ones_like(kept.centre)[:, None], self.family, data)._with(whitening=whitening)
+
         columns, whitening = prepared
         if not self.family.separable:
-            whitening = _without_uninformative(whitening, frozen(_datafit(self.family, data, columns, whitening)))
-        datafit = _datafit(self.family, data, columns, whitening)
+            whitening = _without_uninformative(frozen(datafit_on(whitening)))
         problem_type = MultinomialProblem if self.family.has_outputs else GLMProblem
-        return problem_type(self, data, accuracy, plan, columns, datafit, whitening)
+        return problem_type(self, data, accuracy, plan, columns, datafit_on(whitening))
 
 
-def _datafit(family: Family, data: Dataset, columns: Columns, whitening: Array) -> DataFit:
-    """On columns that are orthonormal in each training set, so that Newton's method loses no digits to X.
-
-    The fit does not depend on `whitening`, which therefore needs no derivative.
-    """
-    values = contract("kpq,np->kqn", whitening, data.X.dense())
-    values -= contract("kpq,kp->kq", whitening, frozen(columns.centre))[..., None]
-    independent = (jnp.diagonal(whitening, axis1=1, axis2=2) != 0).astype(values.dtype)
-    whitened = columns._with(X=Stacked(values), centre=jnp.zeros_like(independent), inverse_scale=independent)
-    return make_datafit(whitened, jnp.ones_like(independent)[:, None], family, data)
-
-
-def _without_uninformative(whitening: Array, datafit: DataFit) -> Array:
+def _without_uninformative(datafit: Any) -> Whitening:
     """Without the columns that depend on earlier ones in every risk set, as one that is constant in strata does."""
-    hessian = datafit.hessian(datafit.at(jnp.zeros_like(datafit.scale)))
-    information = hessian.unit_matrix(whitening.dtype)
-    least = epsilon(whitening) ** _LEAST_INFORMATION * hessian.strength[:, 0]
+    whitening, hessian = datafit.whitening, datafit.hessian(datafit.at_null())
+    information = hessian.whitened_matrix(whitening, datafit.centre)
+    least = epsilon(information) ** _LEAST_INFORMATION * hessian.strength[:, 0]
     tolerance = divide(least, jnp.diagonal(information, axis1=1, axis2=2))
-    dropped = jnp.diagonal(whitener(information, tolerance), axis1=1, axis2=2) == 0
-    dropped &= jnp.diagonal(whitening, axis1=1, axis2=2) != 0
+    dropped = whitening.independent & (jnp.diagonal(whitener(information, tolerance), axis1=1, axis2=2) == 0)
 
-    def eliminate(j: Array, whitening: Array) -> Array:
-        """Column j is subtracted from the later ones, so that none has a coefficient on it."""
-        ratios = divide(whitening[:, j], whitening[:, j, j, None])
-        cleared = whitening - whitening[:, :, j, None] * ratios[:, None]
+    def eliminate(j: Array, matrix: Array) -> Array:
+        """Combination j is subtracted from the later ones, so that none has a coefficient on column j."""
+        ratios = divide(matrix[:, j], matrix[:, j, j, None])
+        cleared = matrix - matrix[:, :, j, None] * ratios[:, None]
         is_j = jnp.arange(len(ratios[0])) == j
-        return jnp.where(dropped[:, j, None, None], jnp.where(is_j | is_j[:, None], 0, cleared), whitening)
+        return jnp.where(dropped[:, j, None, None], jnp.where(is_j | is_j[:, None], 0, cleared), matrix)
 
-    return lax.fori_loop(0, whitening.shape[-1], eliminate, whitening)
+    return whitening._with(matrix=lax.fori_loop(0, dropped.shape[-1], eliminate, whitening.matrix))
 
 
 class GLMProblem(InferenceProblem):
-    whitening: Array  # (K, p, p), upper triangular; it takes the data fit's coefficients to the caller's
-
     def last(self) -> Self:
-        datafit = self.datafit.last()
-        whitened = datafit.exact._with(matrix=index(datafit.exact.matrix, np.s_[-1:]))
-        return self._with(
-            columns=self.columns.last(), datafit=datafit._with(exact=whitened), whitening=self.whitening[-1:]
-        )
+        return self._with(columns=self.columns.last(), datafit=self.datafit.last())
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         objective = self._objective()
@@ -135,39 +119,44 @@ class GLMProblem(InferenceProblem):
     @forwarding
     def _objective(self) -> Objective:
         datafit, zero = frozen(self.datafit), jnp.zeros_like(self.datafit.noise)
-        null = datafit.at(datafit.zeros(), datafit.null_intercept)
-        no_penalty = Chosen(zero, datafit.exact.scale > 0, zero)
+        no_penalty = Chosen(zero, datafit.whitening.independent[:, None], zero)
         solver = DampedNewton(hessian_cost=_HESSIAN_COST)
-        return Objective(solver, datafit, no_penalty, SolverResult.at(null), frozen(self.accuracy))
+        return Objective(solver, datafit, no_penalty, SolverResult.at(datafit.at_null()), frozen(self.accuracy))
 
     @compiled
     def _finish(self, objective: Objective, state: State) -> Coefficients:
-        solved = objective.result(state)
-        whitened, at_centre, fitted = implicit_diff(self.datafit, objective.penalty, solved.point, solved.lipschitz)
-        coef = contract("kpq,...kbq->...kbp", self.whitening, whitened)
-        coef -= coef.mean(0) if self.model.family.has_outputs else 0
-        at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, frozen(self.columns.centre))
-        df = (self.datafit.exact.scale > 0).sum(-1) * self.model.family.free_intercepts(self.datafit.y)
+        solved, family = objective.result(state), self.model.family
+        unit, at_centre, fitted = implicit_diff(self.datafit, objective.penalty, solved.point, solved.lipschitz)
+        coef = unit * self.datafit.exact.scale
+        coef -= coef.mean(0) if family.has_outputs else 0
+        at_origin, eta = self.measured_from_origin(coef, at_centre, fitted, self.columns.centre)
+        df = self.datafit.whitening.independent.sum(-1, keepdims=True) * family.free_intercepts(self.datafit.y)
         status, n_steps, kkt = index((solved.status, solved.n_steps, solved.kkt), np.s_[..., 0])
         return Coefficients(status, self.outputs_last(coef), at_origin, df, eta, n_steps, kkt)
 
     def fit_type(self) -> type[inference.WaldFit]:
         return inference.GLMFit if self.model.family.separable else inference.CoxFit
 
-    def _bread(self, information: Curvature) -> Bread:
-        whitened, total = self.datafit.exact.matrix.values[-1], information.diagonal.sum()
-        share = information.diagonal / total * self.model.centres
-        matrix = information.gram(whitened - contract("pn,n->p", whitened, share)[:, None])
-        lower = jnp.linalg.cholesky(matrix + jnp.diag(self.datafit.exact.scale[-1, 0] == 0))
-        root = solve_triangular(lower, self.whitening[-1].T, lower=True).T
-        return Bread(root, self.data.X.transposed_times(share), self.model.has_intercept / total)
+    @property
+    def basis(self) -> Array:
+        """The whitened columns of the last training set, as combinations of the caller's."""
+        return self.datafit.whitening.matrix[-1] * self.datafit.exact.scale[-1, 0, :, None]
+
+    def _bread(self, eta: Array) -> Bread:
+        datafit, total = self.datafit.last(), self.weights.sum()
+        hessian = datafit.hessian_of(self.model.family.information(datafit.y, eta[None, None], datafit.weights))
+        matrix = total * hessian.whitened_matrix(datafit.whitening, datafit.centre)[0]
+        lower = jnp.linalg.cholesky(matrix + jnp.diag(~datafit.whitening.independent[0]))
+        root = solve_triangular(lower, self.basis.T, lower=True).T
+        centre = self.columns.centre[-1]
+        centre = centre if hessian.centre is None else centre + divide(hessian.centre, datafit.exact.scale)[0, 0]
+        return Bread(root, centre, self.model.has_intercept / (total * hessian.strength[0, 0, 0]))
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:
         (fields, shared), family, weights = self.own_fields(solution, settings), self.model.family, self.weights
         y, eta = family.arrange(self.data.y, weights), jnp.where(weights > 0, self._eta(solution, None)[0], 0)
-        bread = self._bread(family.information(y, eta, weights))
         pearson = jnp.ones(()) if family.known_dispersion else family.residuals("pearson", y, eta, weights)
-        return self.as_fit(fields | self.wald_fields(fields, bread, eta, (pearson**2).sum()), shared)
+        return self.as_fit(fields | self.wald_fields(fields, self._bread(eta), eta, (pearson**2).sum()), shared)
 
 
 class MultinomialProblem(GLMProblem):
@@ -187,7 +176,8 @@ class MultinomialProblem(GLMProblem):
         df_residual = data.count * (classes - 1) - rank
 
         # The covariance of the intercepts and whitened coefficients of all classes.
-        columns = jnp.pad(self.datafit.exact.matrix.values[-1], ((1, 0), (0, 0)), constant_values=model.has_intercept)
+        columns = contract("pq,np->qn", self.basis, data.X.dense() - frozen(self.columns.centre[-1]))
+        columns = jnp.pad(columns, ((1, 0), (0, 0)), constant_values=model.has_intercept)
         matrix = with_shift_pinned(information.gram(columns), classes)
         cov, n_clusters = inverted(matrix[None], jnp.diagonal(matrix)[None] == 0)[0], None
         if model.is_robust:
@@ -197,14 +187,14 @@ class MultinomialProblem(GLMProblem):
 
         def in_units_of_x(origin: Array) -> Array:
             """With the intercept at `origin`, and each coefficient measured from its mean over the classes."""
-            whitening, contrasts = self.whitening[-1], np.eye(classes, dtype=cov.dtype) - 1 / classes
+            whitening, contrasts = self.basis, np.eye(classes, dtype=cov.dtype) - 1 / classes
             intercept = jnp.append(
                 model.has_intercept, contract("p,pq->q", origin - frozen(self.columns.centre[-1]), whitening)
             )
             rows = jnp.concatenate([intercept[None], jnp.pad(whitening, ((0, 0), (1, 0)))])
             return contract("ia,ce,eafb,df,jb->icjd", rows, contrasts, cov, contrasts, rows)
 
-        dependent = jnp.diagonal(self.whitening[-1]) == 0
+        dependent = ~self.datafit.whitening.independent[-1]
         undefined, first = jnp.append(False, dependent)[:, None], int(not model.has_intercept)
         at_zero = jnp.where(undefined[..., None, None] | undefined, jnp.nan, in_units_of_x(-data.origin.sum(0)))[
             first:, :, first:

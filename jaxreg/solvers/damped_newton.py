@@ -1,28 +1,81 @@
 """Newton's method, for a data fit without a penalty."""
 
-import jax.numpy as jnp
+from typing import Any, cast
 
-from jaxreg.core.linalg import epsilon
-from jaxreg.core.tree import Array
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.lanes import join_outputs, lane_norm, split_outputs
+from jaxreg.core.linalg import contract, divide, epsilon, inner, times_rows
+from jaxreg.core.tree import Array, Node, Numeric
 from jaxreg.penalties.base import Penalty
 from jaxreg.solvers.base import State
+from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.hessian import Hessian, inverted, symmetric_times
-from jaxreg.solvers.prox_newton import Iterate, ProxNewton, Subproblem
+from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
+
+_QUICK_FALL = 0.03  # of the gradient in one round, below which a new Hessian is not worth its cost
+_MOST_SURPRISE = 10.0
 
 
 class DampedNewton(ProxNewton):
-    """Each quadratic model is minimised by one product with the inverse Hessian. Columns of zeros stay at 0."""
+    """For a `RowDataFit` with a `whitening`. It stores the inverse of the Hessian of the whitened columns.
+
+    A new Hessian costs several passes over X, so quasi-Newton updates take its place while they converge quickly.
+    """
 
     stores_hessian: bool = True
 
-    def factorise(self, hessian: Hessian, penalty: Penalty, coef: Array) -> Array:
-        matrix = hessian.unit_matrix(coef.dtype)
-        if coef.ndim > hessian.scale.ndim:
-            matrix = with_shift_pinned(matrix, len(coef))
-        return inverted(matrix, jnp.diagonal(matrix, axis1=1, axis2=2) <= epsilon(matrix) * hessian.strength[:, 0])
+    def initial_factors(self, datafit: Any, penalty: Penalty, start: Point) -> Factors:
+        """At the null model that Hessian is close to a multiple of the identity, so the first rounds need no other."""
+        hessian = datafit.hessian(start)
+        size = start.coef.size // len(datafit.scale)
+        return _factors(hessian, jnp.eye(size, dtype=start.coef.dtype) / hessian.strength)
+
+    def new_factors(self, datafit: Any, penalty: Penalty, point: Point, damping: Array, struggling: Numeric) -> Factors:
+        hessian = datafit.hessian(point, damping)
+        matrix = hessian.whitened_matrix(datafit.whitening, datafit.centre)
+        if datafit.family.couples_outputs:
+            matrix = with_shift_pinned(matrix, len(point.coef))
+        is_flat = jnp.diagonal(matrix, axis1=1, axis2=2) <= epsilon(matrix) * hessian.strength[:, 0]
+        return _factors(hessian, inverted(matrix, is_flat))
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
-        start, scale = subproblem.start, subproblem.hessian.scale
-        step = symmetric_times(state.factors.factorisation, start.gradient / scale) / scale
-        return start._with(coef=start.coef - step), state, jnp.ones_like(state.n_steps)
+        start, whitening = subproblem.start, cast(Any, subproblem.datafit).whitening.matrix
+        gradient, last = contract("...kbp,kpq->...kbq", start.gradient, whitening), state.factors.factorisation
+        gradient = gradient if gradient.ndim == whitening.ndim else join_outputs(gradient)
+        inverse = last.updated(gradient)
+        step = -symmetric_times(inverse, gradient)
+        is_quick = (state.done | (lane_norm(gradient) < _QUICK_FALL * lane_norm(last.gradient))).all()
+        factors = state.factors._with(
+            factorisation=_Inverse(inverse, step, gradient),
+            wasted_rounds=jnp.where(is_quick, 0, state.factors.wasted_rounds),
+        )
+        step = split_outputs(step, whitening.shape[-1]).reshape(start.coef.shape)
+        answer = start._with(coef=start.coef + times_rows(whitening, step))
+        return answer, state._with(factors=factors), jnp.ones_like(state.n_steps)
+
+
+class _Inverse(Node):
+    """That of the Hessian, with the last step from it and the gradient before that step, both `(K, 1, m)`."""
+
+    matrix: Array
+    step: Array
+    gradient: Array
+
+    def updated(self, gradient: Array) -> Array:
+        """By the BFGS formula, unless the curvature along the step is so unexpected that it may be rounding."""
+        change = gradient - self.gradient
+        seen, expected = inner(self.step, change), -inner(self.step, self.gradient)
+        plausible = (seen > expected / _MOST_SURPRISE) & (seen < expected * _MOST_SURPRISE)
+        step, image = divide(self.step, jnp.where(plausible, seen, 0)), symmetric_times(self.matrix, change)
+        half = contract("kbi,kbj->kij", step, step * (seen + inner(change, image)) / 2 - image)
+        return self.matrix + half + half.swapaxes(1, 2)
+
+
+def _factors(hessian: Hessian, inverse: Array) -> Factors:
+    """Of the Hessian itself, a step needs only what moves the intercept."""
+    summary = Hessian(hessian.scale, hessian.coef_size, hessian.strength, hessian.unit_diagonal, hessian.centre)
+    no_step = jnp.zeros_like(inverse[:, :1])
+    return Factors(summary, _Inverse(inverse, no_step, no_step), np.array(0, np.float32))

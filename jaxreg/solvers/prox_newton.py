@@ -85,7 +85,7 @@ class ProxNewton(Solver):
             return None
         zero = jnp.zeros_like(datafit.noise)
         first = _gather_lanes(start, zero.astype(np.int32))
-        blank = zeros_for(jax.eval_shape(lambda: self._new_factors(datafit, penalty, first, zero, False)))
+        blank = zeros_for(jax.eval_shape(lambda: self.new_factors(datafit, penalty, first, zero, False)))
         return blank._with(wasted_rounds=np.float32(np.inf))
 
     def step(self, datafit: DataFit, penalty: Penalty, state: State) -> State:
@@ -165,7 +165,7 @@ class ProxNewton(Solver):
         def renewed() -> Factors:
             at = state.point if datafit.is_quadratic else state.expected._with(coef=state.point.coef)
             point, damping = _gather_lanes((at, state.damping), middle)
-            return self._new_factors(datafit, penalty, point, damping, state.n_rounds >= _FULL_PRECISION_FROM)
+            return self.new_factors(datafit, penalty, point, damping, state.n_rounds >= _FULL_PRECISION_FROM)
 
         stored = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)
         due = stored.wasted_rounds >= self.hessian_cost
@@ -177,7 +177,7 @@ class ProxNewton(Solver):
             state._with(factors=factors),
         )
 
-    def _new_factors(
+    def new_factors(
         self, datafit: DataFit, penalty: Penalty, point: Point, damping: Array, struggling: Numeric
     ) -> Factors:
         hessian = datafit.hessian(point, damping)

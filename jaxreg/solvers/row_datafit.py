@@ -12,16 +12,17 @@ from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import LAST_SET, lane_inner, lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
 from jaxreg.core.roots import find_root
-from jaxreg.core.tree import Array, Node, Numeric, cast_to, present, static
+from jaxreg.core.tree import Array, Node, Numeric, cast_to, index, present, static
 from jaxreg.data.columns import Columns
 from jaxreg.data.matrix import Scaled
 from jaxreg.data.tiered import Tiered
 from jaxreg.families import Family
+from jaxreg.families.base import Curvature
 from jaxreg.solvers.accuracy import ROUNDING_SHARE
 from jaxreg.solvers.datafit import DataFit, Point
 from jaxreg.solvers.hessian import Hessian, in_range
 from jaxreg.solvers.preconditioner import LowRankPreconditioner
-from jaxreg.solvers.row_hessian import RowHessian
+from jaxreg.solvers.row_hessian import RowHessian, Whitening
 
 _SINGLE_ROUNDING = float(np.finfo(np.float32).eps) / 2
 _FOLD_MARGIN = 1.1  # a fold's largest eigenvalues may exceed those of all rows
@@ -62,6 +63,7 @@ class RowDataFit(DataFit):
     weights: Array  # (K, 1, n)
     null_intercept: Array  # (K, 1, 1), the best one when every coefficient is 0
     centred: bool = static()
+    whitening: Whitening | None = None  # for Newton's method without a penalty
 
     @classmethod
     def of(
@@ -84,7 +86,7 @@ class RowDataFit(DataFit):
         return fit._with(**lax.stop_gradient(fit)._sizes_at_null())
 
     def _sizes_at_null(self) -> dict[str, Array]:
-        nothing = jnp.zeros((*self.zeros().shape[:-1], self.weights.shape[-1]), self.weights.dtype)
+        nothing = self._nothing_fitted()
         intercept = self._best_intercept(nothing)
         residual, curvature = self._derivatives(nothing, intercept)
         noise, strength = safe_sqrt(lane_sum(divide(residual, self.weights) * residual)), self._strength(curvature)
@@ -195,6 +197,13 @@ class RowDataFit(DataFit):
             intercept = intercept + self._intercept_step(*self._derivatives(fitted, intercept))
         return self._exact_point(coef, intercept, fitted)
 
+    def at_null(self) -> Point:
+        """As `at`, for coefficients of 0, without its derivatives."""
+        return self._exact_point(self.zeros(), self.null_intercept, self._nothing_fitted())
+
+    def _nothing_fitted(self) -> Array:
+        return jnp.zeros((*self.zeros().shape[:-1], self.weights.shape[-1]), self.weights.dtype)
+
     def _intercept_step(self, residual: Array, curvature: Any) -> Array:
         return -divide(residual.sum(-1, keepdims=True), curvature.diagonal.sum(-1, keepdims=True))
 
@@ -256,7 +265,6 @@ class RowDataFit(DataFit):
         return lane_sum(self.family.total(self.y, present(point.fitted) + point.intercept + self.offset, self.weights))
 
     def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
-        design, centre, centring = self.design, None, self.weights if self.centred else None
         eta = present(point.fitted) + point.intercept + self.offset
         curvature = self.family.derivatives(self.y, eta, self.weights)[1]
         if not self.is_quadratic:
@@ -264,6 +272,10 @@ class RowDataFit(DataFit):
             damping = jnp.where(curvature.diagonal.sum(-1, keepdims=True) > 0, damping, jnp.maximum(damping, 1))
             added = damping * jnp.where(self.weights > 0, self.weights * self.family.curvature_bound(self.y, eta), 0)
             curvature = curvature._with(diagonal=curvature.diagonal + added)
+        return self.hessian_of(curvature)
+
+    def hessian_of(self, curvature: Curvature) -> RowHessian:
+        design, centre, centring = self.design, None, self.weights if self.centred else None
         strength = curvature.diagonal.sum(-1, keepdims=True)
         if self._has_intercept and not self.is_quadratic:
             centring = jnp.where(strength > 0, curvature.diagonal * divide(1, strength), self.weights)
@@ -290,4 +302,4 @@ class RowDataFit(DataFit):
         exact, fast = (design and design._with(scale=design.scale[-1:]) for design in (self.exact, self.fast))
         y = jax.tree.map(lambda part: part[-1:] if part.ndim == self.weights.ndim else part, self.y)
         own = {name: getattr(self, name)[LAST_SET] for name in ("centre", "weights", "null_intercept")}
-        return super().last()._with(exact=exact, fast=fast, y=y, **own)
+        return super().last()._with(exact=exact, fast=fast, y=y, whitening=index(self.whitening, np.s_[-1:]), **own)

@@ -1,19 +1,33 @@
 """The Hessian of a loss on the rows, applied through the rows themselves."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.flow import each
+from jaxreg.core.flow import each, if_any, scan
 from jaxreg.core.lanes import FIRST_LANE, lane_inner, take_lanes
 from jaxreg.core.linalg import contract
-from jaxreg.core.tree import Array, Index, index
-from jaxreg.data.matrix import Scaled, Stacked
+from jaxreg.core.tree import Array, Index, Node, index
+from jaxreg.data.matrix import RowSharded, Scaled, Stacked
+from jaxreg.data.training import at_rows, contiguous_chunks
 from jaxreg.families.base import Curvature
 from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symmetric_times, with_rounding_ridge
 
 WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
+_ROWS_AT_ONCE = 4096
+
+
+class Whitening(Node):
+    """Combinations of the unit columns that are orthonormal in each training set. Their Hessian keeps its digits."""
+
+    matrix: Array  # (K, p, p), upper triangular, with zeros for a column that depends on earlier ones
+    ill_conditioned: Array  # (K,), so each row must be whitened, and not just their Gram matrix
+
+    @property
+    def independent(self) -> Array:
+        return jnp.diagonal(self.matrix, axis1=1, axis2=2) != 0
 
 
 class RowHessian(Hessian):
@@ -68,6 +82,39 @@ class RowHessian(Hessian):
 
         matrices = each(of_set, jnp.arange(len(self.scale)))
         return with_rounding_ridge(matrices, jnp.eye(matrices.shape[-1]), dtype)
+
+    def whitened_matrix(self, whitening: Whitening, plain_mean: Array) -> Array:
+        """As `unit_matrix`, for the whitened columns. `plain_mean` is that of the columns of `design`.
+
+        It reads X in chunks if the rows are independent.
+        """
+        X, (n, p) = self.design.matrix, self.design.matrix.shape
+        means = plain_mean if self.centre is None else plain_mean + self.centre
+
+        def of_set(position: Index) -> Array:
+            curvature, basis = self.curvature.of_lanes((position, 0)), whitening.matrix[position]
+            mean, scale = means[position, 0], self.design.scale[position, 0]
+
+            def whitened(rows: Array | None) -> Array:
+                return contract("pq,np->qn", basis, X.rows(rows) * scale - mean)
+
+            if type(curvature) is not Curvature:
+                return curvature.gram(whitened(None))
+
+            def summed(columns: Callable[[Array | None], Array]) -> Array:
+                def add(total: Array, rows: Array | None) -> tuple[Array, None]:
+                    return total + Curvature(at_rows(curvature.diagonal, rows)).gram(columns(rows)), None
+
+                limit = n if isinstance(X, RowSharded) else max(_ROWS_AT_ONCE, 8 * p)
+                return scan(add, jnp.zeros_like(basis), contiguous_chunks(n, limit))[0]
+
+            def whitened_afterwards() -> Array:
+                matrix = summed(lambda rows: (X.rows(rows) * scale - mean).T)
+                return contract("pq,pr,rs->qs", basis, matrix, basis)
+
+            return if_any(whitening.ill_conditioned[position], lambda: summed(whitened), whitened_afterwards)
+
+        return each(of_set, jnp.arange(len(self.scale)))
 
     def for_inverting(self) -> Hessian:
         n, m = self.design.matrix.shape
