@@ -1,8 +1,9 @@
 """Awkward data for `GLM` and `anova`. Ordinary data is in test_against_r.py, whose programs these tests share."""
 
+import jax
 import numpy as np
 import pytest
-from helpers import close, problem, weights
+from helpers import close, problem, slope, weights
 from scipy import optimize
 
 import jaxreg as jr
@@ -161,3 +162,50 @@ def test_anova_refuses_fits_that_cannot_be_compared():
     for message, fits in others.items():
         with pytest.raises(ValueError, match=message):
             jr.anova(*fits)
+
+
+def test_a_trend_that_all_at_risk_share_changes_nothing():
+    period = ROW % 10.0
+    y = jr.Survival(period + 1, CLASSES, start=period, strata=ROW // 50)
+    usual, trending = glm("cox", X, y), X + 3 * period[:, None] * [1, 0, 0, 0]
+    close(usual.residuals(trending, y, offset=np.zeros(100)), usual.residuals(X, y, offset=np.zeros(100)))
+    fit = glm("cox", trending, y)
+    close(fit.coef, usual.coef)
+    close(fit.se, usual.se)
+
+
+def test_huge_overdispersed_counts_fit_as_amounts_do():
+    close(glm(NEGATIVE_BINOMIAL, X, np.round(1e9 * AMOUNTS)).coef, glm("gamma", X, AMOUNTS).coef)
+
+
+def test_cox_errors_and_curves_have_slopes(x64):
+    def figures(step):
+        fit = jr.fit(jr.GLM("cox"), X + step * X[::-1], survival())
+        return fit.se.sum() + fit.survival(X[:2], [3.0, 9.0], strata=1).sum()
+
+    close(jax.jit(jax.grad(figures))(0.0), slope(figures, 0.0))
+
+
+def test_float32_fits_a_large_finite_slope():
+    x = np.linspace(-1, 1, 100, dtype=np.float32)
+    y = (x > 0).astype(np.float32)
+    y[49:51] = 1, 0
+    close(jr.fit(jr.GLM("binomial"), x, y).coef, [64.85145], 1e-4)
+
+
+def test_float32_cox_refuses_a_group_that_dies_first():
+    with pytest.raises(jr.ConvergenceError):
+        jr.fit(jr.GLM("cox"), beside(TIME <= 2).astype(np.float32), jr.Survival(TIME.astype(np.float32), EVENT))
+
+
+def test_float32_aic_of_many_trials():
+    trials = np.full(100, 1e7)
+    single = (values.astype(np.float32) for values in (X, COUNTS / trials, trials))
+    close(
+        glm("binomial", *single, np.zeros(100, np.float32)).aic, glm("binomial", X, COUNTS / trials, trials).aic, 1e-3
+    )
+
+
+def test_gamma_without_an_intercept_in_large_units():
+    fit = jr.fit(jr.GLM("gamma", intercept=False), beside(np.ones(100)), 1e8 * AMOUNTS)
+    close(fit.coef[:4], glm("gamma", X, AMOUNTS).coef)

@@ -1,11 +1,21 @@
-"""Tail areas and quantiles of F and t."""
+"""Tail areas and quantiles of F and t, and the factorials in a likelihood."""
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import betainc, gammaincc, ndtri
+from jax.scipy.special import betainc, gammaincc, gammaln, ndtri
 
+from jaxreg.core.linalg import x_log_x
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Numeric
+
+_SERIES_FROM = 20.0
+
+
+def stirling_remainder(x: Array) -> Array:
+    """`log(x!) - (x * log(x) - x)`. The two would cancel for a large x, which takes Stirling's series instead."""
+    small, large = jnp.minimum(x, _SERIES_FROM), jnp.maximum(x, _SERIES_FROM)
+    series = jnp.log(2 * jnp.pi * large) / 2 + (1 / 12 - (1 / 360 - 1 / 1260 / large**2) / large**2) / large
+    return jnp.where(x > _SERIES_FROM, series, gammaln(small + 1) - x_log_x(small) + small)
 
 
 def f_tail(statistic: Array, top: Numeric, bottom: Array) -> Array:

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
+from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import inner, x_log_x
+from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Converted
 from jaxreg.families.base import ROW_AXES, ExponentialFamily
 
@@ -44,7 +44,7 @@ class Poisson(LogLink):
         return jnp.exp(eta) - y, jnp.exp(eta)
 
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
-        return (weights * (x_log_x(y) - y - gammaln(y + 1))).sum() - deviance / 2
+        return -(weights * stirling_remainder(y)).sum() - deviance / 2
 
 
 class NegativeBinomial(LogLink):
@@ -76,8 +76,9 @@ class NegativeBinomial(LogLink):
 
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         theta = self.theta
-        log_ways = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
-        saturated = log_ways + x_log_x(y) + x_log_x(theta) - x_log_x(y + theta)
+        saturated = (
+            stirling_remainder(y + theta) - stirling_remainder(theta) - stirling_remainder(y) - jnp.log1p(y / theta)
+        )
         return (weights * saturated).sum() - deviance / 2
 
 
@@ -102,7 +103,7 @@ class Gamma(LogLink):
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         """The dispersion is the mean deviance, as in the AIC of R's `glm`."""
         shape = weights.sum() / deviance
-        return weights.sum() * (x_log_x(shape) - shape - gammaln(shape) - 0.5) - (weights * _log(y)).sum()
+        return weights.sum() * (jnp.log(shape) - stirling_remainder(shape) - 0.5) - (weights * _log(y)).sum()
 
 
 class Tweedie(LogLink):

@@ -6,8 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
+from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import contract, gram, inner, safe_sqrt, x_log_x
 from jaxreg.core.tree import Array, index, is_jax, is_traced
@@ -160,8 +160,7 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
 
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         """A share is that of `weights` trials."""
-        log_ways = gammaln(weights + 1).sum() - gammaln(weights * y + 1).sum()
-        return log_ways + (weights * x_log_x(y)).sum() - deviance / 2
+        return stirling_remainder(weights).sum() - stirling_remainder(weights * y).sum() - deviance / 2
 
 
 def _classes_of(labels: Any) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ from jaxreg.core.linalg import inverse_order, running_sum, running_sum_within
 from jaxreg.core.tree import Array, Node, index, namespace, static
 from jaxreg.data.survival import Survival
 
+_EXACT_PARTS = 2
+
 
 class RiskSets(Node):
     """Entries sorted by falling stratum and time, with events after the others of the same time."""
@@ -72,7 +74,7 @@ class RiskSets(Node):
 
     def at_risk(self, values: Array, removed: Array | None) -> Array:
         """Sum over each event's risk set, less the share `removed` of its tied events."""
-        running = sum(map(self.running_sum, _exact_parts(values))) if self.has_starts else self.running_sum(values)
+        running = _in_exact_parts(self.running_sum, values) if self.has_starts else self.running_sum(values)
 
         def with_ties() -> Array:
             through = take_columns(running, self.last)
@@ -96,8 +98,12 @@ class RiskSets(Node):
     def _exposure_since_start(self, values: Array, removed: Array | None) -> Array:
         """A row's whole exposure is at its own time, and its start has 0."""
         start = self.rank[self.order % self.n + self.n]
-        ahead = [self.running_sum(part, reverse=True) for part in _exact_parts(values)]
-        total = sum(take_columns(part, self.first) - take_columns(part, self.first[start]) for part in ahead)
+
+        def since_start(values: Array) -> Array:
+            ahead = self.running_sum(values, reverse=True)
+            return take_columns(ahead, self.first) - take_columns(ahead, self.first[start])
+
+        total = _in_exact_parts(since_start, values)
         if removed is None:
             return total
         return total - jnp.where(self.order < self.n, self.tied_sum(removed * values), 0)
@@ -137,13 +143,17 @@ class RankedSurvival(Survival):
         return self.ranks.T.reshape(-1), xp.append(self.event, xp.zeros_like(self.event)), strata
 
 
-def _exact_parts(values: Array) -> list[Array]:
-    """Parts that add up to `values`. The first are multiples of a power of 2 so large that their sums are exact."""
+def _in_exact_parts(summation: Callable[[Array], Array], values: Array) -> Array:
+    """`summation(values)`, for sums whose terms cancel, as a large row's do when it leaves a risk set.
+
+    The values are split into multiples of powers of 2 that are so large that their sums are exact, and a remainder.
+    """
     parts = []
-    for _ in range(2):
+    for _ in range(_EXACT_PARTS):
         fixed = lax.stop_gradient(values)
         size = jnp.abs(fixed).sum(-1, keepdims=True) * jnp.finfo(values.dtype).eps
         unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1])
         parts.append(jnp.round(fixed / unit) * unit)
         values = values - parts[-1]
-    return [*parts, values]
+    first, *others = jax.vmap(summation)(jnp.stack([*parts, values]))
+    return sum(others, first)

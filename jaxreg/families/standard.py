@@ -6,8 +6,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
+from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
 from jaxreg.core.linalg import inner, x_log_x
 from jaxreg.core.tree import Array, Converted, is_jax, is_traced, namespace
@@ -112,7 +112,7 @@ class Binomial(ExponentialFamily):
 
     def loss(self, y: Array, eta: Array) -> Array:
         tail = jnp.log1p(jnp.exp(-jnp.where(eta > 0, eta, -eta)))
-        return tail + eta * jnp.where(eta > 0, 1 - y, -y) + (x_log_x(y) + x_log_x(1 - y))
+        return tail + eta * jnp.where(eta > 0, 1 - y, -y) + (x_log_x(y) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
 
     def mean(self, eta: Array) -> Array:
         return jax.nn.sigmoid(eta)
@@ -137,5 +137,5 @@ class Binomial(ExponentialFamily):
 
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         """A share is that of `weights` trials, as in R's `glm`."""
-        log_ways = gammaln(weights + 1) - gammaln(weights * y + 1) - gammaln(weights * (1 - y) + 1)
-        return (log_ways + weights * (x_log_x(y) + x_log_x(1 - y))).sum() - deviance / 2
+        trials, successes, failures = stirling_remainder(weights * jnp.stack([jnp.ones_like(y), y, 1 - y]))
+        return (trials - successes - failures).sum() - deviance / 2

@@ -179,6 +179,8 @@ class Fit(Node):
         m, response = eta.shape[1], family.read(y, eta.shape[1], self.classes)
         if response.classes != self.classes:
             raise ValueError(f"y holds the labels {response.classes}, and the fit was made with 0 and 1")
+        if self.metadata.strata is not None and response.strata is None:
+            raise ValueError("this fit has strata, so y needs them too")
         if response.y.shape != eta.shape[1:]:
             raise ValueError(f"y must have the shape of the predictions, {eta.shape[1:]}; got {response.y.shape}")
         weights = np.ones(m, bool) if weights is None else per_row(weights, "weights", m)

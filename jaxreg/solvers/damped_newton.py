@@ -16,6 +16,7 @@ from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 _QUICK_FALL = 0.03  # of the gradient in one round, below which a new Hessian is not worth its cost
+_PATIENT_ROUNDS = 4  # after these every slow round gets a new Hessian, since separation shows only in true Newton steps
 _MOST_SURPRISE = 10.0
 
 
@@ -43,14 +44,14 @@ class DampedNewton(ProxNewton):
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
         start, whitening = subproblem.start, cast(Any, subproblem.datafit).whitening.matrix
-        gradient, last = contract("...kbp,kpq->...kbq", start.gradient, whitening), state.factors.factorisation
-        gradient = gradient if gradient.ndim == whitening.ndim else join_outputs(gradient)
+        whitened, last = contract("...kbp,kpq->...kbq", start.gradient, whitening), state.factors.factorisation
+        gradient = whitened if whitened.ndim == whitening.ndim else join_outputs(whitened)
         inverse = last.updated(gradient)
         step = -symmetric_times(inverse, gradient)
         is_quick = (state.done | (lane_norm(gradient) < _QUICK_FALL * lane_norm(last.gradient))).all()
         factors = state.factors._with(
             factorisation=_Inverse(inverse, step, gradient),
-            wasted_rounds=jnp.where(is_quick, 0, state.factors.wasted_rounds),
+            wasted_rounds=jnp.where(is_quick, 0, state.factors.wasted_rounds + (state.n_rounds >= _PATIENT_ROUNDS)),
         )
         step = split_outputs(step, whitening.shape[-1]).reshape(start.coef.shape)
         answer = start._with(coef=start.coef + times_rows(whitening, step))

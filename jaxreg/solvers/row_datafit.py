@@ -88,10 +88,16 @@ class RowDataFit(DataFit):
     def _sizes_at_null(self) -> dict[str, Array]:
         nothing = self._nothing_fitted()
         intercept = self._best_intercept(nothing)
-        residual, curvature = self._derivatives(nothing, intercept)
+        # Under a link, the terms at an eta of 0 may be far larger than those of any fit.
+        typical = (
+            intercept
+            if self.centred or self.family.shifts_with_y
+            else self._with(centred=True)._best_intercept(nothing)
+        )
+        residual, curvature = self._derivatives(nothing, typical)
         noise, strength = safe_sqrt(lane_sum(divide(residual, self.weights) * residual)), self._strength(curvature)
         if not self.family.shifts_with_y:
-            noise += strength * (1 + lane_max(jnp.abs(intercept)))
+            noise += strength * (1 + lane_max(jnp.abs(typical)))
         else:  # a robust loss may be flat at the null model, but a fit brings some rows into its curved part
             strength = jnp.maximum(strength, lane_norm(self.weights))
         return {"noise": noise, "strength": strength, "null_intercept": intercept}
