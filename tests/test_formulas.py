@@ -38,7 +38,9 @@ def least_squares(columns, y, w=1.0):
     return np.linalg.lstsq(np.c_[np.ones(len(y)), columns] * root[:, None], y * root)[0]
 
 
-@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table, dict], ids=str)
+@pytest.mark.parametrize(
+    "convert", [pd.DataFrame, pl.from_pandas, pa.table, dict], ids=["pandas", "polars", "arrow", "dict"]
+)
 def test_a_fit_takes_any_frame_with_named_weights_and_offsets(convert):
     frame = FRAME.assign(w=W, e=X[:, 2], f=ROW)
     fit = jr.fit(jr.OLS(), "y ~ . - h - b + log(b) + offset(f / 9)", convert(frame), weights="w", offset="e")
