@@ -108,14 +108,14 @@ class PenalisedModel(Model[FitType]):
     def cost(self, plan: Plan) -> Cost:
         n, p, fits = plan.n, plan.p, plan.sets * plan.points * plan.targets * plan.outputs
         work, schedule = self.workload(plan), self.schedule(plan)
-        solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.convex_solver), "block": schedule.block}
+        solver: dict[str, Any] = {"per_task": workspace_entries(work, schedule.solver), "block": schedule.block}
         if work.form == "gram":
-            products = 3 if isinstance(schedule.convex_solver, ActiveSet) else 60  # with the Gram matrix, for each fit
+            products = 3 if isinstance(schedule.solver.method, ActiveSet) else 60  # with the Gram matrix, for each fit
             operations: float = n * p * (p + plan.points * plan.targets) + products * fits * p * p
             size = p * plan.outputs
             return Cost(2.5 * p * p, 3 * size, operations, size, per_solve=12 * size, **solver)
         copies = min(plan.x_bytes, 1 << 28) / plan.itemsize * (2 if self.family.separable else 8)
-        stores_hessian = not work.quadratic and getattr(schedule.convex_solver, "stores_hessian", False)
+        stores_hessian = not work.quadratic and getattr(schedule.solver.method, "stores_hessian", False)
         operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p * plan.outputs / 2
         n, p = n * plan.outputs, p * plan.outputs
         per_lane = 3 * (p + n * work.keeps_fitted) / (1 if self.keeps_folds(plan) else plan.sets)

@@ -94,6 +94,11 @@ class Solver:
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
+    @property
+    def method(self) -> "Solver":
+        """The solver that takes the steps."""
+        return self
+
     def check(self, penalty: type[Penalty]) -> None:
         """Raise if it cannot take this kind of penalty."""
 

@@ -104,14 +104,10 @@ class Schedule(NamedTuple):
     refines: bool  # the problem is small, and this solver can take a few lanes of it on to full precision
 
     @property
-    def convex_solver(self) -> Solver:
-        return self.solver.lasso if isinstance(self.solver, LocalLinear) else self.solver
-
-    @property
     def solvers(self) -> list[Solver]:
         """Those that take the steps."""
-        solver = self.convex_solver
-        return [stage.solver for stage in solver.stages] if isinstance(solver, WorkingSet) else [solver]
+        solver = self.solver
+        return [stage.solver.method for stage in solver.stages] if isinstance(solver, WorkingSet) else [solver.method]
 
     @property
     def preconditioned(self) -> bool:
@@ -134,18 +130,16 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
     A `wanted` solver replaces the method, and keeps the working sets.
     """
     schedule = _schedule(cast(Any, work), wanted)
-    return (
-        schedule
-        if on_cpu() or isinstance(schedule.solver, LocalLinear)
-        else schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
-    )
+    if on_cpu() or issubclass(work.penalty, FoldedConcave):
+        return schedule
+    return schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
 
 
 @functools.lru_cache(256)
 def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
     if issubclass(work.penalty, FoldedConcave):
         lasso = _schedule(cast(Any, work._replace(penalty=L1)), wanted)
-        return Schedule(LocalLinear(precise=work.precise, lasso=lasso.solver), 1, lasso.low_precision, False)
+        return Schedule(_local_linear(lasso.solver, work.precise), 1, lasso.low_precision, False)
     if wanted is not None:
         wanted.check(work.penalty)
     product_size = work.sets * work.p**2 if work.form == "gram" else work.entries
@@ -168,6 +162,14 @@ def _schedule(work: Workload, wanted: Solver | None) -> Schedule:
         solver = _splitting(work, work.p, block, wanted)
     refines = isinstance(solver, ActiveSet) and product_size < _LOW_PRECISION_FROM
     return Schedule(solver, block, low_precision, refines)
+
+
+def _local_linear(lasso: Solver, precise: bool) -> Solver:
+    """It goes inside a working set, so that its many rounds share one copy of the columns and one tableau."""
+    if not isinstance(lasso, WorkingSet):
+        return LocalLinear(precise=precise, lasso=lasso)
+    stages = (stage._replace(solver=_local_linear(stage.solver, precise)) for stage in lasso.stages)
+    return dataclasses.replace(lasso, stages=tuple(stages))
 
 
 def _schedule_for_classes(work: Workload, wanted: Solver | None, low_precision: bool) -> Schedule:
@@ -337,7 +339,7 @@ def workspace_entries(work: Workload, solver: Solver) -> float:
     stages = solver.stages if isinstance(solver, WorkingSet) else (Stage(work.p, solver, shared=True),)
 
     def of_stage(stage: Stage) -> float:
-        m, method = stage.capacity, stage.solver
+        m, method = stage.capacity, stage.solver.method
         side = min(m, WOODBURY_FROM * work.n) if work.form == "dense" and not isinstance(method, ActiveSet) else m
         side = side if work.coupled == 1 else m * work.coupled
         inverses = 0 if isinstance(method, FISTA) else 3

@@ -34,6 +34,11 @@ class Point(Node):
         """For where no gradient is read. An empty one takes its place."""
         return cls(coef, coef[..., :0], intercept, fitted=fitted)
 
+    def change_from(self, start: "Point") -> "Point":
+        fitted = None if self.fitted is None else self.fitted - present(start.fitted)
+        coef, gradient = self.coef - start.coef, self.gradient - start.gradient
+        return Point(coef, gradient, self.intercept - start.intercept, fitted=fitted)
+
 
 class DataFit(Node):
     """A coefficient times `scale` is that of the column of unit sd, on which the KKT residual is measured."""

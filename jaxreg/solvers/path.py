@@ -149,12 +149,7 @@ class WarmStart(Node):
         end = select(failed, objective.null.point, index(state.point, _LAST_LANE))
         end_lam = jnp.where(failed, jnp.inf, objective.penalty.lam[_LAST_LANE])
         step_sizes = state.step_sizes._with(lipschitz=jnp.where(failed, 1, state.step_sizes.lipschitz[_LAST_LANE]))
-        return WarmStart(end, end_lam, _change(start, end), end_lam - last_lam, step_sizes)
-
-
-def _change(start: Point, end: Point) -> Point:
-    fitted = None if end.fitted is None else end.fitted - present(start.fitted)
-    return Point(end.coef - start.coef, end.gradient - start.gradient, end.intercept - start.intercept, fitted=fitted)
+        return WarmStart(end, end_lam, end.change_from(start), end_lam - last_lam, step_sizes)
 
 
 @compiled
@@ -162,7 +157,7 @@ def cold_start(objective: Objective) -> tuple[WarmStart, Any]:
     """What is known before a path begins: the null model, and the solver's blank factors."""
     datafit, null = objective.datafit, objective.null.point
     unknown = jnp.full_like(datafit.noise, jnp.inf)
-    start = WarmStart(null, unknown, _change(null, null), unknown, StepSizes.initial(datafit))
+    start = WarmStart(null, unknown, null.change_from(null), unknown, StepSizes.initial(datafit))
     return start, objective.solver.initial_factors(datafit, objective.penalty, null)
 
 

@@ -43,12 +43,13 @@ class Stage(NamedTuple):
 
     @property
     def float32_steps(self) -> bool:
-        return isinstance(self.solver, Splitting) and self.solver.float32_steps
+        method = self.solver.method
+        return isinstance(method, Splitting) and method.float32_steps
 
     def keeps_tableau(self, datafit: DataFit) -> bool:
         """The Hessian of least squares never changes, so its tableau needs only the new columns of each round."""
         return (
-            isinstance(self.solver, ActiveSet)
+            isinstance(self.solver.method, ActiveSet)
             and not self.solver.precise
             and datafit.is_quadratic
             and not self.shared
@@ -230,7 +231,7 @@ def _exchange(
         return jnp.asarray(kept.columns).at[jnp.arange(sets)[:, None], slots].set(jnp.where(swaps, entrants, staying))
 
     columns = lax.cond(renews, lambda: lax.top_k(score, stage.capacity)[1], exchanged)[:, None]
-    restricted, solver = datafit.restrict(columns), cast(ActiveSet, stage.solver)
+    restricted, solver = datafit.restrict(columns), cast(ActiveSet, stage.solver.method)
     hessian = restricted.hessian(_on_columns(start, columns))
     factors = solver.with_new_columns(kept.factors, hessian, slots, swaps.sum(-1, keepdims=True) * ~renews)
     wasted_rounds = jnp.where(renews, np.float32(np.inf), factors.wasted_rounds)
