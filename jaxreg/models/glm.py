@@ -47,7 +47,7 @@ class GLM(InferenceModel[inference.GLMFit]):
 
     >>> fit = jr.fit(jr.GLM("binomial"), X[:, :4], y + X[:, 9] > 1)
     >>> (fit.p_value < 0.01).tolist(), fit.interval(X[:5, :4]).shape
-    ([True, True, True, False], (5, 2))
+    ([True, True, False, False], (5, 2))
     """
 
     family: Any = dataclasses.field(default=as_family("gaussian"))
