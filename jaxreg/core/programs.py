@@ -27,8 +27,10 @@ Result = TypeVar("Result")
 
 # A sweep's dozen programs hold about a thousand memory mappings, and Linux ends a process that passes 65,530.
 _PROGRAMS_IN_MEMORY, _WHOLE_CALLS_IN_MEMORY = 200, 30
-# JAX 0.10 compiles for the CPU in half the time without its new emitters.
-_OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+# On a GPU, timing rival kernels for each product takes most of a first call, and makes no later one faster.
+_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+if jax.__version_info__[:2] == (0, 10):
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = False  # without them, it compiles for the CPU in half the time
 
 
 class Mode(enum.Enum):
