@@ -21,12 +21,12 @@ HERE = Path(__file__).parent
 PATIENCE, START_UP_SECONDS = 2.3, 6  # a peer is stopped when it has taken this many times the fastest one's run
 
 
-def launch(command, limit):
+def launch(command, limit, environment=None):
     """None on success, else why there is no result."""
     if not shutil.which(command[0]):
         return "missing"
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True, env=environment
     ) as process:
         try:
             errors = process.communicate(timeout=limit)[1]
@@ -40,18 +40,15 @@ def launch(command, limit):
     return f"failed: {errors.strip().splitlines()[-1][:200]}" if process.returncode else None
 
 
+def worker_command(entry, folder, python=sys.executable):
+    place, function, options = entry
+    return [python, HERE / "worker.py", folder, "peers" if place == "adelie" else place, function, json.dumps(options)]
+
+
 def measure(entry, folder, data, programs, limit=None):
     place, function, options = entry
     if place != "R":
-        module = "peers" if place == "adelie" else place
-        command = [
-            programs.get(place, sys.executable),
-            HERE / "worker.py",
-            folder,
-            module,
-            function,
-            json.dumps(options),
-        ]
+        command = worker_command(entry, folder, programs.get(place, sys.executable))
         return launch(command, limit) or dict(np.load(folder / "answer.npz"))
     if shutil.which(programs["R"]):
         for name, values in data.items():
@@ -118,6 +115,11 @@ def run(name, job, programs):
     return True
 
 
+def print_device():
+    describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
+    subprocess.run([sys.executable, "-c", describe], check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["real/", "hard/", "lasso/"], help='starts of job names, or "all"')
@@ -131,8 +133,7 @@ def main():
     chosen = [name for name in jobs if "all" in args.jobs or name.startswith(tuple(args.jobs))]
     if args.list or not chosen:
         sys.exit("\n".join(jobs))
-    describe = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"
-    subprocess.run([sys.executable, "-c", describe], check=True)
+    print_device()
     print(
         "| Job | Warm, s | First call (first ever), s | Memory (compiler), MB | Violation | "
         "Fastest peer | Its time, s | Its accuracy | Ratio | Other peers, s |"
