@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core import progress
-from jaxreg.core.device import on_cpu
+from jaxreg.core.device import comfortable_bytes, on_cpu
 from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
 
@@ -124,6 +124,14 @@ def zeros_for(shapes: Tree) -> Tree:
 def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Map a long loop of small steps. A CPU keeps one lane's in cache; an accelerator needs them all to fill it."""
     return each(function, inputs) if on_cpu() else jax.vmap(function)(inputs)
+
+
+def in_batches(function: Callable[[Any], Any], inputs: Any, bytes_each: int) -> Any:
+    """As `one_by_one`, for entries so large that an accelerator can take only some of them at a time."""
+    if on_cpu():
+        return each(function, inputs)
+    length = len(jax.tree.leaves(inputs)[0])
+    return in_chunks(lambda chunk: jax.vmap(function)(index(inputs, chunk)), length, comfortable_bytes() // bytes_each)
 
 
 def in_chunks(function: Callable[[Array], Any], length: int, limit: int) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_chunks, scan, valid_mask, zeros_for
+from jaxreg.core.flow import chunk_indices, each, even_size, if_any, in_batches, in_chunks, scan, valid_mask, zeros_for
 from jaxreg.core.linalg import contract, divide, epsilon, inverse_order, safe_sqrt, whitener
 from jaxreg.core.tree import Array, Node, index, join, static
 from jaxreg.smoothing.windows import distances, kernel_weights, kth_in_rows, kth_on_line
@@ -71,7 +71,10 @@ class LocalSmoother(Node):
         queries = jnp.where(known[:, None], queries, self.X[0])
         order = np.arange(m) if ordered else jnp.argsort(queries[:, 0])
         windows = index(self.windows(queries, own), order[chunk_indices(m, even_size(m, BLOCK))])
-        estimates = join(each(jax.checkpoint(lambda window: self._block(window, errors)), windows), m)
+        terms = len(_exponents(self.X.shape[1], 2 * max(self.degree, 1)))
+        block_bytes = BLOCK * _TILE * terms * queries.dtype.itemsize  # if each query is centred on its own window
+        blocks = in_batches(jax.checkpoint(lambda window: self._block(window, errors)), windows, block_bytes)
+        estimates = join(blocks, m)
         if not ordered:
             estimates = index(estimates, inverse_order(order))
         return estimates._replace(value=jnp.where(known, estimates.value, jnp.nan))
