@@ -4,6 +4,7 @@ Loading an entry runs code from it, so one is read only if nobody else could hav
 the folder or an entry costs a compile, and nothing more.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -23,6 +24,7 @@ import numpy as np
 import platformdirs
 
 MAX_BYTES = 1 << 30  # beyond this, the entries that were used longest ago are deleted
+_CHECKS_PER_LIMIT = 100  # listing a full folder is slow, so it is done after each such share of the limit is written
 _SUFFIX = ".jaxreg"
 _DIGEST_BYTES = 32
 _VERSIONED_MODULES = ("jaxreg", "jaxlib", "jax._src.tree_util", "numpy", "optax", "builtins")
@@ -37,6 +39,7 @@ _SETTINGS = (
 )
 # Read on import, so that it describes the code that is running even if the files are edited later.
 _SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+_unchecked_bytes: dict[Path, int] = collections.defaultdict(lambda: MAX_BYTES)  # a process checks at its first save
 
 
 class _KeyPickler(pickle.Pickler):
@@ -115,7 +118,10 @@ def save(entry: Path, value: Any) -> None:
             os.replace(partial, entry)
         finally:
             Path(partial).unlink(missing_ok=True)
-        _delete_oldest(entry.parent)
+        _unchecked_bytes[entry.parent] += len(content)
+        if _unchecked_bytes[entry.parent] > MAX_BYTES / _CHECKS_PER_LIMIT:
+            _unchecked_bytes[entry.parent] = 0
+            _delete_oldest(entry.parent)
 
 
 def _delete_oldest(folder: Path) -> None:
