@@ -4,6 +4,7 @@ A lane is one problem: one of K training sets at one of B settings. Coefficients
 `(outputs, K, B, p)` for a fit with several outputs. A number for each lane has shape `(K, B, 1)`.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,6 +13,16 @@ from jax import lax
 
 from jaxreg.core.linalg import unfused
 from jaxreg.core.tree import Array
+
+_FEW_OUTPUTS = 32  # up to so many are reduced term by term, which a CPU does several times faster
+
+
+def output_sum(values: Array) -> Array:
+    return functools.reduce(jnp.add, values) if len(values) <= _FEW_OUTPUTS else values.sum(0)
+
+
+def output_max(values: Array) -> Array:
+    return functools.reduce(jnp.maximum, values) if len(values) <= _FEW_OUTPUTS else values.max(0)
 
 
 def _within_lane(values: Array) -> tuple[int, ...]:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
+from jaxreg.core.lanes import output_max, output_sum
 from jaxreg.core.linalg import contract, gram, inner, safe_sqrt, x_log_x
 from jaxreg.core.tree import Array, index, is_jax, is_traced
 from jaxreg.data import frames
@@ -62,7 +63,7 @@ class SoftmaxCurvature(Curvature):
     root: Array  # the probabilities times the root of the weight
 
     def __call__(self, direction: Array) -> Array:
-        return self.diagonal * direction - self.root * (self.root * direction).sum(0)
+        return self.diagonal * direction - self.root * output_sum(self.root * direction)
 
     def of_lanes(self, lanes: Any) -> Self:
         return index(self, (slice(None), *lanes))
@@ -125,14 +126,15 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
         yield Fault(bad, message, ("row",))
 
     def mean(self, eta: Array) -> Array:
-        return jax.nn.softmax(eta, 0)
+        odds = jnp.exp(_less_largest(eta))
+        return odds * (1 / output_sum(odds))
 
     def loss(self, y: Array, eta: Array) -> Array:
-        return x_log_x(y) - y * jax.nn.log_softmax(eta, 0)
+        return x_log_x(y) - y * _log_softmax(eta)
 
     def held_out_loss(self, y: Array, eta: Array, test_weights: Array, train_weights: Any) -> Array:
-        log_chance = jnp.clip(jax.nn.log_softmax(eta, 0), np.log(LEAST_SCORED_CHANCE), np.log1p(-LEAST_SCORED_CHANCE))
-        return inner(test_weights, jnp.where(test_weights > 0, x_log_x(y) - y * log_chance, 0).sum(0))
+        log_chance = jnp.clip(_log_softmax(eta), np.log(LEAST_SCORED_CHANCE), np.log1p(-LEAST_SCORED_CHANCE))
+        return inner(test_weights, output_sum(jnp.where(test_weights > 0, x_log_x(y) - y * log_chance, 0)))
 
     def derivatives(self, y: Array, eta: Array, weights: Array) -> tuple[Array, SoftmaxCurvature]:
         chance = self.mean(jnp.where(weights > 0, eta, 0))
@@ -161,6 +163,15 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
     def log_likelihood(self, y: Array, deviance: Array, weights: Array, count: Array) -> Array:
         """A share is that of `weights` trials."""
         return stirling_remainder(weights).sum() - stirling_remainder(weights * y).sum() - deviance / 2
+
+
+def _less_largest(eta: Array) -> Array:
+    return eta - output_max(lax.stop_gradient(eta))
+
+
+def _log_softmax(eta: Array) -> Array:
+    shifted = _less_largest(eta)
+    return shifted - jnp.log(output_sum(jnp.exp(shifted)))
 
 
 def _classes_of(labels: Any) -> tuple[Any, ...]:

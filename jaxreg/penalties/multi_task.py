@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from jaxreg.core.lanes import output_sum
 from jaxreg.core.linalg import divide, safe_sqrt
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import kept_share
@@ -9,7 +10,7 @@ from jaxreg.penalties.elastic_net import ElasticNet
 
 
 def _norms(values: Array) -> Array:
-    return safe_sqrt((values**2).sum(0))
+    return safe_sqrt(output_sum(values**2))
 
 
 class MultiTask(ElasticNet):
