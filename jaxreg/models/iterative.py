@@ -142,8 +142,8 @@ class PathProblem(IterativeProblem):
     def _finish_path(self, solved: SolverResult, settings: Settings) -> Coefficients:
         if not self._keeps_test_rows_alone:
             return self.coefficients(solved, settings)
-        last = self.last().coefficients(index(solved, np.s_[-1:]), settings)
-        test_eta = present(solved.point.fitted) + solved.point.intercept
+        last = self.last().coefficients(index(solved, LAST_SET), settings)
+        test_eta = self.outputs_last(present(solved.point.fitted) + solved.point.intercept)
         return last._with(status=solved.status[..., 0], eta=None, test_eta=test_eta)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.lanes import lane_inner
 from jaxreg.core.linalg import contract, divide
-from jaxreg.core.tree import Array, Index, Tree, present
+from jaxreg.core.tree import Array, Index, Tree
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import RowSharded
@@ -28,7 +28,7 @@ ROW_CHUNK_ENTRIES = 1 << 20
 
 
 class Coefficients(Solution):
-    coef: Array  # in the caller's units. Several outputs add a last axis here, and to `eta_at_origin`
+    coef: Array  # in the caller's units. Several outputs add a last axis here, and to each linear predictor
     eta_at_origin: Array  # the linear predictor there
     df: Array
     eta: Array | None = None  # the linear predictor at every row, if the solver had it anyway
@@ -43,9 +43,9 @@ class LinearProblem(Problem):
 
     def predict(self, solution: Coefficients, fold: Index, rows: Array | None) -> Array:
         if solution.test_eta is not None:
-            return solution.test_eta
+            return self.outputs_first(solution.test_eta)
         if solution.eta is not None:
-            return at_rows(solution.eta, rows)
+            return at_rows(self.outputs_first(solution.eta), rows)
         coef, at_origin = self.outputs_first((solution.coef, solution.eta_at_origin))
         return self.data.X.times(coef, rows) + at_origin[..., None]
 
@@ -69,8 +69,7 @@ class LinearProblem(Problem):
         if self.model.family.shift_invariant:  # it predicts `X @ coef`, uncentred
             uncentred = contract("kbp,op->kb", coef, self.data.origin)[..., None]
             at_centre, at_origin = at_centre + (uncentred - at_origin), uncentred
-        keeps_eta = fitted is not None and not self.model.family.has_outputs
-        return self.outputs_last(at_origin[..., 0]), present(fitted) + at_centre if keeps_eta else None
+        return self.outputs_last((at_origin[..., 0], None if fitted is None else fitted + at_centre))
 
     def over_rows(self, function: Any, points: int) -> Any:
         """`function(rows)` for chunks of all rows, stacked."""

@@ -90,7 +90,7 @@ class Workload(NamedTuple):
     @property
     def keeps_fitted(self) -> bool:
         """Whether a sweep holds each lane's fitted values, which would cost more to work out again."""
-        return self.form != "gram" and self.outputs == 1 and (self.form == "sparse" or self.n <= self.p)
+        return self.form != "gram" and (self.form == "sparse" or self.n <= self.p)
 
     @property
     def is_wide(self) -> bool:

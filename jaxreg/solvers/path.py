@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import batch_max, if_any, while_loop
-from jaxreg.core.lanes import lane_max, take_columns
+from jaxreg.core.lanes import LAST_SET, lane_max, take_columns
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import compiled, donating
 from jaxreg.core.roots import find_root
@@ -218,7 +218,7 @@ class Blocks(Node):
         solved = self.objective.with_copies(self.at(block).result(state)._with(point=point))
         coef, fitted = solved.point.coef, solved.point.fitted
         if self.rows is not None:
-            coef, fitted = coef[-1:], take_columns(present(fitted), self.rows)
+            coef, fitted = coef[LAST_SET], take_columns(present(fitted), self.rows)
         return solved._with(point=Point.of_answer(coef, point.intercept, fitted))
 
     @donating
