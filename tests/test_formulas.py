@@ -59,6 +59,21 @@ def test_offsets_add_up_and_only_an_array_is_needed_again():
         fit.predict(FRAME)
 
 
+def test_an_offset_in_the_frame_is_never_counted_twice():
+    fit = jr.fit(jr.OLS(), FORMULA, FRAME, offset="b", weights=W)
+    with pytest.raises(ValueError, match="count it twice"):
+        fit.residuals(FRAME, offset="b")
+
+
+def test_the_training_frame_can_be_given_again_with_its_incomplete_deleted_rows():
+    frame = FRAME.assign(w=W * (ROW > 0), a=FRAME.a.where(ROW > 0), g=FRAME.g.where(ROW > 0, "other"))
+    fit = jr.fit(jr.OLS(), FORMULA, frame, weights="w", offset="b")
+    residuals = fit.residuals(frame, weights="w")
+    close(residuals[1:], y[1:] - fit.predict(frame[1:]))
+    close(np.nansum(fit.influence(frame, weights="w").leverage), 5)
+    assert np.isnan(residuals[0])
+
+
 def test_clusters_may_name_a_column():
     call = resolved("y ~ . - b", model=jr.OLS(clusters="g"))
     assert call.model.clusters.tolist() == (ROW % 3).tolist() and call.arguments.X.columns == ("a", "h[T.q]")

@@ -58,6 +58,9 @@ class LearnedFormula(Description):
         """JSON data for `from_record`. A formula that could not be loaded again is a `ValueError`."""
         return record.write(self)
 
+    def live_rows(self, frame: Any, live: Array) -> Rows:
+        return Rows(frame, self.context, live)
+
     def _rows(self, frame: Any) -> Rows:
         return frame if isinstance(frame, Rows) else Rows(frame, self.context)
 

@@ -58,7 +58,7 @@ def residuals(
     if kind == "qq":
         ax = _normal_quantiles(axes(ax), values)
     else:
-        across = fit.predict(X, offset=offset, link=True) if kind == "fitted" else _leverage(fit, len(values))
+        across = fit._observed(X, y, weights, offset).eta[0] if kind == "fitted" else _leverage(fit, len(values))
         ax = axes(ax)
         ax.scatter(np.asarray(across)[own], values, **POINTS)
         ax.axhline(0, **ZERO_LINE)

@@ -41,6 +41,9 @@ class Formula(Protocol):
     @property
     def has_offset(self) -> bool: ...
 
+    def live_rows(self, frame: Any, live: Array) -> Any:
+        """What the methods below take in place of a frame, so that they never look at its other rows."""
+
     def predictors(self, frame: Any) -> Array: ...
 
     def offset(self, frame: Any) -> Array | None: ...
@@ -169,11 +172,13 @@ class Fit(Node):
     def _observed(self, X: Any, y: Any, weights: Any, offset: Any) -> Observed:
         family, swept, trials = self.given.family, self.metadata.swept, None
         y, weights = frames.column_if_named(X, y, "y"), frames.column_if_named(X, weights, "weights")
+        offset = frames.column_if_named(X, offset, "offset")
+        frames.check_aligned(X=X, y=y, weights=weights, offset=offset)
+        X = self._live_rows(X, weights)
         if y is None:
             if self.metadata.formula is None:
                 raise TypeError("y is needed, since this fit was not made from a formula")
             y, trials = self.metadata.formula.response(X)
-        frames.check_aligned(X=X, y=y, weights=weights)
         eta = self.predict(X, offset=offset, link=True)
         eta = eta if swept else eta[None]
         m, response = eta.shape[1], family.read(y, eta.shape[1], self.classes)
@@ -186,9 +191,19 @@ class Fit(Node):
         weights = np.ones(m, bool) if weights is None else per_row(weights, "weights", m)
         return Observed(family, response.y, eta, weights if trials is None else weights * np.asarray(trials), swept)
 
+    def _live_rows(self, X: Any, weights: Any) -> Any:
+        """X, for a formula that must not look at the rows of weight 0."""
+        formula = self.metadata.formula
+        if formula is None or weights is None or is_traced(weights) or not frames.is_frame(X):
+            return X
+        live = np.asarray(per_row(frames.column_if_named(X, weights, "weights"), "weights", len(X))) != 0
+        return formula.live_rows(X, live) if live.any() else X
+
     def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.metadata.offset:
             raise ValueError("this fit was made with an offset, so pass offset= for the new rows too")
+        if offset is not None and self.metadata.has_any_offset and not self.metadata.offset:
+            raise ValueError("this fit reads its offset from the frame, so offset= would count it twice; leave it out")
         offset, formula = frames.column_if_named(X, offset, "offset"), self.metadata.formula
         if formula is None or (own := formula.offset(X)) is None:
             return offset
