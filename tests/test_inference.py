@@ -209,3 +209,14 @@ def test_float32_aic_of_many_trials():
 def test_gamma_without_an_intercept_in_large_units():
     fit = jr.fit(jr.GLM("gamma", intercept=False), beside(np.ones(100)), 1e8 * AMOUNTS)
     close(fit.coef[:4], glm("gamma", X, AMOUNTS).coef)
+
+
+def test_traced_cluster_labels_may_be_any_numbers(x64):
+    traced = jax.jit(lambda labels: jr.fit(jr.OLS(clusters=labels), X, AMOUNTS).se)(1001 + 7 * (ROW % 10))
+    close(traced, jr.fit(jr.OLS(clusters=ROW % 10), X, AMOUNTS).se)
+
+
+def test_a_row_with_leverage_1_has_no_cooks_distance():
+    columns = np.c_[X[:, :3], ROW == 0]
+    _, _, distance = jr.fit(jr.OLS(), columns, AMOUNTS).influence(columns, AMOUNTS)
+    assert np.isnan(distance).tolist() == (ROW == 0).tolist()

@@ -35,7 +35,7 @@ def f_tail(statistic: Array, top: Numeric, bottom: Array) -> Array:
     return jnp.where(many, gammaincc(b, half_chi_square), jnp.where(near, 1 - area, area))
 
 
-def t_radius(level: Array, df: Array) -> Array:
+def t_critical_value(level: Array, df: Array) -> Array:
     """The half-width of the central interval of t that holds `level`. `df` may be infinite."""
     level, df = lax.stop_gradient((level, df))
     normal, finite = -ndtri((1 - level) / 2), jnp.where(df < jnp.inf, df, 1)

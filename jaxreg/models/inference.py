@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.distributions import f_tail
-from jaxreg.core.linalg import divide, epsilon, gram, safe_sqrt
+from jaxreg.core.linalg import divide, gram, safe_sqrt
 from jaxreg.core.padding import resized
 from jaxreg.core.tree import Array, index, is_traced
 from jaxreg.data import frames
@@ -17,10 +17,11 @@ from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem
 from jaxreg.models.problem import Plan, Settings
 from jaxreg.results.fit import FitType
-from jaxreg.results.inference import WaldFit
+from jaxreg.results.inference import WaldFit, one_less_leverage
 from jaxreg.results.uncertain import Bread
 
-_LEVERAGE_POWERS = {"classical": 0, "HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}  # of 1 - leverage, that divide a score
+# Each score is divided by (1 - leverage) to this power.
+_LEVERAGE_POWERS = {"classical": 0, "HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
 
 
 class InferenceModel(Model[FitType]):
@@ -38,9 +39,12 @@ class InferenceModel(Model[FitType]):
         has_leverages = self.clusters is None and self.family.separable and not self.family.has_outputs
         if _LEVERAGE_POWERS[self.cov_type] and not has_leverages:
             raise ValueError(
-                f'cov_type="{self.cov_type}" is not defined with clusters, Cox or classes; use "HC0" or "HC1"'
+                f'cov_type="{self.cov_type}" is not available with clusters, or for the Cox or multinomial family; '
+                'use "HC0" or "HC1"'
             )
-        if not (self.clusters is None or isinstance(self.clusters, str) or is_traced(self.clusters)):
+        if is_traced(self.clusters):
+            vars(self)["clusters"] = jnp.unique(self.clusters, return_inverse=True, size=len(self.clusters))[1]
+        elif not (self.clusters is None or isinstance(self.clusters, str)):
             labels, codes = as_labels(self.clusters, "clusters")
             if len(labels) < 2:
                 raise ValueError("clusters must hold at least two different labels")
@@ -99,7 +103,7 @@ class InferenceProblem(LinearProblem):
         return self.fit_type()(**shared, **jax.tree.map(lambda a: jnp.broadcast_to(a, (points, *a.shape)), fields))
 
     def wald_fields(self, fields: dict[str, Any], bread: Bread, eta: Array, pearson_squares: Array) -> dict[str, Any]:
-        """Those that `InferenceFit` adds to `fields`. `eta` is read only for a sandwich."""
+        """The covariance and test fields of an `InferenceFit`. `eta` is read only for a sandwich."""
         model, family, data = self.model, self.model.family, self.data
         rank, dependent = fields["df"] + model.has_intercept, jnp.diagonal(bread.root) == 0
         df_residual, dispersion = data.count - rank, jnp.ones_like(rank)
@@ -141,14 +145,13 @@ class InferenceProblem(LinearProblem):
         return {"intercept_p_value": tails[0], "p_value": tails[1:]}
 
     def _scores(self, bread: Bread, eta: Array) -> Array:
-        """Each row's, `(n, 1 + p)`, in whitened coordinates."""
+        """The score of each row, `(n, 1 + p)`, in whitened coordinates."""
         family, data, weights = self.model.family, self.data, self.weights
         y, whitened = family.arrange(data.y, weights), bread.whiten(data.X.dense())
         information = family.information(y, eta, weights)
         scores = information.scores(whitened.T, family.derivatives(y, eta, weights)[0]).T
         if power := _LEVERAGE_POWERS[self.model.cov_type]:
-            slack = 1 - information.diagonal * (whitened**2).sum(-1)
-            scores /= jnp.where(slack > epsilon(slack) ** 0.5, slack, jnp.nan)[:, None] ** power
+            scores /= one_less_leverage(information.diagonal * (whitened**2).sum(-1))[:, None] ** power
         return scores
 
     def meat(self, scores: Array, df_residual: Array) -> tuple[Array, Array | None]:

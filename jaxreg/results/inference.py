@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.distributions import t_radius
-from jaxreg.core.linalg import contract, safe_sqrt
+from jaxreg.core.distributions import t_critical_value
+from jaxreg.core.linalg import contract, epsilon, safe_sqrt
 from jaxreg.core.tree import Array, namespace
 from jaxreg.data.matrix import Matrix
 from jaxreg.results import text
@@ -51,13 +51,13 @@ class WaldFit(LinearFit):
         df = self.df_residual.astype(self.dispersion.dtype)
         return df + np.inf if self.given.family.known_dispersion else df
 
-    def _radius(self, level: Any) -> Array:
-        """Of an interval, in standard errors, with an axis of length 1 for the columns."""
-        return self._compute(_radius, checked_level(level))
+    def _critical_value(self, level: Any) -> Array:
+        """The two-sided critical value of t or z, shaped to broadcast with `coef`."""
+        return self._compute(_critical_value, checked_level(level))
 
     def conf_int(self, level: Any = 0.95) -> Array:
         """Wald intervals for the coefficients, `(p, 2)`."""
-        half = self._radius(level) * self.se
+        half = self._critical_value(level) * self.se
         return namespace(half).stack([self.coef - half, self.coef + half], -1 - self.metadata.targets)
 
     def _table(self) -> dict[str, Array]:
@@ -71,7 +71,7 @@ class WaldFit(LinearFit):
         if self.metadata.targets:
             return text.stacked_targets([fit.to_frame(level) for fit in self._by_target()])
         table = super().to_frame()
-        half = self._radius(level).item() * table.se
+        half = self._critical_value(level).item() * table.se
         return table.assign(lower=table.coef - half, upper=table.coef + half)
 
     def _summary(self, whole: bool) -> list[str]:
@@ -101,8 +101,8 @@ class WaldFit(LinearFit):
         ]
 
 
-def _radius(fit: WaldFit, X: Matrix, level: Array) -> Array:
-    return t_radius(level, fit._noise_df()).reshape([1] * fit.coef.ndim)
+def _critical_value(fit: WaldFit, X: Matrix, level: Array) -> Array:
+    return t_critical_value(level, fit._noise_df()).reshape([1] * fit.coef.ndim)
 
 
 class InferenceFit(WaldFit, CovarianceFit):
@@ -121,10 +121,16 @@ class InferenceFit(WaldFit, CovarianceFit):
         if not self.given.family.separable:
             raise ValueError("a row of a Cox fit has no leverage; look at its martingale or deviance residual")
         observed = self._observed(X, y, weights, offset)
-        leverage = observed.information() * self._at_rows(_whitened_squares, X)
+        leverage = observed.information() * self._at_rows(_whitened_squares, self._live_rows(X, weights))
+        rest = one_less_leverage(leverage)
         with np.errstate(divide="ignore", invalid="ignore"):
-            standardized = observed.residuals("pearson") / (self.sigma * namespace(leverage).sqrt(1 - leverage))
-            return Influence(leverage, standardized, standardized**2 * leverage / (1 - leverage) / self.rank)
+            standardized = observed.residuals("pearson") / (self.sigma * rest**0.5)
+            return Influence(leverage, standardized, standardized**2 * leverage / rest / self.rank)
+
+
+def one_less_leverage(leverage: Array) -> Array:
+    """NaN for a row that is fitted exactly, whose residual is only rounding."""
+    return namespace(leverage).where(1 - leverage > epsilon(leverage) ** 0.5, 1 - leverage, np.nan)
 
 
 def _whitened_squares(fit: InferenceFit, X: Matrix) -> Array:
@@ -181,7 +187,7 @@ class MultinomialFit(WaldFit, MultiOutputFit):
     def predict_se(self, X: Any, *, link: bool = False, offset: Any = None) -> Array:
         """The standard error of each probability `(m, classes)`, by the delta method, or of each linear predictor."""
         return self._at_rows(
-            _se_of_links if link else _se_of_chances, X, offset=None if link else self._offset(X, offset)
+            _se_of_links if link else _se_of_probabilities, X, offset=None if link else self._offset(X, offset)
         )
 
     def _row_names(self) -> list[str]:
@@ -203,7 +209,7 @@ def _se_of_links(fit: MultinomialFit, X: Matrix, offset: None) -> Array:
     return safe_sqrt(jnp.diagonal(_cov_of_links(fit, X), axis1=1, axis2=2))
 
 
-def _se_of_chances(fit: MultinomialFit, X: Matrix, offset: Array | None) -> Array:
+def _se_of_probabilities(fit: MultinomialFit, X: Matrix, offset: Array | None) -> Array:
     eta = fit._linear(X) + (0 if offset is None else offset.reshape(len(offset), -1))
     slopes = jax.vmap(jax.jacfwd(fit.given.family.mean))(eta)
     return safe_sqrt(contract("mac,mcd,mad->ma", slopes, _cov_of_links(fit, X), slopes))

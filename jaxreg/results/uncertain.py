@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.distributions import t_radius
+from jaxreg.core.distributions import t_critical_value
 from jaxreg.core.failure import Fault, raise_first
 from jaxreg.core.linalg import contract, gram, safe_sqrt
 from jaxreg.core.tree import Array, is_traced
@@ -60,7 +60,7 @@ def checked_level(level: Any) -> Any:
 
 
 def either_side(centre: Array, se: Array, level: Array, df: Array) -> Array:
-    return centre[:, None] + (t_radius(level, df) * se)[:, None] * jnp.array([-1, 1], se.dtype)
+    return centre[:, None] + (t_critical_value(level, df) * se)[:, None] * jnp.array([-1, 1], se.dtype)
 
 
 def _se_of_link(fit: UncertainFit, X: Matrix) -> Array:
@@ -86,9 +86,9 @@ def _interval(
 class Bread(NamedTuple):
     """The inverse of the information, with the intercept taken at `centre`, where it is uncorrelated with `coef`."""
 
-    root: Array  # (p, p); its product with its transpose is that of the coefficients
+    root: Array  # (p, p); `root @ root.T` is the unscaled covariance of the coefficients
     centre: Array
-    centre_ratio: Array  # that of the intercept; 0 if there is none
+    centre_ratio: Array  # the unscaled variance of the linear predictor at `centre`; 0 without an intercept
 
     def whiten(self, rows: Array) -> Array:
         """Rows `(m, p)` of X as `(m, 1 + p)`, in coordinates in which the information is the identity."""
@@ -96,7 +96,7 @@ class Bread(NamedTuple):
         return jnp.column_stack([jnp.broadcast_to(safe_sqrt(self.centre_ratio), len(rows)), slopes])
 
     def fields(self, sigma: Array, origin: Array, has_intercept: bool, meat: Array | None = None) -> dict[str, Any]:
-        """Those that `CovarianceFit` adds, for one fit."""
+        """The fields of `CovarianceFit`, for one fit."""
         rows = jnp.pad(self.root, ((0, 0), (1, 0)))
         if has_intercept:
             rows = jnp.concatenate([self.whiten(-origin.sum(0)[None]), rows])
