@@ -24,7 +24,7 @@ class WeightedRiskSets(RiskSets):
     weights: Array
     deaths: Array  # each row's weight as an event
     tied_weight: Array  # of the events at its time
-    removed: Array | None  # Efron's share of those
+    efron_fraction: Array | None  # of the tied events, that each leaves out of its risk set
 
 
 class CoxCurvature(Curvature):
@@ -34,28 +34,28 @@ class CoxCurvature(Curvature):
     risk: Array
     inverse_total: Array
     deaths: Array
-    removed: Array | None
+    efron_fraction: Array | None
 
     def __call__(self, direction: Array) -> Array:
-        average = self.sets.at_risk(self.risk * self.sets.sort(direction), self.removed) * self.inverse_total
-        shared = self.risk * self.sets.exposure(self.deaths * self.inverse_total * average, self.removed)
+        average = self.sets.at_risk(self.risk * self.sets.sort(direction), self.efron_fraction) * self.inverse_total
+        shared = self.risk * self.sets.over_events(self.deaths * self.inverse_total * average, self.efron_fraction)
         return self.diagonal * direction - self.sets.unsort(shared)
 
     def of_lanes(self, lanes: Any) -> Self:
-        names = ("diagonal", "risk", "inverse_total", "deaths", "removed")
+        names = ("diagonal", "risk", "inverse_total", "deaths", "efron_fraction")
         return self._with(**{name: index(getattr(self, name), lanes) for name in names})
 
     def gram(self, columns: Array) -> Array:
         weight = safe_sqrt(self.deaths) * self.inverse_total
-        means = self.sets.at_risk(self.risk * self.sets.sort(columns), self.removed) * weight
+        means = self.sets.at_risk(self.risk * self.sets.sort(columns), self.efron_fraction) * weight
         return super().gram(columns) - contract("in,jn->ij", means, means)
 
     def scores(self, columns: Array, gradient: Array) -> Array:
         """Score residuals, in which each row is measured from the mean of each risk set that it is in."""
         sets = self.sets
-        means = sets.at_risk(self.risk * sets.sort(columns), self.removed) * self.inverse_total * self.deaths
+        means = sets.at_risk(self.risk * sets.sort(columns), self.efron_fraction) * self.inverse_total * self.deaths
         at_own_event = sets.tied_sum(means) * divide(sets.weights * sets.event, sets.tied_weight)
-        while_at_risk = self.risk * sets.exposure(means * self.inverse_total, self.removed)
+        while_at_risk = self.risk * sets.over_events(means * self.inverse_total, self.efron_fraction)
         return super().scores(columns, gradient) + sets.unsort(at_own_event - while_at_risk)
 
 
@@ -122,13 +122,18 @@ class Cox(Family):
         sets = present(y.sets)
         weights = sets.sort_weights(weights)
         deaths = weights * sets.event
-        tied_weight, removed = sets.tied_sum(deaths), None
+        tied_weight, efron_fraction = sets.tied_sum(deaths), None
         if self.ties == "efron":
             counted = (deaths > 0).astype(weights.dtype)
             before = running_sum(counted) - counted
             share = divide(counted, sets.tied_sum(counted))
-            deaths, removed = tied_weight * share, (before - take_columns(before, sets.first)) * share
-        own: dict[str, Any] = {"weights": weights, "deaths": deaths, "tied_weight": tied_weight, "removed": removed}
+            deaths, efron_fraction = tied_weight * share, (before - take_columns(before, sets.first)) * share
+        own: dict[str, Any] = {
+            "weights": weights,
+            "deaths": deaths,
+            "tied_weight": tied_weight,
+            "efron_fraction": efron_fraction,
+        }
         return WeightedRiskSets(**vars(sets), time=sets.sort(y.time), **own)
 
     def has_solution(self, y: WeightedRiskSets, weights: Array) -> Array:
@@ -136,19 +141,19 @@ class Cox(Family):
 
     def total(self, y: WeightedRiskSets, eta: Array, weights: Array) -> Array:
         eta, risk = _sorted_risk(y, eta, weights)
-        relative = divide(y.at_risk(risk, y.removed), y.tied_weight)  # against the saturated model
+        relative = divide(y.at_risk(risk, y.efron_fraction), y.tied_weight)  # against the saturated model
         return inner(y.deaths, jnp.log(jnp.where(y.deaths > 0, relative, 1))) - inner(y.weights * y.event, eta)
 
     def derivatives(self, y: WeightedRiskSets, eta: Array, weights: Array) -> tuple[Array, Curvature]:
         risk = _sorted_risk(y, eta, weights)[1]
-        inverse_total = (y.deaths > 0) / jnp.where(y.deaths > 0, y.at_risk(risk, y.removed), 1)
-        expected = y.unsort(risk * y.exposure(y.deaths * inverse_total, y.removed))
-        curvature = CoxCurvature(expected, y, risk, inverse_total, y.deaths, y.removed)
+        inverse_total = (y.deaths > 0) / jnp.where(y.deaths > 0, y.at_risk(risk, y.efron_fraction), 1)
+        expected = y.unsort(risk * y.over_events(y.deaths * inverse_total, y.efron_fraction))
+        curvature = CoxCurvature(expected, y, risk, inverse_total, y.deaths, y.efron_fraction)
         return expected - weights * y.unsort(y.event), curvature
 
     def baseline_hazard(self, y: WeightedRiskSets, eta: Array, weights: Array) -> dict[str, Any]:
         """Events by rising stratum and time, and at each the log cumulative hazard of a row with `eta` 0."""
-        jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.removed))
+        jumps = divide(y.deaths, y.at_risk(_sorted_risk(y, eta, weights)[1], y.efron_fraction))
         hazard = y.running_sum(jumps, reverse=True)
         log_hazard = jnp.where(hazard > 0, jnp.log(jnp.where(hazard > 0, hazard, 1)), -jnp.inf) - _middle(eta, weights)
         # An entry that is no event repeats the event before it. Any before the first event get stratum -1.

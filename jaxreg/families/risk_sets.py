@@ -72,31 +72,33 @@ class RiskSets(Node):
     def tied_sum(self, values: Array) -> Array:
         return take_columns(jnp.zeros_like(values).at[..., self.first].add(values), self.first)
 
-    def at_risk(self, values: Array, removed: Array | None) -> Array:
-        """Sum over each event's risk set, less the share `removed` of its tied events."""
+    def at_risk(self, values: Array, efron_fraction: Array | None) -> Array:
+        """Sum over each event's risk set, less the `efron_fraction` of its tied events."""
         running = _in_exact_parts(self.running_sum, values) if self.has_starts else self.running_sum(values)
 
         def with_ties() -> Array:
             through = take_columns(running, self.last)
-            if removed is None:
+            if efron_fraction is None:
                 return through
-            return through - removed * (through - take_columns(running - values, self.first))
+            return through - efron_fraction * (through - take_columns(running - values, self.first))
 
         return self._if_tied(with_ties, running)
 
-    def exposure(self, values: Array, removed: Array | None) -> Array:
+    def over_events(self, values: Array, efron_fraction: Array | None) -> Array:
         """The transpose of `at_risk`: sum over the events that each row was at risk for."""
         if self.has_starts:
-            return self._exposure_since_start(values, removed)
+            return self._over_events_since_start(values, efron_fraction)
         ahead = self.running_sum(values, reverse=True)
 
         def with_ties() -> Array:
-            return take_columns(ahead, self.first) - (0 if removed is None else self.tied_sum(removed * values))
+            return take_columns(ahead, self.first) - (
+                0 if efron_fraction is None else self.tied_sum(efron_fraction * values)
+            )
 
         return self._if_tied(with_ties, ahead)
 
-    def _exposure_since_start(self, values: Array, removed: Array | None) -> Array:
-        """A row's whole exposure is at its own time, and its start has 0."""
+    def _over_events_since_start(self, values: Array, efron_fraction: Array | None) -> Array:
+        """A row's whole sum is at its own time, and its start has 0."""
         start = self.rank[self.order % self.n + self.n]
 
         def since_start(values: Array) -> Array:
@@ -104,9 +106,9 @@ class RiskSets(Node):
             return take_columns(ahead, self.first) - take_columns(ahead, self.first[start])
 
         total = _in_exact_parts(since_start, values)
-        if removed is None:
+        if efron_fraction is None:
             return total
-        return total - jnp.where(self.order < self.n, self.tied_sum(removed * values), 0)
+        return total - jnp.where(self.order < self.n, self.tied_sum(efron_fraction * values), 0)
 
     def _if_tied(self, with_ties: Callable[[], Array], without: Array) -> Array:
         if self.known_tied is None:

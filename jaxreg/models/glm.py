@@ -35,7 +35,7 @@ from jaxreg.solvers.row_hessian import Whitening
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 _HESSIAN_COST = 2.0  # in rounds of Newton's method
-_LEAST_INFORMATION = 0.6  # as a power of the machine epsilon: a column with a smaller share of it is dependent
+_INFORMATION_EXPONENT = 0.6  # a column is dependent if its relative information is below epsilon to this power
 
 
 class GLM(InferenceModel[inference.GLMFit]):
@@ -90,10 +90,10 @@ class GLM(InferenceModel[inference.GLMFit]):
 
 
 def _without_uninformative(datafit: Any) -> Whitening:
-    """Without the columns that depend on earlier ones in every risk set, as one that is constant in strata does."""
+    """Drop the columns that are collinear within every risk set, such as one that is constant within strata."""
     whitening, hessian = datafit.whitening, datafit.hessian(datafit.at_null())
     information = hessian.whitened_matrix(whitening, datafit.centre)
-    least = epsilon(information) ** _LEAST_INFORMATION * hessian.strength[:, 0]
+    least = epsilon(information) ** _INFORMATION_EXPONENT * hessian.strength[:, 0]
     tolerance = divide(least, jnp.diagonal(information, axis1=1, axis2=2))
     dropped = whitening.independent & (jnp.diagonal(whitener(information, tolerance), axis1=1, axis2=2) == 0)
 

@@ -18,7 +18,7 @@ from jaxreg.data.dataset import weight_faults
 from jaxreg.families import Family
 from jaxreg.scores import HeldOut, Score
 
-_FEWEST_ROWS, _FEW_ROWS = 128, 8192  # in a program; up to the second, size classes are coarse
+_MIN_PADDED_ROWS, _COARSE_PADDING_UP_TO = 128, 8192  # rows are padded so that similar sizes share a program
 
 
 class Observed(NamedTuple):
@@ -52,7 +52,7 @@ class Observed(NamedTuple):
             y = family.with_values(y, times)
         family, y, eta, weights = jax.tree.map(boundary.cast, (family, y, eta, weights))
         if pads and boundary.in_python:
-            length = coarse_class(m, _FEWEST_ROWS) if m <= _FEW_ROWS else size_class(m, 4)
+            length = coarse_class(m, _MIN_PADDED_ROWS) if m <= _COARSE_PADDING_UP_TO else size_class(m, 4)
             y, weights = jax.tree.map(lambda values: resized(values, length), (y, weights))
             eta = resized(eta, length, 1)
         result = boundary.run(_checked, function, option, family, y, origin, eta, weights)
@@ -101,4 +101,7 @@ def _residuals(held: HeldOut, eta: Array, kind: str) -> Array:
 
 
 def _information(held: HeldOut, eta: Array, _: None) -> Array:
-    return _by_row(lambda *rows: held.family.information(*rows).diagonal + 0 * rows[1], held, eta)
+    def diagonal(y: Any, eta: Array, weights: Array) -> Array:
+        return jnp.broadcast_to(held.family.information(y, eta, weights).diagonal, eta.shape)
+
+    return _by_row(diagonal, held, eta)

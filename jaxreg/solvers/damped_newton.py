@@ -15,9 +15,9 @@ from jaxreg.solvers.hessian import Hessian, inverted, symmetric_times
 from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
-_QUICK_FALL = 0.03  # of the gradient in one round, below which a new Hessian is not worth its cost
-_PATIENT_ROUNDS = 4  # after these every slow round gets a new Hessian, since separation shows only in true Newton steps
-_MOST_SURPRISE = 10.0
+_GRADIENT_RATIO = 0.03  # the Hessian is kept while each round shrinks the gradient to less than this share
+_QUASI_NEWTON_ROUNDS = 4  # after these any slow round renews it, since only true Newton steps reveal separation
+_MAX_CURVATURE_RATIO = 10.0  # a BFGS update is skipped if the observed and predicted curvatures differ by more
 
 
 class DampedNewton(ProxNewton):
@@ -48,10 +48,12 @@ class DampedNewton(ProxNewton):
         gradient = whitened if whitened.ndim == whitening.ndim else join_outputs(whitened)
         inverse = last.updated(gradient)
         step = -symmetric_times(inverse, gradient)
-        is_quick = (state.done | (lane_norm(gradient) < _QUICK_FALL * lane_norm(last.gradient))).all()
+        is_quick = (state.done | (lane_norm(gradient) < _GRADIENT_RATIO * lane_norm(last.gradient))).all()
         factors = state.factors._with(
             factorisation=_Inverse(inverse, step, gradient),
-            wasted_rounds=jnp.where(is_quick, 0, state.factors.wasted_rounds + (state.n_rounds >= _PATIENT_ROUNDS)),
+            wasted_rounds=jnp.where(
+                is_quick, 0, state.factors.wasted_rounds + (state.n_rounds >= _QUASI_NEWTON_ROUNDS)
+            ),
         )
         step = split_outputs(step, whitening.shape[-1]).reshape(start.coef.shape)
         answer = start._with(coef=start.coef + times_rows(whitening, step))
@@ -59,7 +61,7 @@ class DampedNewton(ProxNewton):
 
 
 class _Inverse(Node):
-    """That of the Hessian, with the last step from it and the gradient before that step, both `(K, 1, m)`."""
+    """The inverse Hessian. The last step, and the gradient before it, are `(K, 1, m)`."""
 
     matrix: Array
     step: Array
@@ -69,7 +71,7 @@ class _Inverse(Node):
         """By the BFGS formula, unless the curvature along the step is so unexpected that it may be rounding."""
         change = gradient - self.gradient
         seen, expected = inner(self.step, change), -inner(self.step, self.gradient)
-        plausible = (seen > expected / _MOST_SURPRISE) & (seen < expected * _MOST_SURPRISE)
+        plausible = (seen > expected / _MAX_CURVATURE_RATIO) & (seen < expected * _MAX_CURVATURE_RATIO)
         step, image = divide(self.step, jnp.where(plausible, seen, 0)), symmetric_times(self.matrix, change)
         half = contract("kbi,kbj->kij", step, step * (seen + inner(change, image)) / 2 - image)
         return self.matrix + half + half.swapaxes(1, 2)
