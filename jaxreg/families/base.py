@@ -85,6 +85,10 @@ class Family(Node):
         """The prediction on the response scale."""
         return eta
 
+    def initial_eta(self, mean: Array) -> Array:
+        """Where the search for an intercept starts, given the mean of y. The link, if it is known, is best."""
+        return jnp.zeros_like(mean)
+
     def read(self, y: Any, n: int, classes: tuple[Any, ...] | None = None) -> Response:
         """The caller's y, for n rows of X. `classes` are the labels of an earlier fit."""
         if isinstance(y, Survival):

@@ -24,6 +24,9 @@ class LogLink(ExponentialFamily):
     def mean(self, eta: Array) -> Array:
         return jnp.exp(eta)
 
+    def initial_eta(self, mean: Array) -> Array:
+        return jnp.log(mean)
+
     def faults(self, y: Array) -> Iterator[Fault]:
         yield Fault(y < 0, f"y must not be negative for the {type(self).__name__} family", ROW_AXES)
 

@@ -117,6 +117,9 @@ class Binomial(ExponentialFamily):
     def mean(self, eta: Array) -> Array:
         return jax.nn.sigmoid(eta)
 
+    def initial_eta(self, mean: Array) -> Array:
+        return jnp.log(mean) - jnp.log1p(-mean)
+
     def predicted_class(self, eta: Array) -> Array:
         return (eta > 0).astype(np.int32)
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxreg.core.flow import if_any
 from jaxreg.core.lanes import LAST_SET, lane_inner, lane_max, lane_norm, lane_sum, take_columns
-from jaxreg.core.linalg import contract, divide, inner, safe_sqrt
+from jaxreg.core.linalg import contract, divide, epsilon, inner, safe_sqrt
 from jaxreg.core.roots import find_root
 from jaxreg.core.tree import Array, Node, Numeric, cast_to, index, present, static
 from jaxreg.data.columns import Columns
@@ -25,6 +25,7 @@ from jaxreg.solvers.preconditioner import LowRankPreconditioner
 from jaxreg.solvers.row_hessian import RowHessian, Whitening
 
 _SINGLE_ROUNDING = float(np.finfo(np.float32).eps) / 2
+_SUM_ROUNDINGS = 4  # that a sum over the rows may be off by
 _FOLD_MARGIN = 1.1  # a fold's largest eigenvalues may exceed those of all rows
 
 
@@ -151,10 +152,14 @@ class RowDataFit(DataFit):
             return guess + inner(self.weights, self.y)
 
         def slope(intercept: Array, _: None) -> tuple[Array, None]:
-            total = self._derivatives(fitted, intercept)[0].sum(-1, keepdims=True)
-            return jnp.where(self.has_solution(), jnp.nan_to_num(total, nan=1), 0), None
+            residual = self._derivatives(fitted, intercept)[0]
+            total, size = lane_sum(residual), lane_sum(jnp.abs(residual))
+            is_rounding = jnp.abs(total) < _SUM_ROUNDINGS * epsilon(total) * size
+            return jnp.where(solvable & ~is_rounding, jnp.nan_to_num(total, nan=1), 0), None
 
+        solvable = self.has_solution()
         stride = inner(self.weights, jnp.abs(self.y - self.offset - guess)) if self.family.shifts_with_y else 1
+        guess += jnp.nan_to_num(self.family.initial_eta(inner(self.weights, self.y)), posinf=0, neginf=0)
         return find_root(slope, guess, stride=stride)[0]
 
     def _fitted(self, times: Any, coef: Array) -> Array:
