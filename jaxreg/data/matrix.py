@@ -11,6 +11,8 @@ from jaxreg.core.failure import not_finite
 from jaxreg.core.linalg import contract, times_rows, unfused
 from jaxreg.core.tree import Array, Index, Node, static
 
+_MANY_ROWS = 100_000
+
 
 class Matrix(Node):
     """A dense float `(n, p)` matrix."""
@@ -47,6 +49,10 @@ class Matrix(Node):
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         """`(..., n) -> (..., p)`, with every entry of the matrix raised to `power`."""
+        if residual.size == residual.shape[-1] >= _MANY_ROWS:
+            # A CPU multiplies by one vector on one core, and by two on all of them.
+            pair = lax.optimization_barrier(jnp.pad(residual.reshape(1, -1), ((0, 1), (0, 0))))
+            return lax.optimization_barrier(self.transposed_times(pair, power))[0].reshape(*residual.shape[:-1], -1)
         return contract("...n,np->...p", residual, self.values**power)
 
     def bad_cells(self) -> Array:
