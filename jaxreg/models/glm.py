@@ -34,7 +34,8 @@ from jaxreg.solvers.path import Objective, Settings, SolverResult
 from jaxreg.solvers.row_hessian import Whitening
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
-_HESSIAN_COST = 2.0  # in rounds of Newton's method
+_HESSIAN_COST = 2.0, 4.0  # the least and most, in rounds of Newton's method
+_COLUMNS_PER_ROUND = 25  # a Hessian costs as much as one round for each so many columns
 _INFORMATION_EXPONENT = 0.6  # a column is dependent if its relative information is below epsilon to this power
 
 
@@ -120,7 +121,7 @@ class GLMProblem(InferenceProblem):
     def _objective(self) -> Objective:
         datafit, zero = frozen(self.datafit), jnp.zeros_like(self.datafit.noise)
         no_penalty = Chosen(zero, datafit.whitening.independent[:, None], zero)
-        solver = DampedNewton(hessian_cost=_HESSIAN_COST)
+        solver = DampedNewton(hessian_cost=float(np.clip(self.plan.p / _COLUMNS_PER_ROUND, *_HESSIAN_COST)))
         return Objective(solver, datafit, no_penalty, SolverResult.at(datafit.at_null()), frozen(self.accuracy))
 
     @compiled

@@ -16,7 +16,6 @@ from jaxreg.solvers.prox_newton import Factors, Iterate, ProxNewton, Subproblem
 from jaxreg.solvers.softmax_datafit import with_shift_pinned
 
 _GRADIENT_RATIO = 0.03  # the Hessian is kept while each round shrinks the gradient to less than this share
-_QUASI_NEWTON_ROUNDS = 4  # after these any slow round renews it, since only true Newton steps reveal separation
 _MAX_CURVATURE_RATIO = 10.0  # a BFGS update is skipped if the observed and predicted curvatures differ by more
 
 
@@ -49,11 +48,11 @@ class DampedNewton(ProxNewton):
         inverse = last.updated(gradient)
         step = -symmetric_times(inverse, gradient)
         is_quick = (state.done | (lane_norm(gradient) < _GRADIENT_RATIO * lane_norm(last.gradient))).all()
+        # Only true Newton steps reveal separation, so in the end any slow round renews the Hessian.
+        waste = jnp.where(state.n_rounds >= 2 * self.hessian_cost, np.float32(self.hessian_cost), 0)
         factors = state.factors._with(
             factorisation=_Inverse(inverse, step, gradient),
-            wasted_rounds=jnp.where(
-                is_quick, 0, state.factors.wasted_rounds + (state.n_rounds >= _QUASI_NEWTON_ROUNDS)
-            ),
+            wasted_rounds=jnp.where(is_quick, 0, state.factors.wasted_rounds + waste),
         )
         step = split_outputs(step, whitening.shape[-1]).reshape(start.coef.shape)
         answer = start._with(coef=start.coef + times_rows(whitening, step))
