@@ -53,6 +53,12 @@ def test_a_wide_sparse_multinomial_path_is_optimal():
     assert lasso_violation(path, X, labels, path.grid[:, None, None]) < 1e-4 * path.grid[0]
 
 
+def test_a_wide_sweep_scores_what_separate_fits_predict():
+    (X, labels), model, fold = classes(42, 60), jr.Lasso(0.08, family="multinomial"), np.arange(42) % 3
+    held_out = jr.cross_validate(model, X, labels, grid=[0.2, 0.08], folds=fold, keep="predictions").predictions[1]
+    close(held_out[fold == 1], jr.fit(model, X, labels, weights=fold != 1).predict(X[fold == 1]), 2e-3)
+
+
 def test_the_unpenalised_multinomial_fit_matches_statsmodels():
     fit, peer = jr.fit(jr.GLM("multinomial"), X, LABELS), sm.MNLogit(LABELS, sm.add_constant(X)).fit(disp=0, tol=1e-12)
     contrasts = np.array([[-1, -1], [1, 0], [0, 1]])  # with the first class

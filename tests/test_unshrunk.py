@@ -52,6 +52,16 @@ def test_a_concave_fit_is_stationary_and_is_that_point_of_the_path():
         close(fit.coef, point.coef, 1e-2)
 
 
+def test_a_wide_concave_path_is_stationary_at_every_point():
+    X, y = problem(40, 300, correlation=0.9)
+    path = jr.path(jr.MCP(), X, y)
+    coef, pull = standardised(path, X, y)
+    slopes = penalty_slope("MCP", abs(coef), path.grid[:, None], 3.0)
+    assert np.where(coef != 0, abs(pull - np.sign(coef) * slopes), abs(pull) - slopes).max() < 1e-4 * path.grid[0]
+    for point in path[20::25]:
+        close(jr.fit(point.model, X, y).coef, point.coef, 1e-2)
+
+
 def test_a_concave_fit_differentiates(x64):
     size = jax.jit(jax.value_and_grad(lambda lam: (jr.fit(jr.MCP(lam), *problem()).coef ** 2).sum()))
     close(size(0.3)[1], slope(lambda lam: size(lam)[0], 0.3), 1e-5)
