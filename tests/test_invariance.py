@@ -23,7 +23,10 @@ LINEAR = [
     jr.FusedLasso(0.1, standardize=True),
     jr.Bridge(0.1, q=1.5),
     jr.Penalized(0.1, penalty=jr.penalties.L1(1.0)),
+    jr.MCP(0.1),
+    jr.RelaxedLasso(0.1, gamma=0.5),
     jr.OLS(),
+    jr.GLM("binomial"),
     jr.BayesianRidge(),
     jr.BestSubset(3),
     jr.Stepwise(3),
@@ -34,6 +37,8 @@ LINEAR = [
 ]
 SMOOTHERS = [jr.SmoothingSpline(df=5), jr.Loess(0.9), jr.LocalRegression(neighbors=20)]
 EACH_MODEL = pytest.mark.parametrize("model", LINEAR + SMOOTHERS, ids=repr)
+LIKE_THE_LASSO = jr.Lasso | jr.Penalized | jr.MCP | jr.RelaxedLasso | jr.Lars | jr.Stagewise
+UNPENALISED = jr.OLS | jr.GLM | jr.BestSubset | jr.Stepwise
 SEEDS = range(3)
 
 
@@ -87,7 +92,7 @@ def test_a_repeated_column_is_shared_or_left_out(model):
     for seed in SEEDS:
         _, X, y = data(model, seed)
         repeated, constant = (np.column_stack([X[:, :1], second, X[:, 2:]]) for second in (X[:, 0], np.ones(N)))
-        if isinstance(model, jr.Lasso | jr.Penalized | jr.OLS | jr.BestSubset | jr.Stepwise | jr.Lars | jr.Stagewise):
+        if isinstance(model, LIKE_THE_LASSO | UNPENALISED):
             close(fitted(model, repeated, y), fitted(model, constant, y), 1e-5)
         elif not isinstance(model, jr.FusedLasso):
             close(*jr.fit(model, repeated, y).coef[:2], 1e-5)
