@@ -39,7 +39,7 @@ class HeldOut(NamedTuple):
 
     def total(self, values: Array) -> Array:
         """The `average`, summed over any outputs."""
-        return self.average(values).sum(range(values.ndim - 2))
+        return self.average(values).sum(tuple(range(values.ndim - 2)))
 
     def everywhere(self, values: Array, fill: Numeric = 0) -> Array:
         """Values of the test rows, placed among all rows."""

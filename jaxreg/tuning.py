@@ -16,7 +16,7 @@ from jaxreg.formula.call import resolve
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Settings
 from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.tuned import Tuned
 from jaxreg.scores import STEP_LOSS, moves_in_steps
 from jaxreg.solvers import Solver
@@ -26,7 +26,7 @@ _MANY = 20  # an array with more free entries than this can overfit the folds
 _SPARSER = 3.0  # times the best lam, under the weakest prior
 
 
-def tune(
+def tune[FitType: Fit](
     model: Model[FitType],
     X: Any,
     y: Any,

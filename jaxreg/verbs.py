@@ -18,16 +18,16 @@ from jaxreg.core.failure import ConvergenceError, reason
 from jaxreg.core.tree import Array
 from jaxreg.engine import run
 from jaxreg.engine.arguments import Arguments
-from jaxreg.engine.call import Outcome, Result, execute
+from jaxreg.engine.call import Outcome, execute
 from jaxreg.formula.call import resolve
 from jaxreg.models.base import Model
 from jaxreg.results.cross_validation import CrossValidation
-from jaxreg.results.fit import Fit, FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
 from jaxreg.solvers import Solver
 
 
-def fit(
+def fit[FitType: Fit](
     model: Model[FitType],
     X: Any,
     y: Any,
@@ -56,7 +56,7 @@ def fit(
     return outcome.result
 
 
-def path(
+def path[FitType: Fit](
     model: Model[FitType],
     X: Any,
     y: Any,
@@ -83,7 +83,7 @@ def path(
     return outcome.result
 
 
-def cross_validate(
+def cross_validate[FitType: Fit](
     model: Model[FitType],
     X: Any,
     y: Any,
@@ -124,7 +124,7 @@ def cross_validate(
     return cv
 
 
-def cv_loss(
+def cv_loss[FitType: Fit](
     model: Model[FitType],
     X: Any,
     y: Any,
@@ -153,7 +153,7 @@ def cv_loss(
     return value
 
 
-def _execute(
+def _execute[Result](
     body: Callable[..., Result], model: Model, arguments: Arguments, context: Mapping[str, Any] | None
 ) -> Outcome[Result]:
     call = resolve(model, arguments, context)

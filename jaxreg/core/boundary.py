@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,7 @@ from jax.interpreters import mlir
 from jaxreg.core import progress
 from jaxreg.core.programs import Mode, as_one_program, mode, refuse_forked_process
 from jaxreg.core.sharding import explicit_mesh
-from jaxreg.core.tree import Array, Tree, is_jax, is_traced, to_host
-
-Result = TypeVar("Result")
+from jaxreg.core.tree import Array, is_jax, is_traced, to_host
 
 _ALIGNMENT = 64
 LARGE_BYTES = 1 << 18
@@ -38,7 +36,7 @@ class Boundary(NamedTuple):
     device: Any  # where the caller's arrays lie, if on one
 
     @classmethod
-    def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> "Boundary":
+    def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> Boundary:
         """The boundary for data of these types, given everything else that may be a JAX array."""
         refuse_forked_process()
         arrays = [leaf for leaf in jax.tree.leaves(arguments) if is_jax(leaf)]
@@ -55,7 +53,7 @@ class Boundary(NamedTuple):
         """Whether the engine runs in Python. Otherwise the whole call is one program."""
         return not (self.traced or self.sharded)
 
-    def fetch(self, tree: Tree) -> Tree:
+    def fetch[Tree](self, tree: Tree) -> Tree:
         """On the host, if the engine runs in Python."""
         return to_host(tree) if self.in_python and not self.on_host else tree
 
@@ -80,7 +78,7 @@ class Boundary(NamedTuple):
         ):
             yield
 
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def run[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call `function`, which is `@compiled` or drives such functions. It must be the same from call to call."""
         with self.context():
             if self.in_python:
@@ -89,7 +87,7 @@ class Boundary(NamedTuple):
             mesh = explicit_mesh(jax.tree.leaves(arguments))
             return as_one_program(function, arguments, not self.traced, mesh and mesh.abstract_mesh)
 
-    def hand_back(self, result: Tree) -> Tree:
+    def hand_back[Tree](self, result: Tree) -> Tree:
         """In the caller's kind of array. NumPy results are writable, and share no memory with anything else."""
         if not self.on_host:
             return jax.device_put(result, self.device) if self.in_python else result
@@ -103,11 +101,11 @@ class Boundary(NamedTuple):
 
         return jax.tree.map(own_copy, to_host(result))
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         return self.hand_back(self.run(function, *arguments))
 
 
-def copy_host_arrays(tree: Tree) -> Tree:
+def copy_host_arrays[Tree](tree: Tree) -> Tree:
     """So that a result shares no memory with the caller's arrays."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+lazy from jax.experimental.sparse import BCSR
 
 from jaxreg.core.tree import Array, Node, Numeric, present
 
@@ -83,8 +84,6 @@ _product = Primitive("jaxreg_sparse_product")
 
 
 def _multiply(vectors: Array, data: jax.Array, indices: jax.Array, indptr: jax.Array, *_: Array) -> Array:
-    from jax.experimental.sparse import BCSR  # slow to import, and needed only for sparse data
-
     flat = vectors.reshape(-1, vectors.shape[-1])
     padded = jnp.pad(flat, ((0, -len(flat) % VECTORS_PER_BATCH), (0, 0)))
     product = BCSR((data, indices, indptr), shape=(len(indptr) - 1, flat.shape[1])) @ padded.T

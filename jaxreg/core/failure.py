@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg.core.programs import Mode, in_python, mode
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Node, Numeric, Tree, namespace, static
+from jaxreg.core.tree import Array, Node, Numeric, namespace, static
 
 
 class ConvergenceError(RuntimeError):
@@ -92,7 +92,7 @@ def is_float(leaf: Array) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-def nan_where(tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
+def nan_where[Tree](tree: Tree, failed: Array, inputs: Any = ()) -> Tree:
     """Turn the float leaves, whose leading axes match `failed`, into NaN where it is set.
 
     Their derivatives in `inputs` become NaN too, even those that would be 0, which looks like an optimum.

@@ -13,7 +13,7 @@ from jax import lax
 from jaxreg.core import progress
 from jaxreg.core.device import comfortable_bytes, on_cpu
 from jaxreg.core.programs import donating, in_python
-from jaxreg.core.tree import Array, Numeric, Tree, index, join, to_host
+from jaxreg.core.tree import Array, Numeric, index, join, to_host
 
 _SECONDS_PER_RUN = 1.0  # of a compiled loop, between two returns to Python
 _SECONDS_PER_ENTRY = 5e-8  # if that is more, since each run pays for fresh memory
@@ -38,12 +38,12 @@ def batch_max(value: Numeric) -> Array:
     return _batch_max(jnp.max(value))
 
 
-def if_any(needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+def if_any[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
     """Take the thorough route if any lane needs it."""
     return lax.cond(batch_max(needed), thorough, quick)
 
 
-def update_if(needed: Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
+def update_if[Tree](needed: Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
     """As `if_any`, for a large state: a loop of one turn or none leaves it in place, where a branch would copy it.
 
     The compiler moves work out of a loop unless it depends on the state, so the costly part of `update` must.
@@ -80,7 +80,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
     return carry, index(output, None)
 
 
-def while_loop(
+def while_loop[Tree](
     fraction_done: Callable[[Any, Tree], Array], step: Callable[[Any, Tree], Tree], constants: Any, state: Tree
 ) -> Tree:
     """Apply `step(constants, state)` until `fraction_done(constants, state)` is 1. The first `state` is overwritten.
@@ -103,7 +103,7 @@ def while_loop(
 
 
 @donating
-def _some_turns(fraction_done: Any, step: Any, constants: Any, turns: Array, state: Tree) -> tuple[Tree, Array]:
+def _some_turns[Tree](fraction_done: Any, step: Any, constants: Any, turns: Array, state: Tree) -> tuple[Tree, Array]:
     def unfinished(carry: tuple[Array, Tree]) -> Array:
         return (carry[0] > 0) & (fraction_done(constants, carry[1]) < 1)
 
@@ -116,7 +116,7 @@ def each(function: Callable[[Any], Any], inputs: Any) -> Any:
     return scan(lambda _, entry: (None, function(entry)), None, inputs)[1]
 
 
-def zeros_for(shapes: Tree) -> Tree:
+def zeros_for[Tree](shapes: Tree) -> Tree:
     """Arrays for the result of `eval_shape`, to start a loop that overwrites them."""
     return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
 

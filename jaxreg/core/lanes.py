@@ -25,8 +25,12 @@ def output_max(values: Array) -> Array:
     return functools.reduce(jnp.maximum, values) if len(values) <= _FEW_OUTPUTS else values.max(0)
 
 
+def output_axes(values: Array) -> tuple[int, ...]:
+    return tuple(range(values.ndim - 3))
+
+
 def _within_lane(values: Array) -> tuple[int, ...]:
-    return (*range(values.ndim - 3), values.ndim - 1)
+    return (*output_axes(values), values.ndim - 1)
 
 
 def lane_sum(values: Array) -> Array:

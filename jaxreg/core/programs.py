@@ -9,7 +9,7 @@ import enum
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,17 +20,12 @@ from jaxreg.core import progress, store
 from jaxreg.core.device import current_device, on_cpu
 from jaxreg.core.linalg import for_cpu_alone
 from jaxreg.core.sharding import with_automatic_axes
-from jaxreg.core.tree import Tree, to_host
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+from jaxreg.core.tree import to_host
 
 # A sweep's dozen programs hold about a thousand memory mappings, and Linux ends a process that passes 65,530.
 _PROGRAMS_IN_MEMORY, _WHOLE_CALLS_IN_MEMORY = 200, 30
 # On a GPU, timing rival kernels for each product takes most of a first call, and makes no later one faster.
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-if jax.__version_info__[:2] == (0, 10):
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False  # without them, it compiles for the CPU in half the time
 
 
 class Mode(enum.Enum):
@@ -47,12 +42,12 @@ def in_python() -> bool:
     return mode.value is Mode.PYTHON
 
 
-def frozen(tree: Tree) -> Tree:
+def frozen[Tree](tree: Tree) -> Tree:
     """`stop_gradient`, where there can be a gradient to stop."""
     return lax.stop_gradient(tree) if mode.value is Mode.TRANSFORM else tree
 
 
-def fetched(tree: Tree) -> Tree:
+def fetched[Tree](tree: Tree) -> Tree:
     """As NumPy arrays in a plain call, so that arithmetic on them compiles nothing."""
     return to_host(tree) if in_python() else tree
 
@@ -73,7 +68,7 @@ class _Signature(NamedTuple):
     types: tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each input
 
     @classmethod
-    def of(cls, arguments: Any) -> tuple["_Signature", list[Any]]:
+    def of(cls, arguments: Any) -> tuple[_Signature, list[Any]]:
         """The signature of some arguments, and the inputs among their leaves."""
         leaves, structure = jax.tree.flatten(arguments)
         inputs, constants, types = [], [], []
@@ -101,12 +96,14 @@ class _Program(NamedTuple):
     sources: list[int]  # each leaf of the result, as a position among the inputs and then the outputs
 
 
-def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def compiled[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`function` as one program of a plain call. It takes its arguments by position."""
     return _as_program(function, _Options(forwards=False, donates=False))
 
 
-def _as_program(function: Callable[Parameters, Result], options: _Options) -> Callable[Parameters, Result]:
+def _as_program[**Parameters, Result](
+    function: Callable[Parameters, Result], options: _Options
+) -> Callable[Parameters, Result]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if not in_python():
@@ -119,12 +116,12 @@ def _as_program(function: Callable[Parameters, Result], options: _Options) -> Ca
     return call  # type: ignore[return-value]
 
 
-def donating(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def donating[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`compiled`, for a function that may overwrite its last argument, a tree of arrays."""
     return _as_program(function, _Options(forwards=False, donates=True))
 
 
-def forwarding(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def forwarding[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`compiled`, for a function whose result holds large inputs, such as X, which are then not copied."""
     return _as_program(function, _Options(forwards=True, donates=False))
 
@@ -183,7 +180,7 @@ def _load_lapack() -> None:
     jax.jit(lambda matrix: lax.linalg.lu(matrix)[0]).lower(np.eye(2, dtype=np.float32))
 
 
-def as_one_program(function: Callable[..., Result], arguments: Any, outermost: bool, mesh: Any) -> Result:
+def as_one_program[Result](function: Callable[..., Result], arguments: Any, outermost: bool, mesh: Any) -> Result:
     """`function(*arguments)` under one `jit`: for a call under a transform, or on several devices."""
     signature, inputs = _Signature.of(arguments)
     return _jitted(function, signature, outermost, mesh)(*inputs)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+lazy from tqdm import tqdm
+
 _QUIET_SECONDS = 1.0
 _LATENESS, _LONGEST_SLEEP = 0.01, 0.1  # of a wait: as a fraction of its length so far, and in seconds
 _FORMAT = "{desc} |{bar}| {percentage:3.0f}% {elapsed}"
@@ -47,8 +49,6 @@ def report(fraction: float, label: str = "jaxreg") -> None:
     if time.monotonic() < progress.shown_from:
         return
     if progress.bar is None:
-        from tqdm import tqdm  # slow to import
-
         unmonitored = type("Bar", (tqdm,), {"monitor_interval": 0})  # tqdm would start a thread
         progress.bar = unmonitored(total=1, desc=label, leave=False, bar_format=_FORMAT, miniters=0)
     progress.bar.set_description_str(label, refresh=label != progress.bar.desc)

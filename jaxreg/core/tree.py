@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Generic, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,13 @@ import numpy as np
 
 from jaxreg.core import progress
 
-Array: TypeAlias = jax.Array | np.ndarray[Any, Any]
-Numeric: TypeAlias = Array | np.number[Any] | np.bool_ | float  # an array, or one number for all its entries
-Index: TypeAlias = Array | np.integer[Any] | int
-Tree = TypeVar("Tree")
-Value = TypeVar("Value")
+type Array = jax.Array | np.ndarray[Any, Any]
+type Numeric = Array | np.number[Any] | np.bool_ | float  # an array, or one number for all its entries
+type Index = Array | np.integer[Any] | int
 _HOST_TYPES = (np.ndarray, np.generic, float, int)
 
 
-class Converted(Generic[Value]):
+class Converted[Value]:
     """For type checkers: a field that is given as anything array-like, and is a `Value` by the time it is used."""
 
     def __get__(self, node: Any, owner: Any) -> Value:
@@ -28,7 +26,7 @@ class Converted(Generic[Value]):
         raise NotImplementedError
 
 
-def present(value: Value | None) -> Value:
+def present[Value](value: Value | None) -> Value:
     """An optional part that this kind of problem always has."""
     assert value is not None
     return value
@@ -48,7 +46,7 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(map(is_jax, arrays)) else np
 
 
-def to_host(tree: Tree) -> Tree:
+def to_host[Tree](tree: Tree) -> Tree:
     """As NumPy arrays, of which those that come from JAX are read-only."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [np.asarray(progress.wait(leaf)) if is_jax(leaf) else leaf for leaf in leaves])
@@ -93,17 +91,17 @@ class Node:
         return node
 
 
-def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+def select[Tree](condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """`where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def index(tree: Tree, where: Any) -> Tree:
+def index[Tree](tree: Tree, where: Any) -> Tree:
     """The same index into every leaf."""
     return jax.tree.map(lambda leaf: leaf[where], tree)
 
 
-def cast_to(tree: Tree, dtype: Any) -> Tree:
+def cast_to[Tree](tree: Tree, dtype: Any) -> Tree:
     """With every float array in `dtype`."""
     return jax.tree.map(
         lambda a: a.astype(dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) and hasattr(a, "astype") else a,
@@ -111,6 +109,6 @@ def cast_to(tree: Tree, dtype: Any) -> Tree:
     )
 
 
-def join(tree: Tree, length: int) -> Tree:
+def join[Tree](tree: Tree, length: int) -> Tree:
     """Merge the two leading axes of chunked results, and drop the padding after `length`."""
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])[:length], tree)

@@ -27,7 +27,7 @@ class Labelled(np.ndarray):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return labelled, (np.asarray(self), self.columns, self.row_index)
 
-    def __deepcopy__(self, memo: Any) -> "Labelled":
+    def __deepcopy__(self, memo: Any) -> Labelled:
         return labelled(np.array(self), self.columns, self.row_index)
 
 

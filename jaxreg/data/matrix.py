@@ -40,7 +40,7 @@ class Matrix(Node):
     def column(self, j: Array) -> Array:
         return self.take(j[None]).dense()[:, 0]
 
-    def take(self, columns: Array) -> "Matrix":
+    def take(self, columns: Array) -> Matrix:
         return Matrix(self.values.at[:, columns].get(mode="promise_in_bounds"))
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
@@ -59,12 +59,12 @@ class Matrix(Node):
         """Where NaN or infinity is."""
         return not_finite(self.values)
 
-    def single_precision(self, scale: Array) -> "Scaled":
+    def single_precision(self, scale: Array) -> Scaled:
         """`X * scale` in float32, laid out for the many products of a solver."""
         values = lax.optimization_barrier((self.values * scale).astype(np.float32).T)
         return Scaled(Transposed(values), jnp.ones_like(scale))
 
-    def take_for_each_set(self, columns: Array) -> "Stacked":
+    def take_for_each_set(self, columns: Array) -> Stacked:
         """Each training set's own `columns (K, m)`."""
         return Stacked(self.values.at[:, columns].get(mode="promise_in_bounds").transpose(1, 2, 0))
 
@@ -83,7 +83,7 @@ class Transposed(Matrix):
     def take(self, columns: Array) -> Matrix:
         return Transposed(self.values.at[columns].get(mode="promise_in_bounds"))
 
-    def take_for_each_set(self, columns: Array) -> "Stacked":
+    def take_for_each_set(self, columns: Array) -> Stacked:
         return Stacked(self.take(columns).values)
 
     def columns_of_set(self, position: Index) -> Array:

@@ -48,7 +48,7 @@ class Variable(NamedTuple):
         """A number or a time as float64. Times are in days."""
         return self.values / DAY if self.is_time else self.values.astype(np.float64)
 
-    def as_factor(self) -> "Variable":
+    def as_factor(self) -> Variable:
         """A declared factor with a level for each distinct value."""
         if self.kind == "factor":
             return self._replace(declared=True)

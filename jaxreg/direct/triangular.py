@@ -109,7 +109,7 @@ def with_rank(columns: Columns, resolution: Array) -> Columns:
             upper = _independent_root(fixed, fold, resolution[fold])
             return gram(upper), (jnp.diagonal(upper) != 0).sum()
 
-        as_it_is = present(fixed.gram)[fold], (fixed.inverse_scale[fold] > 0).sum()
+        as_it_is = present(fixed.gram)[fold], jnp.sum(fixed.inverse_scale[fold] > 0)
         return if_any(_cholesky(fixed, fold)[2], by_qr, lambda: as_it_is)
 
     matrices, rank = each(of_set, jnp.arange(len(resolution)))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.core.boundary import Boundary
-from jaxreg.core.tree import Array, Tree, is_traced
+from jaxreg.core.tree import Array, is_traced
 from jaxreg.data.convert import as_array, whole_number
 from jaxreg.engine.grid import Grid
 from jaxreg.folds import Folds
@@ -70,7 +70,7 @@ def checked_start(init: Fit | None, p: int, last_axis: tuple[int, ...], has_outp
     return start
 
 
-def cast_floats(tree: Tree, boundary: Boundary) -> Tree:
+def cast_floats[Tree](tree: Tree, boundary: Boundary) -> Tree:
     def cast_float(leaf: Any) -> Any:
         if isinstance(leaf, int | float) or (hasattr(leaf, "dtype") and np.issubdtype(leaf.dtype, np.floating)):
             return boundary.cast(leaf)

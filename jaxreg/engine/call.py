@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,12 +20,10 @@ from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit, map_fits, put_back_common, set_aside_common
 from jaxreg.results.path import Path
 
-Result = TypeVar("Result")
-
 _SOLVER_FAILURES = (Status.IMPRECISE, Status.OUT_OF_STEPS, Status.OVERFLOW)
 
 
-class Outcome(NamedTuple, Generic[Result]):
+class Outcome[Result](NamedTuple):
     result: Result
     caller: Caller
 
@@ -43,7 +41,7 @@ class Outcome(NamedTuple, Generic[Result]):
             warnings.warn(message, ConvergenceWarning, stacklevel=3 + (noun == "targets"))
 
 
-def execute(body: Callable[..., Result], model: Model, arguments: Arguments, *more: Any) -> Outcome[Result]:
+def execute[Result](body: Callable[..., Result], model: Model, arguments: Arguments, *more: Any) -> Outcome[Result]:
     """`body(job, *more)`. A plain call is repeated where another way may do better."""
     job, caller = make_job(model, arguments)
     result: Any = _run(body, job, caller, more)
@@ -65,7 +63,7 @@ def execute(body: Callable[..., Result], model: Model, arguments: Arguments, *mo
     return Outcome(caller.boundary.hand_back(result), caller)
 
 
-def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any, ...]) -> Result:
+def _run[Result](body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any, ...]) -> Result:
     boundary, names = caller.boundary, caller.metadata.names
     result = boundary.run(_checked, body, job, names if boundary.in_python else None, cast_floats(more, boundary))
     if boundary.sharded and not boundary.traced and _has_status(result, (Status.BAD_INPUT,)):
@@ -73,7 +71,9 @@ def _run(body: Callable[..., Result], job: Job, caller: Caller, more: tuple[Any,
     return _without_padding(result, job, caller)
 
 
-def _checked(body: Callable[..., Result], job: Job, names: tuple[str, ...] | None, more: tuple[Any, ...]) -> Result:
+def _checked[Result](
+    body: Callable[..., Result], job: Job, names: tuple[str, ...] | None, more: tuple[Any, ...]
+) -> Result:
     """A plain call looks at the values before it compiles anything. Any other marks bad input in the results."""
     job = job.centred()
     if in_python():

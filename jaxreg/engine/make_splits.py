@@ -79,7 +79,7 @@ def _holds_pairs(folds: Any) -> bool:
 
 def _times_listed(rows: Any, n: int) -> Array:
     try:
-        positions = np.arange(n)[np.asarray(rows)] if len(rows) else []
+        positions = np.arange(n)[np.asarray(rows) if len(rows) else slice(0)]
     except (IndexError, TypeError) as error:
         raise ValueError(f"folds must list rows by their positions from 0 to {n - 1}, or by a mask ({error})") from None
     return np.bincount(np.asarray(positions, int), minlength=n).astype(np.int16)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import optax
 
 from jaxreg.core.flow import while_loop
 from jaxreg.core.linalg import divide
@@ -115,8 +116,6 @@ class _Descent(Node):
 
     @property
     def optimizer(self) -> Any:
-        import optax  # slow to import, and needed only here
-
         return optax.with_extra_args_support(
             self.search.optimizer or optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
         )

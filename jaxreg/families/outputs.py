@@ -11,7 +11,7 @@ from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
 from jaxreg.core.lanes import output_max, output_sum
 from jaxreg.core.linalg import contract, gram, inner, safe_sqrt, x_log_x
-from jaxreg.core.tree import Array, index, is_jax, is_traced
+from jaxreg.core.tree import Array, index, is_jax, is_traced, namespace
 from jaxreg.data import frames
 from jaxreg.data.convert import one_column
 from jaxreg.data.survival import Survival
@@ -121,7 +121,7 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
         return np.eye(2)[np.arange(n) % 2]
 
     def faults(self, y: Array) -> Iterator[Fault]:
-        bad = (y < 0).any(1, keepdims=True) | (abs(y.sum(1, keepdims=True) - 1) > _SHARE_ROUNDING)
+        bad = (y < 0).any(1, keepdims=True) | (namespace(y).abs(y.sum(1, keepdims=True) - 1) > _SHARE_ROUNDING)
         message = "y must hold labels, or shares that sum to 1 in each row; pass the totals of counts as weights"
         yield Fault(bad, message, ("row",))
 

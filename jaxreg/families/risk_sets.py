@@ -34,7 +34,7 @@ class RiskSets(Node):
     n: int = static()  # rows
 
     @classmethod
-    def of(cls, y: "RankedSurvival") -> "RiskSets":
+    def of(cls, y: RankedSurvival) -> RiskSets:
         entries = y.entries()
         xp = namespace(*entries)
         time, event, strata = entries

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.core.tree import Array, Tree, is_traced
+from jaxreg.core.tree import Array, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import per_row
 from jaxreg.engine.arguments import Arguments, check_model
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     formula: LearnedFormula | None = None
     offset_was_array: bool = False  # so new rows need one too
 
-    def with_formula(self, result: Tree) -> Tree:
+    def with_formula[Tree](self, result: Tree) -> Tree:
         def attach(fit: Fit) -> Fit:
             return fit._with(metadata=fit.metadata._replace(formula=self.formula, offset=self.offset_was_array))
 

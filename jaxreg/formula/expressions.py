@@ -1,7 +1,6 @@
 """One expression of a formula, such as `log(dose)`: what it learns from a frame, and its values on any rows."""
 
 import dataclasses
-import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +13,7 @@ from jaxreg.formula import syntax
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.schema import ColumnType, FactorOptions, Transform
 from jaxreg.formula.syntax import Use
-
-
-def evaluation() -> Any:
-    return importlib.import_module("jaxreg.formula.evaluation")
+lazy from jaxreg.formula import evaluation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +42,7 @@ class Expression:
                     f"the term {self.name} would summarise the new rows, and not those of the design; use center(), "
                     "scale() or cut(), or write the number into the formula"
                 )
-            run = evaluation().Evaluation(self.transforms)
+            run = evaluation.Evaluation(self.transforms)
             rows.evaluated[self] = self._checked(_evaluated(run, self.code, self.variables(rows), rows)[0], rows)
         return rows.evaluated[self]
 
@@ -94,7 +90,7 @@ def learn(code: str, rows: Rows) -> Learned:
         use: rows.read(use.name).as_factor() if use.role == "factor" else rows.read(use.name)
         for use in syntax.uses_in(code)
     }
-    run = evaluation().Evaluation()
+    run = evaluation.Evaluation()
     variable, suffixes = _evaluated(run, code, variables, rows)
     is_declared = syntax.called(code) in syntax.FACTOR_CALLS
     options = run.options if is_declared else FactorOptions()

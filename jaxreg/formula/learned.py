@@ -13,6 +13,7 @@ from jaxreg.formula import expressions, parsing, predictors, record, response, s
 from jaxreg.formula.description import Description
 from jaxreg.formula.expressions import Expression
 from jaxreg.formula.rows import Rows, has_entry_for_each_row
+lazy from jaxreg.formula import evaluation
 
 
 class LearnedFormula(Description):
@@ -46,7 +47,7 @@ class LearnedFormula(Description):
         labels = [np.array(present(own.levels))[own.values(rows)] for own in self.stratifiers]
         if len(labels) > 1:
             names = [syntax.with_names(syntax.arguments(own.code)[0][0]) for own in self.stratifiers]
-            labels = [np.array([", ".join(map("{}={}".format, names, row)) for row in zip(*labels)])]
+            labels = [np.array([", ".join(map("{}={}".format, names, row, strict=True)) for row in zip(*labels)])]
         return rows.spread(labels[0])
 
     def response(self, frame: Any) -> tuple[Any, Array | None]:
@@ -107,7 +108,7 @@ def _kept_context(users: list[Expression], rows: Rows) -> dict[str, Any]:
     kept = {}
     for name in sorted({name for own in users for name in syntax.names_in(own.code) if name in rows.context}):
         value = rows.context[name]
-        if value is not expressions.evaluation().FUNCTIONS.get(name) and not has_entry_for_each_row(value, rows.frame):
+        if value is not evaluation.FUNCTIONS.get(name) and not has_entry_for_each_row(value, rows.frame):
             value = value.item() if isinstance(value, np.floating) else value  # as it would be stored
             kept[name] = copy.deepcopy(value) if isinstance(value, list | np.ndarray) else value
     return kept

@@ -12,6 +12,7 @@ from jaxreg.formula.expressions import Expression, Learned
 from jaxreg.formula.parsing import Product
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.schema import check_text
+lazy from jaxreg.formula import evaluation
 
 # Numbers as they are; a dummy for each level; one for each level but the first; or a matrix with each level's row.
 Coding = Literal["numbers", "dummies", "treatment"] | Array
@@ -112,6 +113,6 @@ def _coded(learned: Learned, drops_level: bool) -> tuple[Coding, list[str]]:
     if levels is None:
         return "numbers", suffixes
     if drops_level and options.contrasts is not None and len(levels) > 1:
-        return expressions.evaluation().contrast_matrix(options.contrasts, levels)
+        return evaluation.contrast_matrix(options.contrasts, levels)
     label = "{}" if syntax.called(expression.code) == "cut" else "[T.{}]" if drops_level else "[{}]"
     return "treatment" if drops_level else "dummies", [label.format(level) for level in levels[drops_level:]]

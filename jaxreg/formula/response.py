@@ -13,6 +13,7 @@ from jaxreg.data.variables import EPOCH
 from jaxreg.formula import expressions, syntax
 from jaxreg.formula.expressions import Expression
 from jaxreg.formula.rows import Rows
+lazy from jaxreg.formula import evaluation
 
 ResponseKind = Literal["values", "counts", "survival"]
 
@@ -108,7 +109,7 @@ def _labels(codes: Array, levels: tuple[Any, ...], index: Any) -> Any:
     """Plain text where that implies the order of the levels, and otherwise a categorical."""
     if all(isinstance(level, str) for level in levels) and list(levels) == sorted(levels):
         return frames.labelled(np.array(levels, object)[codes], None, index)
-    labels = expressions.evaluation().as_categorical(codes, levels)
+    labels = evaluation.as_categorical(codes, levels)
     labels.row_index = index
     return labels
 

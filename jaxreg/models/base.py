@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.families import Family, Gaussian
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.results import text
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 
 DEFAULT_POINTS = 100  # of a grid
@@ -62,7 +62,7 @@ def option(*, default: Any) -> Any:
     return static(default=default, kw_only=True)
 
 
-class Model(Node, Generic[FitType]):
+class Model[FitType: Fit](Node):
     """An immutable description of what to fit. `replace` gives a changed copy."""
 
     path_param: ClassVar[str | None] = None  # the setting that a path runs along

@@ -19,11 +19,11 @@ from jaxreg.models.base import option, setting
 from jaxreg.models.least_squares import LeastSquaresModel, LeastSquaresProblem, counts_up_to
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Plan, Settings
-from jaxreg.results.fit import Fit, FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 
 
-class ComponentModel(LeastSquaresModel[FitType]):
+class ComponentModel[FitType: Fit](LeastSquaresModel[FitType]):
     n_components: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True)
     standardize: bool = option(default=True)
 

@@ -16,7 +16,7 @@ from jaxreg.data.convert import as_labels
 from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem
 from jaxreg.models.problem import Plan, Settings
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.inference import WaldFit, one_less_leverage
 from jaxreg.results.uncertain import Bread
 
@@ -24,7 +24,7 @@ from jaxreg.results.uncertain import Bread
 _LEVERAGE_POWERS = {"classical": 0, "HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
 
 
-class InferenceModel(Model[FitType]):
+class InferenceModel[FitType: Fit](Model[FitType]):
     cov_type: str = option(default="classical")
     clusters: Any = dataclasses.field(default=None, kw_only=True)  # held as positions among the sorted labels
 

@@ -17,20 +17,20 @@ from jaxreg.models.base import Model, option
 from jaxreg.models.linear import Coefficients, LinearProblem, make_datafit, squares_by_gram
 from jaxreg.models.problem import Cost, Plan, Problem, Settings, lanes
 from jaxreg.penalties.chosen import Chosen
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.implicit import implicit_diff
 
 
-class LeastSquaresModel(Model[FitType]):
+class LeastSquaresModel[FitType: Fit](Model[FitType]):
     _: KW_ONLY
     intercept: bool = option(default=True)
 
     always_gram: ClassVar[bool] = False
     needs_rank: ClassVar[bool] = True  # it reads dependence between columns off the Gram matrix
 
-    def problem_type(self) -> type["LeastSquaresProblem"]:
+    def problem_type(self) -> type[LeastSquaresProblem]:
         raise NotImplementedError
 
     def uses_gram(self, plan: Plan) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.core.flow import each, if_any
 from jaxreg.core.lanes import lane_inner
 from jaxreg.core.linalg import contract, divide
-from jaxreg.core.tree import Array, Index, Tree
+from jaxreg.core.tree import Array, Index
 from jaxreg.data.columns import Columns
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import RowSharded
@@ -49,11 +49,11 @@ class LinearProblem(Problem):
         coef, at_origin = self.outputs_first((solution.coef, solution.eta_at_origin))
         return self.data.X.times(coef, rows) + at_origin[..., None]
 
-    def outputs_first(self, tree: Tree) -> Tree:
+    def outputs_first[Tree](self, tree: Tree) -> Tree:
         """As solvers and families hold them. Results have them last."""
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), tree) if self.model.family.has_outputs else tree
 
-    def outputs_last(self, tree: Tree) -> Tree:
+    def outputs_last[Tree](self, tree: Tree) -> Tree:
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), tree) if self.model.family.has_outputs else tree
 
     def summarise(self, solution: Coefficients, settings: Settings) -> Fit:

@@ -15,7 +15,7 @@ from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.penalties import L1
 from jaxreg.penalties.base import Penalty
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.choose import Schedule, Workload, choose_solver, workspace_entries
@@ -23,7 +23,7 @@ from jaxreg.solvers.datafit import LowPrecisionGram
 from jaxreg.solvers.row_datafit import LowPrecisionDesign
 
 
-class PenalisedModel(Model[FitType]):
+class PenalisedModel[FitType: Fit](Model[FitType]):
     lam: Converted[Array | None] = setting(kw_only=False)
     family: Any = dataclasses.field(default=as_family("gaussian"), kw_only=True)
     intercept: bool = option(default=True)
@@ -136,7 +136,7 @@ class PenalisedModel(Model[FitType]):
         return problem_type.of(self, prepared, data, accuracy, plan)
 
 
-class FactorModel(PenalisedModel[FitType]):
+class FactorModel[FitType: Fit](PenalisedModel[FitType]):
     """A penalty that is a sum over columns, with a factor for each."""
 
     penalty_factor: Converted[Array | None] = setting(per="column")
@@ -148,7 +148,7 @@ class FactorModel(PenalisedModel[FitType]):
         return self.penalty_factor is not None or (self.standardize and not self.centres)
 
 
-class BoundModel(FactorModel[FitType]):
+class BoundModel[FitType: Fit](FactorModel[FitType]):
     """Such a penalty with a constrained form."""
 
     bound: Converted[Array | None] = setting(simpler=-1)

@@ -40,7 +40,7 @@ class Penalty(Node):
         lane = v.reshape(1, 1, -1)
         return self.flattened(v.shape).scaled_prox(lane, jnp.full_like(lane, step), lane).reshape(v.shape)
 
-    def flattened(self, shape: tuple[int, ...]) -> "Penalty":
+    def flattened(self, shape: tuple[int, ...]) -> Penalty:
         """The same penalty on an array of this shape that has been laid out as one vector."""
         return self
 

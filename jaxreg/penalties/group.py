@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.lanes import in_every_lane, lane_sum, take_columns
+from jaxreg.core.lanes import in_every_lane, lane_sum, output_axes, take_columns
 from jaxreg.core.linalg import divide, safe_sqrt
 from jaxreg.core.tree import Array, Converted, static
 from jaxreg.data.convert import as_array, as_labels
@@ -79,7 +79,7 @@ class Group(Penalty):
 
     def _norms(self, values: Array) -> Array:
         """For each column, the norm of its group over all outputs."""
-        return safe_sqrt(self._over_group((values**2).sum(range(values.ndim - 3))))
+        return safe_sqrt(self._over_group((values**2).sum(output_axes(values))))
 
     def _thresholds(self, like: Array) -> tuple[Array, Array]:
         """For each column, and for its group."""
@@ -90,7 +90,7 @@ class Group(Penalty):
         return lane_sum(self.l1_ratio * magnitude(coef) + (1 - self.l1_ratio) * share_of_norm)
 
     def prox_metric(self, curvature: Array) -> Array:
-        return self._over_group(curvature.max(range(curvature.ndim - 3)), largest=True)
+        return self._over_group(curvature.max(output_axes(curvature)), largest=True)
 
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         by_column, by_group = self._thresholds(point)

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxreg.core.lanes import output_sum
+from jaxreg.core.lanes import output_axes, output_sum
 from jaxreg.core.linalg import divide, safe_sqrt
 from jaxreg.core.tree import Array
 from jaxreg.penalties.base import kept_share
@@ -20,7 +20,7 @@ class MultiTask(ElasticNet):
         return super().size(_norms(coef))
 
     def prox_metric(self, curvature: Array) -> Array:
-        return curvature.max(range(curvature.ndim - 3))
+        return curvature.max(output_axes(curvature))
 
     def scaled_prox(self, point: Array, step: Array, near: Array) -> Array:
         l1, l2 = self.weights()

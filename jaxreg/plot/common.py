@@ -1,14 +1,13 @@
 """What the plots share. This module imports the `plot` extra."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.axes import Axes
 
 from jaxreg.data import frames
 from jaxreg.extras import require
 from jaxreg.results.fit import Fit
 from jaxreg.results.outputs import MultiOutputFit
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _pyplot = require("matplotlib.pyplot", "plot")
 
@@ -18,7 +17,7 @@ LEGEND_BESIDE: dict[str, Any] = {"fontsize": "small", "frameon": False, "loc": "
 MOST_LEGEND_ENTRIES = 10  # matplotlib's colours repeat after so many
 
 
-def axes(ax: "Axes | None") -> "Axes":
+def axes(ax: Axes | None) -> Axes:
     return _pyplot.subplots(layout="constrained")[1] if ax is None else ax
 
 

@@ -1,9 +1,10 @@
 """What a fit predicts: its curve in one variable, and survival over time."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
@@ -16,9 +17,6 @@ from jaxreg.results.fit import Fit, Formula
 from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.uncertain import UncertainFit
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _GRID_POINTS = 1024  # more than one for each pixel, so that the jump of a step function is upright
 
@@ -40,9 +38,9 @@ def smooth(
     *,
     offset: Any = None,
     level: float | None = 0.95,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     **line: Any,
-) -> "Axes":
+) -> Axes:
     """A fit in one variable over the range of `x`, with its confidence band at `level`, and the points if y is known.
 
     For a fit from a formula, `x` is the frame, or the column that the formula uses. A smoother knows its own rows, so
@@ -148,9 +146,9 @@ def survival(
     strata: Any = None,
     offset: Any = None,
     labels: Any = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     **line: Any,
-) -> "Axes":
+) -> Axes:
     """The survival curve of each row of X under a Cox fit, up to the last event in its stratum.
 
     X, `strata` and `offset` are as in `fit.survival`. `labels` has a legend entry for each row, or names a column of

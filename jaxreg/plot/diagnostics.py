@@ -1,17 +1,15 @@
 """Residuals against fitted values, normal quantiles and leverage."""
 
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from jaxreg.core.tree import Array
 from jaxreg.plot.common import LEGEND_BESIDE, POINTS, ZERO_LINE, axes, check_one_fit, one_output, row_labels
 from jaxreg.results.fit import Fit
 from jaxreg.results.inference import InferenceFit
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _LABELLED_ROWS = 3  # as in R's plot.lm
 _CONTOUR_POINTS = 200
@@ -27,9 +25,9 @@ def residuals(
     residual: str | None = None,
     weights: Any = None,
     offset: Any = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     target: int | None = None,
-) -> "Axes":
+) -> Axes:
     """Residuals against the "fitted" values, normal quantiles ("qq"), or each training row's "leverage".
 
     X, y, `weights` and `offset` are as in `fit.residuals`, so a fit from a formula takes the frame alone. `residual`
@@ -76,7 +74,7 @@ def _leverage(fit: Fit, rows: int) -> Array:
     return leverage
 
 
-def _normal_quantiles(ax: "Axes", values: Array) -> "Axes":
+def _normal_quantiles(ax: Axes, values: Array) -> Axes:
     """With R's line through the quartiles."""
     values, quantile = np.sort(values[np.isfinite(values)]), NormalDist().inv_cdf
     ax.scatter([quantile((i + 0.5) / len(values)) for i in range(len(values))], values, **POINTS)
@@ -85,7 +83,7 @@ def _normal_quantiles(ax: "Axes", values: Array) -> "Axes":
     return ax
 
 
-def _influence(ax: "Axes", leverage: Array, standardized: Array, distance: Array, rank: int, X: Any) -> "Axes":
+def _influence(ax: Axes, leverage: Array, standardized: Array, distance: Array, rank: int, X: Any) -> Axes:
     ax.scatter(leverage, standardized, **POINTS)
     ax.axhline(0, **ZERO_LINE)
     ax.margins(0.12)  # room for the labels

@@ -1,8 +1,7 @@
 """Coefficients and held-out losses along a grid of settings."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from jaxreg.core.tree import Array
 from jaxreg.families import Cox, Family
@@ -13,9 +12,6 @@ from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.linear import LinearFit
 from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _LEAST_LOG_RATIO = 30  # of a setting's largest value to its smallest, for a log scale
 _MOST_COUNTS = 10  # along the top of the CV plot
@@ -34,9 +30,9 @@ def path(
     x: str = "lam",
     *,
     standardize: bool = True,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     target: int | None = None,
-) -> "Axes":
+) -> Axes:
     """Each coefficient against `x`: "lam" (or whichever setting was swept), "df", or the L1 "norm".
 
     Coefficients are those of columns of unit sd, so that their sizes compare; `standardize=False` gives the caller's
@@ -77,7 +73,7 @@ def path(
     return ax
 
 
-def cv(result: CrossValidation, *, ax: "Axes | None" = None, target: int | None = None) -> "Axes":
+def cv(result: CrossValidation, *, ax: Axes | None = None, target: int | None = None) -> Axes:
     """The held-out loss with bars of one standard error, and the two chosen points.
 
     If the model selects columns and the path was kept, the top axis counts the non-zero coefficients. `target` picks
@@ -110,7 +106,7 @@ def _varied_settings(grid: Array | dict[str, Array]) -> int:
     return sum(len(np.unique(values)) > 1 for values in grid.values()) if isinstance(grid, dict) else 1
 
 
-def _along_setting(ax: "Axes", grid: Array | dict[str, Array], model: Model) -> tuple[Array, dict[str, Array]]:
+def _along_setting(ax: Axes, grid: Array | dict[str, Array], model: Model) -> tuple[Array, dict[str, Array]]:
     """Label the x axis with the swept setting, simplest model first. Returns its values, and the other settings."""
     by_name = grid if isinstance(grid, dict) else {model.path_param or "point": grid}
     settings: dict[str, Array] = {name: np.asarray(values) for name, values in by_name.items()}
@@ -134,7 +130,7 @@ def _loss_label(loss: str, family: Family) -> str:
     return "partial likelihood deviance" if isinstance(family, Cox) else f"{type(family).__name__} deviance"
 
 
-def _count_along_top(ax: "Axes", values: Array, coef: Array) -> None:
+def _count_along_top(ax: Axes, values: Array, coef: Array) -> None:
     """At points that are far enough apart for their counts not to overlap."""
     coef = coef.reshape(len(coef), -1)
     solved = np.flatnonzero(~np.isnan(coef).any(1))

@@ -1,16 +1,16 @@
 """The outcome of a cross-validated sweep."""
 
-from typing import Any, Generic, cast
+from typing import Any, cast
 
 import numpy as np
 
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.results import text
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.path import Path
 
 
-class CrossValidation(Node, Generic[FitType]):
+class CrossValidation[FitType: Fit](Node):
     """Held-out losses along `grid`, and the two fits on all rows that they choose.
 
     `fold_loss` is `(K, L)`; `mean`, `se` and `converged` are `(L,)`. `best` has the lowest mean, and `best_1se`
@@ -41,7 +41,7 @@ class CrossValidation(Node, Generic[FitType]):
     def converged(self) -> Array:
         return self.status == 0
 
-    def up_to(self, length: int) -> "CrossValidation":
+    def up_to(self, length: int) -> CrossValidation:
         """The first `length` points, which must include the chosen ones."""
         cut = {
             name: value[:length]

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -310,9 +310,6 @@ class Fit(Node):
         if np.ndim(self.status):
             return f"Fit of {self.given!r}: {text.tally(self.converged, 'targets')}"
         return self._printed(whole=False)
-
-
-FitType = TypeVar("FitType", bound=Fit, covariant=True)
 
 
 def map_fits(function: Callable[[Fit], Any], tree: Any) -> Any:

@@ -1,21 +1,21 @@
 """Fits along a grid of settings."""
 
 from collections.abc import Iterator
-from typing import Any, Generic, overload
+from typing import Any, overload
 
 import numpy as np
 
 from jaxreg.core.failure import Status
 from jaxreg.core.tree import Array, Index, Node, index, is_traced, namespace
 from jaxreg.results import text
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 
 CRITERIA = ("aic", "bic", "cp", "gcv", "evidence", "adj_r2")
 _FIGURES = ("df", "deviance", "deviance_ratio", "aic", "bic", "gcv", "loo", "converged")
 
 
-class Path(Node, Generic[FitType]):
+class Path[FitType: Fit](Node):
     """A fit's arrays and methods with a leading axis along `grid`. `path[i]` is one `Fit`.
 
     >>> path = jr.path(jr.Lasso(), X, y, grid=20)
@@ -45,7 +45,7 @@ class Path(Node, Generic[FitType]):
         return (self[i] for i in range(len(self)))
 
     @overload
-    def __getitem__(self, position: slice) -> "Path[FitType]": ...
+    def __getitem__(self, position: slice) -> Path[FitType]: ...
     @overload
     def __getitem__(self, position: Index) -> FitType: ...
     def __getitem__(self, position: Any) -> Any:
@@ -59,7 +59,7 @@ class Path(Node, Generic[FitType]):
                 raise IndexError(f"position {position} is outside a path of {len(self)} points")
         return self.fits._point(position)
 
-    def up_to(self, length: int) -> "Path":
+    def up_to(self, length: int) -> Path:
         """The first `length` points."""
         return self[:length]
 

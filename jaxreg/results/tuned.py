@@ -1,13 +1,13 @@
 """The outcome of tuning by gradient."""
 
-from typing import Any, Generic
+from typing import Any
 
 from jaxreg.core.tree import Array, Node
 from jaxreg.results import text
-from jaxreg.results.fit import FitType
+from jaxreg.results.fit import Fit
 
 
-class Tuned(Node, Generic[FitType]):
+class Tuned[FitType: Fit](Node):
     """The best `model` seen, its `fit` on all rows, its CV `loss`, and the `history` of losses that were tried."""
 
     model: Any

@@ -9,13 +9,13 @@ import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from jaxreg.core.tree import Array
 
-File: TypeAlias = str | os.PathLike[str] | BinaryIO
+type File = str | os.PathLike[str] | BinaryIO
 
 NUMERIC_KINDS = "biuf"
 _DOCUMENT = "result.json"

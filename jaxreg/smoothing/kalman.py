@@ -25,11 +25,11 @@ class Belief(NamedTuple):
     pull: Array
 
     @classmethod
-    def observed(cls, weight: Array, y: Array) -> "Belief":
+    def observed(cls, weight: Array, y: Array) -> Belief:
         zero = jnp.zeros_like(y)
         return cls(weight, zero, y, zero, zero)
 
-    def merged(self, other: "Belief") -> "Belief":
+    def merged(self, other: Belief) -> Belief:
         weight = self.weight + other.weight
         share = other.weight / jnp.where(weight > 0, weight, 1)
         arm, gap = other.lever - self.lever, other.level - self.level
@@ -37,7 +37,7 @@ class Belief(NamedTuple):
         stiffness, pull = (self.stiffness + other.stiffness + tension * arm, self.pull + other.pull + tension * gap)
         return Belief(weight, self.lever + share * arm, self.level + share * gap, stiffness, pull)
 
-    def advanced(self, gap: Array, roughness: Array) -> "Belief":
+    def advanced(self, gap: Array, roughness: Array) -> Belief:
         """The belief `gap` further on, when the slope's variance grows by `roughness` in each unit of x."""
         drift, middle = roughness * gap, self.lever - gap / 2
         kept = 1 / (1 + self.stiffness * drift)
@@ -45,7 +45,7 @@ class Belief(NamedTuple):
         weight = self.weight / (1 + self.weight * drift * (gap * gap / 12 + middle * middle * kept))
         return Belief(weight, middle * kept - gap / 2, self.level - coupling * pull, stiffness, pull)
 
-    def mirrored(self) -> "Belief":
+    def mirrored(self) -> Belief:
         return self._replace(lever=-self.lever, pull=-self.pull)
 
     @property

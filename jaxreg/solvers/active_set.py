@@ -68,7 +68,7 @@ class _Answers(NamedTuple):
     coef: Array  # (K, B, m)
     steps: Array  # (K, B, 1)
 
-    def with_log(self, log: _Log) -> "_Answers":
+    def with_log(self, log: _Log) -> _Answers:
         """Each lane gets the coefficients of the last step towards it."""
         towards = log.lane[:, None] == jnp.arange(self.steps.shape[1])[:, None]
         latest = jnp.where(towards, jnp.arange(towards.shape[-1]), 0).max(-1, keepdims=True)

@@ -95,7 +95,7 @@ class Solver:
         jax.tree_util.register_static(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
     @property
-    def method(self) -> "Solver":
+    def method(self) -> Solver:
         """The solver that takes the steps."""
         return self
 

@@ -34,7 +34,7 @@ class Point(Node):
         """For where no gradient is read. An empty one takes its place."""
         return cls(coef, coef[..., :0], intercept, fitted=fitted)
 
-    def change_from(self, start: "Point") -> "Point":
+    def change_from(self, start: Point) -> Point:
         fitted = None if self.fitted is None else self.fitted - present(start.fitted)
         coef, gradient = self.coef - start.coef, self.gradient - start.gradient
         return Point(coef, gradient, self.intercept - start.intercept, fitted=fitted)

@@ -51,7 +51,7 @@ class Hessian(Node):
         """The precision of its products."""
         return self.scale.dtype
 
-    def for_many_products(self) -> "Hessian":
+    def for_many_products(self) -> Hessian:
         """The same, in float32 if that is at hand."""
         return self
 
@@ -76,14 +76,14 @@ class Hessian(Node):
     def first_lane(self) -> Self:
         raise NotImplementedError
 
-    def explicit(self, dtype: Any) -> "MatrixHessian":
+    def explicit(self, dtype: Any) -> MatrixHessian:
         """That of each training set's first lane, as a matrix that is made from products in `dtype`."""
         matrix, first = self.unit_matrix(dtype).astype(self.scale.dtype), self.first_lane()
         return MatrixHessian.of(
             matrix, self.scale, self.coef_size, first.strength, first.centre, matrix.astype(self.product_type)
         )
 
-    def for_inverting(self) -> "Hessian":
+    def for_inverting(self) -> Hessian:
         """That of each training set's first lane, in the form whose `shifted_inverse` is cheapest."""
         matrix, first = self.unit_matrix(self.product_type), self.first_lane()
         return MatrixHessian.of(matrix, self.scale, self.coef_size, first.strength, first.centre)

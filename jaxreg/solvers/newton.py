@@ -53,7 +53,7 @@ class ActiveSystem(NamedTuple):
     max_steps: Array
 
     @classmethod
-    def at(cls, hessian: Hessian, penalty: Penalty, point: Array, step: Array, coef: Array) -> "ActiveSystem":
+    def at(cls, hessian: Hessian, penalty: Penalty, point: Array, step: Array, coef: Array) -> ActiveSystem:
         """The system where `scaled_prox(point, step)` is `coef`."""
         scale = jnp.sqrt(step)
         _, linear = jax.linearize(lambda point: penalty.scaled_prox(point, step, coef), point)

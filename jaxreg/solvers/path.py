@@ -144,7 +144,7 @@ class WarmStart(Node):
         start = broadcast_lanes(start, lanes)
         return objective.init(start, forecast=forecast, step_sizes=self.step_sizes, factors=factors)
 
-    def after(self, objective: Objective, state: State) -> "WarmStart":
+    def after(self, objective: Objective, state: State) -> WarmStart:
         (start, last_lam), failed = self._start(objective), state.status[_LAST_LANE] > 0
         end = select(failed, objective.null.point, index(state.point, _LAST_LANE))
         end_lam = jnp.where(failed, jnp.inf, objective.penalty.lam[_LAST_LANE])

@@ -49,7 +49,7 @@ class LowRankPreconditioner(Node):
         directions = _leading_directions(hessian, (sets, min(_MAX_RANK, int(0.75 * p**0.5), n // 4), p))
         sizes = (directions**2).sum(-1)
         present = sizes.max(-1) > _WORTH_IT * jnp.maximum(sizes.min(-1), 1)
-        return cls(directions * present[:, None, None], present.any())
+        return cls(directions * present[:, None, None], jnp.any(present))
 
     def last(self) -> Self:
         return self._with(directions=self.directions[-1:])

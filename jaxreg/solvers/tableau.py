@@ -26,7 +26,7 @@ def _outer_products(left: Array, right: Array) -> Array:
 def sweep(matrices: Array, active: Array) -> Array:
     """Positive definite `matrices (K, m, m)`, each swept on its `active (K, m)` columns.
 
-    It uses plain products, because LAPACK's batched factorisations can deadlock under JAX 0.10.
+    The columns are swept in blocks, each of which takes one matrix product.
     """
     m = matrices.shape[-1]
     size = even_size(m, _LARGE_BLOCK if m >= _LARGE_FROM else _SMALL_BLOCK)
