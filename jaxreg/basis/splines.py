@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxreg.basis.base import Basis, exactly_one, learn
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import contract, divide
+from jaxreg.core.linalg import contract, divide, safe_sqrt
 from jaxreg.core.tree import Array, static
 from jaxreg.data.convert import whole_number
+
+_GAUSS_POINTS = (1 + np.array([-1, 1]) / np.sqrt(3)) / 2  # on [0, 1]; they integrate a quadratic exactly
 
 
 def bspline_rows(x: Array, edges: Array, degree: int, derivative: int = 0) -> Array:
@@ -21,7 +23,7 @@ def bspline_rows(x: Array, edges: Array, degree: int, derivative: int = 0) -> Ar
     piece = (((x[:, None] >= inner) | (inner == edges[0])) & (inner < edges[-1])).sum(-1, keepdims=True)
     rows = (piece + degree == np.arange(len(knots) - 1)).astype(x.dtype)
     for order in range(1, degree + 1):
-        rising = divide(x[:, None] - knots[:-order], knots[order:] - knots[:-order])
+        rising = (x[:, None] - knots[:-order]) * divide(1, knots[order:] - knots[:-order])
         rows = (rising * rows)[:, :-1] + ((1 - rising) * rows)[:, 1:]
     return rows
 
@@ -29,7 +31,15 @@ def bspline_rows(x: Array, edges: Array, degree: int, derivative: int = 0) -> Ar
 def linear_beyond(x: Array, edges: Array) -> Array:
     """Cubic B-splines that continue as straight lines beyond the ends."""
     inside = jnp.where(x < edges[0], edges[0], jnp.where(x > edges[-1], edges[-1], x))
-    return bspline_rows(inside, edges, 3) + (x - inside)[:, None] * bspline_rows(inside, edges, 3, 1)
+    beyond, (left, right) = (x - inside)[:, None], bspline_rows(edges[np.array([0, -1])], edges, 3, 1)
+    return bspline_rows(inside, edges, 3) + beyond * jnp.where(beyond < 0, left, right)
+
+
+def roughness_root(edges: Array) -> Array:
+    """R such that the cubic spline with B-spline coefficients b has `integral(f''**2) = norm(R b)**2`."""
+    widths = jnp.diff(edges)[:, None]
+    points = edges[:-1, None] + widths * _GAUSS_POINTS.astype(edges.dtype)
+    return bspline_rows(points.reshape(-1), edges, 3, 2) * jnp.repeat(safe_sqrt(widths / 2), len(_GAUSS_POINTS), 0)
 
 
 class BSpline(Basis):

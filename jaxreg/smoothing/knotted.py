@@ -5,16 +5,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg.basis.splines import bspline_rows, linear_beyond
+from jaxreg.basis.splines import linear_beyond, roughness_root
 from jaxreg.core.flow import in_chunks
-from jaxreg.core.linalg import contract
+from jaxreg.core.linalg import contract, gram
 from jaxreg.core.tree import Array, Node
 
 _ENTRIES_AT_ONCE = 1 << 19
-_GAUSS_POINTS = (1 + np.array([-1, 1]) / np.sqrt(3)) / 2
 
 
 def _basis(x: Array, edges: Array) -> Array:
@@ -42,10 +40,7 @@ class GivenKnots(Node):
         low = jnp.where(knots[0] > low, low, knots[0] - margin)
         high = jnp.where(knots[-1] < high, high, knots[-1] + margin)
         edges = jnp.concatenate([low[None], knots, high[None]])
-        widths = jnp.diff(edges)[:, None]
-        curvatures = bspline_rows((edges[:-1, None] + widths * _GAUSS_POINTS.astype(x.dtype)).reshape(-1), edges, 3, 2)
-        curvatures = jnp.pad(curvatures[:, 1:-1], ((0, 0), (0, 2)))
-        penalty = contract("gi,gj->ij", curvatures * jnp.repeat(widths / 2, 2, 0), curvatures)
+        penalty = gram(jnp.pad(roughness_root(edges)[:, 1:-1], ((0, 0), (0, 2))))
         size = min(len(x), max(_ENTRIES_AT_ONCE // len(edges), 64))
 
         @jax.checkpoint
@@ -79,7 +74,9 @@ class GivenKnots(Node):
         return self._through(coef[None], x, lambda rows: rows[:, 0])
 
     def variance_ratio(self, roughness: Array, x: Array) -> Array:
-        whiten, gram = self._whitener(roughness), self.products[:-1, :-1]
+        whiten, products = self._whitener(roughness), self.products[:-1, :-1]
         return self._through(
-            contract("ri,rj->ij", whiten, whiten), x, lambda rows: (contract("mi,ij->mj", rows, gram) * rows).sum(-1)
+            contract("ri,rj->ij", whiten, whiten),
+            x,
+            lambda rows: (contract("mi,ij->mj", rows, products) * rows).sum(-1),
         )
