@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,10 @@ os.environ["MPLBACKEND"] = "Agg"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so share their programs
     PROGRAMS = tempfile.TemporaryDirectory()
     os.environ["JAXREG_CACHE_DIR"] = PROGRAMS.name
+# Different calls often lower to the same program, which JAX's own cache then compiles once.
+jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["JAXREG_CACHE_DIR"], "lowered"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+gc.set_threshold(100_000)  # tracing makes many objects that live long
 
 import pytest
 
