@@ -15,6 +15,7 @@ from jaxreg.models.components import PCR, PLS, PCRFit
 from jaxreg.models.concave import MCP, SCAD
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso, fused_signal
+from jaxreg.models.gam import GAM
 from jaxreg.models.glm import GLM
 from jaxreg.models.group import GroupLasso
 from jaxreg.models.lars import Lars
@@ -27,6 +28,7 @@ from jaxreg.models.ridge import Ridge
 from jaxreg.models.spline import SmoothingSpline
 from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
+from jaxreg.results.additive import CoxGAMFit, GAMFit
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import Fit
 from jaxreg.results.inference import CoxFit, GLMFit, MultinomialFit, OLSFit
@@ -45,6 +47,7 @@ from jaxreg.verbs import cross_validate, cv_loss, fit, path
 __version__ = "0.1.0"
 
 __all__ = [
+    "GAM",
     "GLM",
     "MCP",
     "OLS",
@@ -60,11 +63,13 @@ __all__ = [
     "ConvergenceError",
     "ConvergenceWarning",
     "CoxFit",
+    "CoxGAMFit",
     "CrossValidation",
     "ElasticNet",
     "Fit",
     "Folds",
     "FusedLasso",
+    "GAMFit",
     "GLMFit",
     "GroupLasso",
     "Lars",

@@ -12,6 +12,7 @@ from jaxreg.core.linalg import epsilon
 from jaxreg.core.programs import compiled
 from jaxreg.core.tree import Array, Node, namespace, static
 from jaxreg.results import text
+from jaxreg.results.additive import GAMFit
 from jaxreg.results.inference import WaldFit
 
 
@@ -42,10 +43,11 @@ class Anova(Node):
 
 
 def anova(*fits: WaldFit) -> Anova:
-    """Test each of some nested `OLS` or `GLM` fits against the one before. They come from the smallest up.
+    """Test each of some nested `OLS`, `GLM` or `GAM` fits against the one before. They come from the smallest up.
 
     Where the dispersion is estimated, the statistic is F, with the dispersion of the largest fit. Otherwise it is the
-    likelihood ratio, which is the fall in deviance. The tests are those of R's `anova`.
+    likelihood ratio, which is the fall in deviance. The tests are those of R's `anova`. Between additive
+    models they are approximate.
 
     >>> table = jr.anova(*(jr.fit(jr.OLS(), X[:, :p], y) for p in (2, 3, 10)))
     >>> table.df.tolist(), (table.p_value < 0.01).tolist()
@@ -56,7 +58,7 @@ def anova(*fits: WaldFit) -> Anova:
     if not boundary.traced:
         _check_nested(fits)
     xp, is_f = namespace(*(fit.deviance for fit in fits)), not largest.given.family.known_dispersion
-    deviance, df_residual = xp.stack([fit.deviance for fit in fits]), xp.stack([fit.df_residual for fit in fits])
+    deviance, df_residual = xp.stack([fit.deviance for fit in fits]), xp.stack([fit._df_for_tests() for fit in fits])
     tests = boundary.call(_tests, boundary.cast(deviance), df_residual, boundary.cast(largest.dispersion), is_f)
     return Anova(*tests, df_residual, deviance, "F" if is_f else "Chisq", tuple(map(_describe, fits)))
 
@@ -71,8 +73,9 @@ def _tests(deviance: Array, df_residual: Array, dispersion: Array, is_f: bool) -
 def _describe(fit: WaldFit) -> str:
     if fit.metadata.formula is not None:
         return fit.metadata.formula.text
-    shown = text.rows_shown(len(fit.names))
-    return " + ".join(fit.names[:shown] + [f"{len(fit.names) - shown} more"] * (shown < len(fit.names))) or "1"
+    names = fit.term_names if isinstance(fit, GAMFit) else fit.names
+    shown = text.rows_shown(len(names))
+    return " + ".join(names[:shown] + [f"{len(names) - shown} more"] * (shown < len(names))) or "1"
 
 
 def _check_comparable(fits: tuple[WaldFit, ...]) -> None:
@@ -80,7 +83,7 @@ def _check_comparable(fits: tuple[WaldFit, ...]) -> None:
         raise TypeError(f"anova needs two or more nested fits, from the smallest up; got {len(fits)}")
     for position, fit in enumerate(fits):
         if not isinstance(fit, WaldFit) or np.ndim(fit.status):
-            raise TypeError(f"anova takes OLS or GLM fits of one target, and argument {position} is not one")
+            raise TypeError(f"anova takes OLS, GLM or GAM fits of one target, and argument {position} is not one")
         if fit.is_robust:
             raise ValueError("anova's tests assume classical errors; fit without cov_type and clusters")
         if type(fit.given.family) is not type(fits[0].given.family):
@@ -102,6 +105,8 @@ def _check_nested(fits: tuple[WaldFit, ...]) -> None:
             raise ValueError(f"{pair} have different null deviances; fit both to the same y, with the same weights")
         if small.rank > large.rank:
             raise ValueError(f"{pair} have ranks {small.rank} and {large.rank}; give the fits from the smallest up")
+        if isinstance(small, GAMFit) or isinstance(large, GAMFit):  # the larger may be smoothed more, and fit worse
+            continue
         if large.deviance > small.deviance + rounding or (
             small.rank == large.rank and large.deviance < small.deviance - rounding
         ):

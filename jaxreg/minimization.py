@@ -115,7 +115,7 @@ def _why(status: Array) -> str:
 
 def _minimize(solver: Solver, datafit: FunctionDataFit, penalty: Penalty, x0: Array, accuracy: Accuracy) -> Minimum:
     objective, start, invalid = _objective(solver, *frozen((datafit, penalty, x0, accuracy)))
-    state = solver.solve(objective.datafit, objective.penalty, objective.init_at(start))
+    state = objective.solve(objective.init_at(start))
     return _finish(objective, state, invalid, datafit, penalty, x0.shape)
 
 

@@ -73,7 +73,7 @@ def tune[FitType: Fit](
     follows = _blocks(model, names, blocks, p)
     counts = {name: int(labels.max()) + 1 for name, labels in follows.items() if labels is not None}
     sizes = {name: counts.get(name, np.size(getattr(model, name))) for name in names if model.ranges()[name].per}
-    regularised = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY)
+    regularised = tuple(name for name, size in sizes.items() if optimizer is None and size > _MANY and name != first)
 
     second_start: Settings = {}
     unset = all(getattr(model, name) is None for name in (first, *model.alternatives))

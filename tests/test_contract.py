@@ -19,6 +19,7 @@ MODELS = [
     jr.FusedLasso(0.1),
     jr.Bridge(0.1, q=1.5),
     jr.OLS(),
+    jr.GAM(0.01, k=4),
     jr.BayesianRidge(),
     jr.Stepwise(3),
     jr.Lars(0.1),

@@ -24,6 +24,7 @@ SHARED_BY_MODELS = {
     "spectral",
     "least_squares",
     "inference",
+    "likelihood",
     "smoother",
 }
 

@@ -63,8 +63,11 @@ class Training(Node):
 
     def row_weights(self) -> Array:
         """`(K, n)`, each set's summing to 1."""
-        weights = self.weights * (self.share if self.share.shape[1] == 1 else self.share[:, self.cell])
+        weights = self.unscaled_weights()
         return divide(weights, weights.sum(-1, keepdims=True))
+
+    def unscaled_weights(self) -> Array:
+        return self.weights * (self.share if self.share.shape[1] == 1 else self.share[:, self.cell])
 
     def counts(self) -> Array:
         """The number of rows in each set, `(K,)`."""

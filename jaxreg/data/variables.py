@@ -48,6 +48,10 @@ class Variable(NamedTuple):
         """A number or a time as float64. Times are in days."""
         return self.values / DAY if self.is_time else self.values.astype(np.float64)
 
+    def for_an_axis(self) -> Array:
+        """Dates as dates, and durations in days."""
+        return EPOCH + self.values if self.kind == "date" else self.numbers() if self.is_time else self.values
+
     def as_factor(self) -> Variable:
         """A declared factor with a level for each distinct value."""
         if self.kind == "factor":

@@ -35,7 +35,7 @@ class Grid(Node):
     @classmethod
     def of(cls, grid: Any, model: Model, n: int, p: int, boundary: Boundary) -> Self:
         ranges, first = model.ranges(), model.path_param
-        if first is None and grid is None:
+        if grid is None and (first is None or ranges[first].per):
             return cls({"point": np.zeros(1, np.int32)}, (("point", 1),), False, True)
         if first is None and not isinstance(grid, Mapping):
             raise ValueError(f"{type(model).__name__} has no setting for a grid to run along; leave grid out")
@@ -49,8 +49,8 @@ class Grid(Node):
             raise ValueError("grid names no setting")
         known, axes, at_knots = {}, [], model.ragged and first in entries and entries[first] is None
         for name, values in entries.items():
-            if name not in ranges or ranges[name].per:
-                sweepable = ", ".join(key for key, within in ranges.items() if not within.per)
+            if name not in ranges or (ranges[name].per and name != first):
+                sweepable = ", ".join(key for key, within in ranges.items() if key == first or not within.per)
                 raise ValueError(f"grid can sweep {sweepable or 'no setting'} of {type(model).__name__}; got {name!r}")
             if name == first and (values is None or isinstance(values, int | np.integer)):
                 if values is not None and not 1 <= values <= _MAX_POINTS:

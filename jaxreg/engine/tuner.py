@@ -144,7 +144,7 @@ class _Descent(Node):
         job, space, by_fold = self.job, self.space, jnp.full_like(self.trial.fold_weights, jnp.inf)
         unknown, dtype = by_fold[0], by_fold.dtype
         nowhere = _Point(space.origin, unknown, by_fold, unknown, space.origin)
-        warm = job.model.iterates(job.plan) and not job.has_targets and not job.plan.is_grouped
+        warm = job.model.takes_start and job.model.iterates(job.plan) and not (job.has_targets or job.plan.is_grouped)
         return _State(
             candidate=jnp.clip(space.origin, space.low, space.high),
             current=nowhere,

@@ -225,6 +225,10 @@ class Family(Node):
         """Over the dispersion. Huber's choice for an M-estimator is the mean curvature."""
         return self.information(y, eta, weights).diagonal.sum() / weights.sum()
 
+    def restricted_dispersion(self, deviance: Array, pearson: Array, weights: Array, residual_df: Array) -> Array:
+        """For REML, from the penalised deviance and Pearson statistic. Many zeros in y would bias the first."""
+        return pearson / residual_df
+
     def curvature_bound(self, y: Any, eta: Array) -> Array:
         """Curvature for each row, of which a damped Newton step adds a share to the true one."""
         return jnp.ones((), eta.dtype)

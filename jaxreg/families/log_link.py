@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxreg.core.distributions import stirling_remainder
 from jaxreg.core.failure import Fault
-from jaxreg.core.linalg import inner
+from jaxreg.core.linalg import epsilon, inner
+from jaxreg.core.roots import solve_increasing
 from jaxreg.core.tree import Array, Converted
 from jaxreg.families.base import ROW_AXES, ExponentialFamily
 
@@ -98,6 +99,19 @@ class Gamma(LogLink):
 
     def faults(self, y: Array) -> Iterator[Fault]:
         yield Fault(y <= 0, "y must be positive for the Gamma family; jr.families.Tweedie takes zeros", ROW_AXES)
+
+    def restricted_dispersion(self, deviance: Array, pearson: Array, weights: Array, residual_df: Array) -> Array:
+        """The one that maximises the restricted likelihood."""
+        n_fixed = (weights > 0).sum() - residual_df
+
+        def slope(log_dispersion: Array) -> Array:
+            shape = jnp.where(weights > 0, weights * jnp.exp(-log_dispersion), 1)
+            of_saturated = jnp.where(weights > 0, 1 - shape * jnp.vectorize(jax.grad(stirling_remainder))(shape), 0)
+            return 2 * of_saturated.sum() - n_fixed - deviance * jnp.exp(-log_dispersion)
+
+        return jnp.exp(
+            solve_increasing(slope, jnp.log(deviance / residual_df), tolerance=epsilon(deviance) ** 0.5, stride=0.25)
+        )
 
     @property
     def scale_parameters(self) -> int:

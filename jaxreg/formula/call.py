@@ -11,7 +11,7 @@ from jaxreg.data.convert import per_row
 from jaxreg.engine.arguments import Arguments, check_model
 from jaxreg.families import Binomial, Cox
 from jaxreg.folds import Folds
-from jaxreg.formula import response, syntax
+from jaxreg.formula import response, smooths, syntax
 from jaxreg.formula.learned import LearnedFormula, ParsedFormula
 from jaxreg.formula.rows import Rows, as_frame
 from jaxreg.models.base import Model
@@ -77,7 +77,7 @@ def _checked_frame(frame: Any, named: dict[str, str], leaves_one_out: bool) -> A
 def _of_formula(
     model: Model, arguments: Arguments, frame: Any, named: dict[str, str], context: Mapping[str, Any]
 ) -> Call:
-    formula, n = ParsedFormula(arguments.X, frame, named.values()), len(frame)
+    formula, n = ParsedFormula(arguments.X, frame, named.values(), model.takes_smooths), len(frame)
     model, binomial = _suited(model, formula), isinstance(model.family, Binomial)
     weights, offset, folds = arguments.weights, arguments.offset, arguments.folds
     if "weights" in named:
@@ -98,6 +98,8 @@ def _of_formula(
         total_offset = (per_row(offset, "offset", n, y.shape).T + total_offset).T
     if "clusters" in named:
         model = model.replace(clusters=_labels(named["clusters"], rows))
+    if model.takes_smooths:
+        model = model.with_smooths(smooths.layout(formula.right.smooths, learned.right, context))
     arguments = arguments._replace(
         X=learned.predictors(rows),
         y=y,
@@ -114,6 +116,8 @@ def _suited(model: Model, formula: ParsedFormula) -> Model:
         raise ValueError(f'formula has no response; write it before the ~, as in "y ~ a + b". Got {formula.text!r}')
     if formula.is_survival != isinstance(model.family, Cox):
         raise ValueError('formula must have Surv(time, event) on its left for family="cox", and for no other')
+    if model.takes_smooths and not formula.right.smooths:
+        raise ValueError("formula has no s() term for GAM to smooth; add one, or use jr.GLM")
     if formula.right.intercept or not model.has_intercept:
         return model
     if not hasattr(model, "intercept"):

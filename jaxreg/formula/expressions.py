@@ -115,7 +115,9 @@ def _evaluated(run: Any, code: str, variables: dict[Use, Variable], rows: Rows) 
         return _as_variable(run.run(code, variables, context), len(rows))
     except NameError as error:
         reason = f"{error.name!r} is not a column of the frame, a function of formulas or a name in context"
-        if run.known is not None:
+        if error.name == "s" and syntax.called(code) == "s":
+            reason = "s() is for jr.GAM; for another model, write ns() or bs()"
+        elif run.known is not None:
             reason = f"{error.name!r} had an entry for each row, so it was not kept; make it a column of the frame"
         raise ValueError(f"the term {term} cannot be evaluated: {reason}") from None
     except Exception as error:

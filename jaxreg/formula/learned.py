@@ -25,6 +25,10 @@ class LearnedFormula(Description):
         return self.right.variables
 
     @property
+    def column_terms(self) -> list[predictors.Term]:
+        return [self.right.terms[term] for term in self.right.groups]
+
+    @property
     def has_offset(self) -> bool:
         return bool(self.offsets)
 
@@ -77,7 +81,7 @@ def from_record(stored: Any, context: Mapping[str, Any]) -> LearnedFormula:
 class ParsedFormula:
     """A formula that has been read against the columns of a frame. `.` leaves out those that are `set_aside`."""
 
-    def __init__(self, text: str, frame: Any, set_aside: Collection[str] = ()) -> None:
+    def __init__(self, text: str, frame: Any, set_aside: Collection[str] = (), takes_smooths: bool = False) -> None:
         if not isinstance(text, str):
             raise TypeError(f'formula must be a string, such as "y ~ a + b"; got {type(text).__name__}')
         columns = frames.frame_names(frame)
@@ -85,17 +89,23 @@ class ParsedFormula:
         self.text = text
         self.left, right = syntax.sides(syntax.with_aliases(text, set(columns)))
         left_out = {*set_aside, *(use.name for use in syntax.uses_in(self.left))}
-        self.right = parsing.right_side(right, [name for name in columns if name not in left_out])
+        self.right = parsing.right_side(right, [name for name in columns if name not in left_out], takes_smooths)
         self.is_survival = bool(self.left) and syntax.called(self.left) == "Surv"
         if self.right.strata and not self.is_survival:
             raise ValueError("formula has strata(), which needs Surv(time, event) on its left and the Cox family")
 
     def learn(self, rows: Rows, intercept: bool, binomial: bool = False) -> LearnedFormula:
         """Factors are coded for a model with or without an `intercept`."""
+        left, power = (
+            response.learn(self.left, rows, binomial) if self.left else None,
+            "^" if "^" in self.text else " ** ",
+        )
+        terms = predictors.learn(self.right.terms, intercept, rows, power).terms
+        terms += tuple(term for smooth in self.right.smooths for term in smooth.learn(rows, power))
         learned = LearnedFormula(
             text=self.text,
-            left=response.learn(self.left, rows, binomial) if self.left else None,
-            right=predictors.learn(self.right.terms, intercept, rows, "^" if "^" in self.text else " ** "),
+            left=left,
+            right=predictors.Predictors(terms),
             offsets=tuple(expressions.learn(code, rows).expression for code in self.right.offsets),
             stratifiers=tuple(expressions.learn(syntax.as_factor(code), rows).expression for code in self.right.strata),
             context={},

@@ -9,9 +9,9 @@ from jaxreg.core.tree import Array
 from jaxreg.data import frames
 from jaxreg.formula import expressions, syntax
 from jaxreg.formula.expressions import Expression, Learned
-from jaxreg.formula.parsing import Product
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.schema import check_text
+from jaxreg.formula.syntax import Product
 lazy from jaxreg.formula import evaluation
 
 # Numbers as they are; a dummy for each level; one for each level but the first; or a matrix with each level's row.
@@ -44,6 +44,10 @@ class Term(NamedTuple):
     parts: tuple[Part, ...]
     labels: tuple[str, ...]  # of its columns
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(column.name for part in self.parts for column in part.expression.columns))
+
     def columns(self, rows: Rows) -> Array:
         """As in R, the columns of the first part vary fastest."""
         product: Array = np.ones((len(rows), 1))
@@ -72,7 +76,7 @@ class Predictors:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(column.name for own in self.expressions for column in own.columns))
+        return tuple(dict.fromkeys(name for term in self.terms for name in term.variables))
 
     def matrix(self, rows: Rows) -> Array:
         rows.require(self.variables)

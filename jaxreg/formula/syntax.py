@@ -11,6 +11,7 @@ from collections.abc import Container
 from typing import Literal, NamedTuple
 
 Role = Literal["value", "factor", "time"]  # as it is typed; inside `C()`; or before `.dt`
+Product = tuple[str, ...]  # the code of each expression in a term
 
 FACTOR_CALLS = ("C", "factor")
 LEARNING_CALLS = ("poly", "cut", "bs", "ns", "center", "scale")

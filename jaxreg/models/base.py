@@ -20,6 +20,7 @@ from jaxreg.families import Family, Gaussian
 from jaxreg.models.problem import Cost, Plan, Problem, Settings
 from jaxreg.results import text
 from jaxreg.results.fit import Fit
+from jaxreg.smoothing.additive import Terms
 from jaxreg.solvers.accuracy import Accuracy
 
 DEFAULT_POINTS = 100  # of a grid
@@ -31,7 +32,7 @@ class Range(NamedTuple):
     low: float = 0.0
     high: float = np.inf
     simpler: int = 1  # +1 if larger values give simpler models, -1 if smaller ones do
-    per: str | None = None  # "column" or "group" for an array; None for one number
+    per: str | None = None  # such as "column" or "group" for an array; None for one number
     open: bool = False  # `low` itself is excluded
     finite: bool = True
     fixed: bool = False  # compiled in: a count, or a share of the rows
@@ -76,6 +77,8 @@ class Model[FitType: Fit](Node):
 
     shares_path_with: ClassVar[tuple[str, ...]] = ()  # the settings whose values are all served by one path
     needs_columns: ClassVar[bool] = True  # it cannot fit an intercept alone
+    takes_start: ClassVar[bool] = True  # its solver, if it iterates, can begin from a guess at the coefficients
+    takes_smooths: ClassVar[bool] = False  # `s()` in a formula. Its first setting has an entry for each
 
     family = cast(Family, Gaussian())  # a field, in the models that take one
     solved: bool = static(default=False, init=False)  # the first setting was worked out from an alternative
@@ -120,7 +123,7 @@ class Model[FitType: Fit](Node):
         return (self.family.shifts_with_y and self.has_intercept) or self.family.shift_invariant
 
     def iterates(self, plan: Plan) -> bool:
-        """Whether it uses the shared solver, which gains from a guess and can run out of steps."""
+        """Whether it uses the shared solver, which can run out of steps."""
         return False
 
     def method(self, plan: Plan) -> tuple[Any, ...]:
@@ -172,6 +175,10 @@ class Model[FitType: Fit](Node):
     def with_terms(self, terms: Array) -> Self:
         """For a formula. `terms (p,)` numbers the term that each column came from."""
         return self
+
+    def with_smooths(self, terms: Terms) -> Self:
+        """For a formula, if it `takes_smooths`."""
+        raise NotImplementedError
 
     def in_effect(self, name: str, p: int) -> Array | None:
         """A setting's value, with its default written out."""
@@ -248,7 +255,7 @@ class Model[FitType: Fit](Node):
         shown = {
             field.name: getattr(self, field.name)
             for field in sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))  # type: ignore[arg-type]
-            if field.init and text.number(getattr(self, field.name)) != text.number(field.default)
+            if field.init and field.repr and text.number(getattr(self, field.name)) != text.number(field.default)
         }
         return f"{type(self).__name__}({', '.join(f'{name}={text.number(value)}' for name, value in shown.items())})"
 

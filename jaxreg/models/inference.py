@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.core.distributions import f_tail
 from jaxreg.core.linalg import divide, gram, safe_sqrt
 from jaxreg.core.padding import resized
-from jaxreg.core.tree import Array, index, is_traced
+from jaxreg.core.tree import Array, Numeric, index, is_traced
 from jaxreg.data import frames
 from jaxreg.data.convert import as_labels
 from jaxreg.models.base import Model, option
@@ -102,8 +102,13 @@ class InferenceProblem(LinearProblem):
         points = len(shared["status"])
         return self.fit_type()(**shared, **jax.tree.map(lambda a: jnp.broadcast_to(a, (points, *a.shape)), fields))
 
-    def wald_fields(self, fields: dict[str, Any], bread: Bread, eta: Array, pearson_squares: Array) -> dict[str, Any]:
-        """The covariance and test fields of an `InferenceFit`. `eta` is read only for a sandwich."""
+    def wald_fields(
+        self, fields: dict[str, Any], bread: Bread, eta: Array, pearson_squares: Array, prior: Numeric = 0
+    ) -> dict[str, Any]:
+        """The covariance and test fields of an `InferenceFit`.
+
+        Only a sandwich reads `eta`, and `prior`, the part of the whitened information that comes from a penalty.
+        """
         model, family, data = self.model, self.model.family, self.data
         rank, dependent = fields["df"] + model.has_intercept, jnp.diagonal(bread.root) == 0
         df_residual, dispersion = data.count - rank, jnp.ones_like(rank)
@@ -112,7 +117,7 @@ class InferenceProblem(LinearProblem):
         meat, n_clusters = None, None
         if model.is_robust:
             meat, n_clusters = self.meat(self._scores(bread, eta), df_residual)
-            meat = divide(meat, dispersion)
+            meat = divide(meat, dispersion) + prior
         if family.shift_invariant:  # it predicts `X @ coef`, which has no error where X is 0
             bread = bread._replace(centre=-data.origin.sum(0))
         own = bread.fields(safe_sqrt(dispersion), data.origin, model.has_intercept, meat)

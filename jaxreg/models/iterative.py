@@ -127,8 +127,7 @@ class PathProblem(IterativeProblem):
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         objective = self.precise_objective().at(frozen(settings))
         state = self._init(objective, start, lanes(settings))
-        state = objective.solver.solve(objective.datafit, objective.penalty, state)
-        return self._finish(objective, state, settings)
+        return self._finish(objective, objective.solve(state), settings)
 
     @compiled
     def _init(self, objective: Objective, start: Array | None, lanes: int) -> State:
@@ -215,7 +214,7 @@ class BoundProblem(IterativeProblem):
         """With these values of the penalty's fields in each lane."""
         objective = self.precise_objective()
         objective = objective._with(penalty=objective.penalty._with(**frozen(fields)))
-        return objective.result(objective.solver.solve(objective.datafit, objective.penalty, objective.init(start)))
+        return objective.result(objective.solve(objective.init(start)))
 
     def search(self, settings: Settings, begin: SolverResult) -> Coefficients:
         model, penalty = frozen((self.model_at(settings), self.penalty(settings)))

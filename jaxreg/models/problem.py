@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.core.linalg import epsilon
@@ -85,6 +86,10 @@ class Solution(Node):
     status: Array
     _: KW_ONLY
     found: dict[str, Array] | None = None  # settings that were solved for
+
+    def repeated(self, points: int) -> Self:
+        """From the answers at one point, which hold at all."""
+        return jax.tree.map(lambda values: jnp.repeat(values, points, 1), self)
 
 
 class Problem(Node):

@@ -1,9 +1,11 @@
 """What the plots share. This module imports the `plot` extra."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 lazy from matplotlib.axes import Axes
 
+from jaxreg.core.tree import Array
 from jaxreg.data import frames
 from jaxreg.extras import require
 from jaxreg.results.fit import Fit
@@ -15,10 +17,51 @@ POINTS: dict[str, Any] = {"s": 10, "color": "0.45", "alpha": 0.6, "linewidths": 
 ZERO_LINE: dict[str, Any] = {"color": "0.8", "linewidth": 0.8, "zorder": 0}
 LEGEND_BESIDE: dict[str, Any] = {"fontsize": "small", "frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 MOST_LEGEND_ENTRIES = 10  # matplotlib's colours repeat after so many
+_GRID_POINTS = 1024  # more than one for each pixel, so that the jump of a step function is upright
+_MOST_PANELS_ACROSS, _PANEL_INCHES = 3, (3.6, 3.0)
+
+
+class XAxis(NamedTuple):
+    """The variable along the x axis."""
+
+    name: str
+    values: Array  # of the rows
+    grid: Array  # where the fit is drawn
+    design: Array  # X there
+    levels: tuple[Any, ...] = ()  # of a factor, whose `values` and `grid` are positions among them
 
 
 def axes(ax: Axes | None) -> Axes:
     return _pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def panels(count: int) -> list[Axes]:
+    """Of a new figure."""
+    rows = -(-count // _MOST_PANELS_ACROSS)
+    across = -(-count // rows)
+    figure = _pyplot.figure(figsize=np.multiply(_PANEL_INCHES, (across, rows)), layout="constrained")
+    return [figure.add_subplot(rows, across, position + 1) for position in range(count)]
+
+
+def grid_over(values: Array) -> Array:
+    return np.linspace(np.nanmin(values), np.nanmax(values), _GRID_POINTS)
+
+
+def curve_with_band(
+    ax: Axes, x: Array, values: Array, band: Array | None, levels: tuple[Any, ...], line: dict[str, Any]
+) -> None:
+    """`band` is `(m, 2)`. If x holds positions among the `levels` of a factor, it draws points with bars."""
+    if levels:
+        line = {"marker": "o", "linestyle": "none"} | line
+        ax.set_xticks(x, [str(levels[position]) for position in x])
+        ax.set_xlim(-0.5, len(levels) - 0.5)
+    elif x.dtype.kind == "M":
+        ax.tick_params("x", labelrotation=30)
+    (curve,) = ax.plot(x, values, **line)
+    if band is not None and levels:
+        ax.vlines(x, *band.T, color=curve.get_color())
+    elif band is not None:
+        ax.fill_between(x, *band.T, color=curve.get_color(), alpha=0.25, linewidth=0)
 
 
 def one_target(fit: Fit, target: int | None) -> Any:

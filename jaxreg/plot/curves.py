@@ -1,7 +1,7 @@
 """What a fit predicts: its curve in one variable, and survival over time."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 lazy from matplotlib.axes import Axes
@@ -9,26 +9,23 @@ lazy from matplotlib.axes import Axes
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
 from jaxreg.data.convert import as_matrix, per_row
-from jaxreg.data.variables import EPOCH, read_variable
+from jaxreg.data.variables import read_variable
 from jaxreg.families import Binomial
 from jaxreg.families.log_link import LogLink
-from jaxreg.plot.common import MOST_LEGEND_ENTRIES, POINTS, axes, check_one_fit, row_labels
+from jaxreg.plot.common import (
+    MOST_LEGEND_ENTRIES,
+    POINTS,
+    XAxis,
+    axes,
+    check_one_fit,
+    curve_with_band,
+    grid_over,
+    row_labels,
+)
 from jaxreg.results.fit import Fit, Formula
 from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.uncertain import UncertainFit
-
-_GRID_POINTS = 1024  # more than one for each pixel, so that the jump of a step function is upright
-
-
-class _Predictor(NamedTuple):
-    """The variable along the x axis."""
-
-    name: str
-    values: Array  # of the rows
-    grid: Array  # where the fit is drawn
-    design: Array  # X there
-    levels: tuple[Any, ...] = ()  # of a factor, whose `values` and `grid` are positions among them
 
 
 def smooth(
@@ -63,28 +60,15 @@ def smooth(
     plain, ax = fit._with(metadata=fit.metadata._replace(formula=None, offset=False)), axes(ax)
     if points is not None:
         ax.scatter(predictor.values, points, **POINTS)
-    if predictor.levels:
-        line = {"marker": "o", "linestyle": "none"} | line
-        ax.set_xticks(predictor.grid, list(map(str, predictor.levels)))
-        ax.set_xlim(-0.5, len(predictor.levels) - 0.5)
-    elif predictor.grid.dtype.kind == "M":
-        ax.tick_params("x", labelrotation=30)
-    (curve,) = ax.plot(predictor.grid, plain.predict(predictor.design), **line)
+    band = None
     if level is not None and isinstance(plain, UncertainFit):
-        lower, upper = np.asarray(plain.interval(predictor.design, level=level)).T
-        if predictor.levels:
-            ax.vlines(predictor.grid, lower, upper, color=curve.get_color())
-        else:
-            ax.fill_between(predictor.grid, lower, upper, color=curve.get_color(), alpha=0.25, linewidth=0)
+        band = np.asarray(plain.interval(predictor.design, level=level))
+    curve_with_band(ax, predictor.grid, plain.predict(predictor.design), band, predictor.levels, line)
     ax.set(xlabel=predictor.name, ylabel=_response_label(fit, y))
     return ax
 
 
-def _grid_over(values: Array) -> Array:
-    return np.linspace(np.nanmin(values), np.nanmax(values), _GRID_POINTS)
-
-
-def _of_column(fit: Fit, x: Any) -> _Predictor:
+def _of_column(fit: Fit, x: Any) -> XAxis:
     """The one column of X."""
     if x is None:
         if not isinstance(fit, SplineFit | LocalFit):
@@ -92,23 +76,22 @@ def _of_column(fit: Fit, x: Any) -> _Predictor:
         x = fit.training_x
     values = np.asarray(as_matrix(frames.select(x, fit.metadata.names)))[:, 0]
     name = (getattr(x, "name", None) if frames.is_series(x) else None) or (fit.metadata.names or ["x"])[0]
-    return _Predictor(name, values, _grid_over(values), _grid_over(values))
+    return XAxis(name, values, grid_over(values), grid_over(values))
 
 
-def _of_formula(formula: Formula, x: Any) -> _Predictor:
+def _of_formula(formula: Formula, x: Any) -> XAxis:
     (name,) = formula.variables
     column = frames.column_if_named(x, name, "the formula") if _is_table(x) else x
     variable = read_variable(column)
     if variable.kind == "number":
-        grid = _grid_over(variable.values)
+        grid = grid_over(variable.values)
         with contextlib.suppress(ValueError):  # a term such as factor(x) has no value between those of the rows
-            return _Predictor(name, variable.values, grid, formula.predictors({name: grid}))
+            return XAxis(name, variable.values, grid, formula.predictors({name: grid}))
         variable = variable.as_factor()
     design = formula.predictors({name: column})
-    values = EPOCH + variable.values if variable.kind == "date" else variable.values
-    values = variable.numbers() if variable.kind == "duration" else values
+    values = variable.for_an_axis()
     grid, rows = np.unique(values, return_index=True)
-    return _Predictor(name, values, grid, design[rows], variable.levels)
+    return XAxis(name, values, grid, design[rows], variable.levels)
 
 
 def _is_table(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """What every fitted model has, and how its methods meet the caller's arrays."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
@@ -28,6 +28,14 @@ from jaxreg.scores import find_score
 _FEWEST_ROWS, _FEWEST_COSTLY_ROWS, _FEWEST_COLUMNS = 128, 64, 64  # in a program that predicts
 
 
+class FormulaTerm(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def variables(self) -> tuple[str, ...]: ...
+
+
 class Formula(Protocol):
     """What a formula has learned from a frame. It reads the parts of a new one."""
 
@@ -37,6 +45,10 @@ class Formula(Protocol):
     @property
     def variables(self) -> tuple[str, ...]:
         """The columns of the frame that `predictors` reads."""
+
+    @property
+    def column_terms(self) -> Sequence[FormulaTerm]:
+        """The term that each column of X belongs to."""
 
     @property
     def has_offset(self) -> bool: ...

@@ -51,6 +51,10 @@ class WaldFit(LinearFit):
         df = self.df_residual.astype(self.dispersion.dtype)
         return df + np.inf if self.given.family.known_dispersion else df
 
+    def _df_for_tests(self) -> Array:
+        """The residual degrees of freedom, as `anova` counts them."""
+        return self.df_residual
+
     def _critical_value(self, level: Any) -> Array:
         """The two-sided critical value of t or z, shaped to broadcast with `coef`."""
         return self._compute(_critical_value, checked_level(level))
@@ -70,21 +74,30 @@ class WaldFit(LinearFit):
         """The table of coefficients in pandas, with `se`, `t`, `p_value`, and the `lower` and `upper` Wald limits."""
         if self.metadata.targets:
             return text.stacked_targets([fit.to_frame(level) for fit in self._by_target()])
+        return self._frame(level)
+
+    def _frame(self, level: Any) -> Any:
         table = super().to_frame()
         half = self._critical_value(level).item() * table.se
         return table.assign(lower=table.coef - half, upper=table.coef + half)
 
-    def _summary(self, whole: bool) -> list[str]:
+    def _dependent_names(self) -> list[str]:
+        return [name for name, dependent in zip(self.names, np.asarray(self.dependent)) if dependent]
+
+    def _coefficient_lines(self) -> list[str]:
         table, letter = self._table(), "z" if self.given.family.known_dispersion else "t"
         headers = {"coef": "Estimate", "hazard_ratio": "Hazard ratio", "se": "Std. Error", "t": f"{letter} value"}
         columns: dict[str, Any] = {header: table[name] for name, header in headers.items() if name in table}
         columns |= text.p_values(f"Pr(>|{letter}|)", table["p_value"])
-        dropped = [name for name, dependent in zip(self.names, np.asarray(self.dependent)) if dependent]
-        lines = [
+        dropped = self._dependent_names()
+        return [
             "Coefficients:"
             + f" ({len(dropped)} not defined because of singularities: {', '.join(dropped)})" * bool(dropped),
             *text.table(self._row_names(), columns),
         ]
+
+    def _summary(self, whole: bool) -> list[str]:
+        lines = self._coefficient_lines()
         if self.n_clusters is not None:
             lines.append(f"Standard errors allow for {self.n_clusters} clusters.")
         elif self.is_robust:
@@ -92,11 +105,11 @@ class WaldFit(LinearFit):
         return [*lines, *self._goodness_of_fit()]
 
     def _goodness_of_fit(self) -> list[str]:
-        number, null_df = text.number, int(self.df_residual + self.df)
+        number, null_df = text.number, round(float(self.df_residual + self.df))
         return [
             f"Dispersion: {number(self.dispersion)}",
             f"Null deviance: {number(self.null_deviance)} on {null_df} degrees of freedom",
-            f"Residual deviance: {number(self.deviance)} on {self.df_residual} degrees of freedom",
+            f"Residual deviance: {number(self.deviance)} on {number(self.df_residual)} degrees of freedom",
             *[f"AIC: {number(self.aic)}"] * bool(np.isfinite(self.aic)),
         ]
 
@@ -125,7 +138,9 @@ class InferenceFit(WaldFit, CovarianceFit):
         rest = one_less_leverage(leverage)
         with np.errstate(divide="ignore", invalid="ignore"):
             standardized = observed.residuals("pearson") / (self.sigma * rest**0.5)
-            return Influence(leverage, standardized, standardized**2 * leverage / rest / self.rank)
+            return Influence(
+                leverage, standardized, standardized**2 * leverage / rest / (self.df + self.given.has_intercept)
+            )
 
 
 def one_less_leverage(leverage: Array) -> Array:
@@ -170,7 +185,10 @@ class CoxFit(GLMFit, SurvivalFit):
 
     def _goodness_of_fit(self) -> list[str]:
         ratio = text.number(self.null_deviance - self.deviance)
-        return [f"Likelihood ratio: {ratio} on {int(self.df)} degrees of freedom", f"AIC: {text.number(self.aic)}"]
+        return [
+            f"Likelihood ratio: {ratio} on {text.number(self.df)} degrees of freedom",
+            f"AIC: {text.number(self.aic)}",
+        ]
 
 
 class MultinomialFit(WaldFit, MultiOutputFit):

@@ -45,8 +45,12 @@ class LinearFit(Fit):
         """The share of the null deviance that the fit explains."""
         return divide(self.null_deviance - self.deviance, self.null_deviance)
 
+    def _design(self, X: Matrix) -> Matrix:
+        """The columns that `coef` multiplies."""
+        return X
+
     def _linear(self, X: Matrix) -> Array:
-        return X.times(self.coef) + self.eta_at_origin
+        return self._design(X).times(self.coef) + self.eta_at_origin
 
     def _warm_start(self) -> Array | None:
         return self.coef

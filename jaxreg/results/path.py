@@ -123,7 +123,14 @@ class Path[FitType: Fit](Node):
         if self.fits.metadata.targets:
             return text.stacked_targets([Path(self.grid, fits).to_frame() for fits in self.fits._by_target()])
         figures = {name: getattr(self.fits, name) for name in _FIGURES if name in dir(self.fits)}
-        return text.data_frame(self.fits.settings | figures)
+        return text.data_frame(self._settings_by_point() | figures)
+
+    def _settings_by_point(self) -> dict[str, Array]:
+        """A setting with several entries at each point gives a column for each."""
+        columns: dict[str, Array] = {}
+        for name, values in self.fits.settings.items():
+            columns |= {name: values} if values.ndim == 1 else {f"{name}[{j}]": own for j, own in enumerate(values.T)}
+        return columns
 
     def __repr__(self) -> str:
         if not text.printable(self):
@@ -132,7 +139,7 @@ class Path[FitType: Fit](Node):
         lines += text.modelled_class(self.fits.classes)
         if self.fits.status.ndim == 1:
             shown = np.unique(np.linspace(0, len(self) - 1, min(len(self), 8)).round().astype(int))
-            columns: dict[str, Any] = self.fits.settings | {
+            columns: dict[str, Any] = self._settings_by_point() | {
                 name: getattr(self.fits, name, None) for name in ("df", "deviance") if not self.fits.is_costly
             }
             lines += text.table([str(i) for i in shown], {k: v[shown] for k, v in columns.items() if np.ndim(v) == 1})

@@ -83,8 +83,8 @@ class SurvivalFit(LinearFit):
 
     def _table(self) -> dict[str, Array]:
         with np.errstate(over="ignore"):
-            return super()._table() | {"hazard_ratio": np.exp(np.asarray(self.coef))}
+            return super()._table() | {"hazard_ratio": np.exp(self._with_intercept(self.intercept, self.coef))}
 
 
 def _link_from_origin(fit: SurvivalFit, X: Matrix, offset: Array | None) -> Array:
-    return X.times(fit.coef) + (0 if offset is None else offset)
+    return fit._design(X).times(fit.coef) + (0 if offset is None else offset)

@@ -41,6 +41,10 @@ def stacked_targets(tables: Sequence[Any]) -> Any:
     return require("pandas", "formula").concat(dict(enumerate(tables)), names=["target"])
 
 
+def joined_rows(tables: Sequence[Any]) -> Any:
+    return require("pandas", "formula").concat(tables)
+
+
 def printable(tree: Any) -> bool:
     """Whether every leaf is a known number; inside a transform they may be tracers, shapes or axes."""
     return all(

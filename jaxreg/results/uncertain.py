@@ -122,7 +122,7 @@ class CovarianceFit(LinearFit, UncertainFit):
         raise NotImplementedError
 
     def _whitened(self, X: Matrix) -> Array:
-        return Bread(self.cov_root, self.centre, self.centre_ratio).whiten(X.dense())
+        return Bread(self.cov_root, self.centre, self.centre_ratio).whiten(self._design(X).dense())
 
     def _uncertainty(self, X: Matrix) -> Uncertainty:
         rows = self._whitened(X)

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxreg import families, penalties
 from jaxreg.anova import Anova
+from jaxreg.basis.penalised import RegressionSpline
 from jaxreg.basis.simple import Polynomial, Powers, Step
 from jaxreg.basis.splines import BSpline, NaturalSpline
 from jaxreg.families.outputs import MultiGaussian
@@ -15,6 +16,7 @@ from jaxreg.models.components import PCR, PLS, PCRFit
 from jaxreg.models.concave import MCP, SCAD
 from jaxreg.models.custom import Penalized
 from jaxreg.models.fused import FusedLasso
+from jaxreg.models.gam import GAM
 from jaxreg.models.glm import GLM
 from jaxreg.models.group import GroupLasso
 from jaxreg.models.lars import Lars
@@ -28,6 +30,7 @@ from jaxreg.models.spline import SmoothingSpline
 from jaxreg.models.stagewise import Stagewise
 from jaxreg.models.subsets import BestSubset, Stepwise
 from jaxreg.penalties.custom import _Opaque
+from jaxreg.results.additive import CoxGAMFit, GAMFit
 from jaxreg.results.cross_validation import CrossValidation
 from jaxreg.results.fit import FitMetadata
 from jaxreg.results.inference import CoxFit, GLMFit, MultinomialFit, OLSFit
@@ -39,6 +42,7 @@ from jaxreg.results.smooth import LocalFit, SplineFit
 from jaxreg.results.survival import SurvivalFit
 from jaxreg.results.tuned import Tuned
 from jaxreg.simulation import BiasVariance
+from jaxreg.smoothing.additive import AdditiveBasis, Smooth, Terms
 
 CLASSES: dict[str, type] = {
     "Anova": Anova,
@@ -50,6 +54,8 @@ CLASSES: dict[str, type] = {
     "FitMetadata": FitMetadata,
     "BayesianFit": BayesianFit,
     "CoxFit": CoxFit,
+    "CoxGAMFit": CoxGAMFit,
+    "GAMFit": GAMFit,
     "GLMFit": GLMFit,
     "LinearFit": LinearFit,
     "LocalFit": LocalFit,
@@ -65,6 +71,7 @@ CLASSES: dict[str, type] = {
     "Bridge": Bridge,
     "ElasticNet": ElasticNet,
     "FusedLasso": FusedLasso,
+    "GAM": GAM,
     "GLM": GLM,
     "GroupLasso": GroupLasso,
     "Lars": Lars,
@@ -105,7 +112,11 @@ CLASSES: dict[str, type] = {
     "basis.NaturalSpline": NaturalSpline,
     "basis.Polynomial": Polynomial,
     "basis.Powers": Powers,
+    "basis.RegressionSpline": RegressionSpline,
     "basis.Step": Step,
+    "additive.Basis": AdditiveBasis,
+    "additive.Smooth": Smooth,
+    "additive.Terms": Terms,
 }
 NAMES = {cls: name for name, cls in CLASSES.items()}
 

@@ -1,4 +1,4 @@
-"""Newton's method, for a data fit without a penalty."""
+"""Newton's method, for a data fit with a ridge penalty or none."""
 
 from typing import Any, cast
 
@@ -35,11 +35,14 @@ class DampedNewton(ProxNewton):
 
     def new_factors(self, datafit: Any, penalty: Penalty, point: Point, damping: Array, struggling: Numeric) -> Factors:
         hessian = datafit.hessian(point, damping)
-        matrix = hessian.whitened_matrix(datafit.whitening, datafit.centre)
+        matrix = self.with_penalty(hessian.whitened_matrix(datafit.whitening, datafit.centre), penalty)
         if datafit.family.couples_outputs:
             matrix = with_shift_pinned(matrix, len(point.coef))
         is_flat = jnp.diagonal(matrix, axis1=1, axis2=2) <= epsilon(matrix) * hessian.strength[:, 0]
         return _factors(hessian, inverted(matrix, is_flat))
+
+    def with_penalty(self, hessian: Array, penalty: Any) -> Array:
+        return hessian
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
         start, whitening = subproblem.start, cast(Any, subproblem.datafit).whitening.matrix
@@ -57,6 +60,21 @@ class DampedNewton(ProxNewton):
         step = split_outputs(step, whitening.shape[-1]).reshape(start.coef.shape)
         answer = start._with(coef=start.coef + times_rows(whitening, step))
         return answer, state._with(factors=factors), jnp.ones_like(state.n_steps)
+
+
+class RidgeNewton(DampedNewton):
+    """The same, for an `ElasticNet` whose `l1_ratio` is 0. The whitening must not mix the penalised columns."""
+
+    def initial_factors(self, datafit: Any, penalty: Penalty, start: Point) -> Any:
+        return ProxNewton.initial_factors(self, datafit, penalty, start)
+
+    def with_penalty(self, hessian: Array, penalty: Any) -> Array:
+        return hessian + penalty.weights()[1] * np.eye(hessian.shape[-1], dtype=hessian.dtype)
+
+    def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
+        start = subproblem.start
+        start = start._with(gradient=start.gradient + subproblem.penalty.slope(start.coef))
+        return super().minimize(subproblem._replace(start=start), state)
 
 
 class _Inverse(Node):

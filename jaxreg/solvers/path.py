@@ -97,6 +97,9 @@ class Objective(Node):
         """`init`, as a program of its own."""
         return self.init(start)
 
+    def solve(self, state: State) -> State:
+        return self.solver.solve(self.datafit, self.penalty, state)
+
     def result(self, state: State) -> SolverResult:
         status, (size, lam) = state.status, self._gradient_and_lam()
         if size.dtype == np.float32:

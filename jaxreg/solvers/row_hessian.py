@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.flow import each, if_any, scan
+from jaxreg.core.flow import each, if_any, in_chunks, scan
 from jaxreg.core.lanes import FIRST_LANE, lane_inner, take_lanes
-from jaxreg.core.linalg import contract
+from jaxreg.core.linalg import contract, unfused
 from jaxreg.core.tree import Array, Index, Node, index
 from jaxreg.data.matrix import RowSharded, Scaled, Stacked
 from jaxreg.data.training import at_rows, contiguous_chunks
@@ -83,13 +83,31 @@ class RowHessian(Hessian):
         matrices = each(of_set, jnp.arange(len(self.scale)))
         return with_rounding_ridge(matrices, jnp.eye(matrices.shape[-1]), dtype)
 
+    def means(self, plain_mean: Array) -> Array:
+        """What the columns of `design` are centred by, given their means under the rows' own weights."""
+        return plain_mean if self.centre is None else plain_mean + self.centre
+
+    def row_forms(self, whitening: Whitening, plain_mean: Array, matrices: Array) -> Array:
+        """`z' M z` for each whitened row z, `(K, n)`. M is that of the row's training set in `matrices`."""
+        X, means = self.design.matrix, self.means(plain_mean)
+        matrices = contract("kpq,kqr,ksr->kps", whitening.matrix, matrices, whitening.matrix)
+
+        def of_set(position: Index) -> Array:
+            def of_rows(rows: Array) -> Array:
+                centred = X.rows(rows) * self.design.scale[position, 0] - means[position, 0]
+                return (unfused(contract("np,pq->nq", centred, matrices[position])) * centred).sum(-1)
+
+            return in_chunks(of_rows, X.shape[0], _ROWS_AT_ONCE)
+
+        return each(of_set, jnp.arange(len(self.scale)))
+
     def whitened_matrix(self, whitening: Whitening, plain_mean: Array) -> Array:
         """As `unit_matrix`, for the whitened columns. `plain_mean` is that of the columns of `design`.
 
         It reads X in chunks if the rows are independent.
         """
         X, (n, p) = self.design.matrix, self.design.matrix.shape
-        means = plain_mean if self.centre is None else plain_mean + self.centre
+        means = self.means(plain_mean)
 
         def of_set(position: Index) -> Array:
             curvature, basis = self.curvature.of_lanes((position, 0)), whitening.matrix[position]

@@ -40,6 +40,8 @@ def results():
         "logistic": jr.fit(jr.GLM("binomial"), "yes ~ poly(a, 2)", f),
         "poisson": jr.fit(jr.GLM("poisson", cov_type="HC0"), "claims ~ b + offset(log(years))", f),
         "cox": jr.fit(jr.GLM("cox"), "Surv(time, dead) ~ a + strata(site)", f),
+        "additive": jr.fit(jr.GAM(family="binomial", k=4), "yes ~ site + s(a, by=site)", f),
+        "additive_cox": jr.fit(jr.GAM(0.1, family="cox", k=4), X, jr.Survival(f.time, f.dead)),
         "penalised_cox": jr.fit(jr.Lasso(0.05, family="cox"), X, jr.Survival(f.time, f.dead)),
         "float32_targets": jr.fit(jr.Lasso(0.1), X.astype(np.float32), f[["y", "years"]].astype(np.float32)),
         "multinomial": jr.fit(jr.GLM("multinomial"), "cut(b, 3) ~ a", f),
@@ -66,6 +68,8 @@ def answers(result):
             return {"mean": result.mean} | answers(result.best_1se)
         case jr.Tuned():
             return {"lam": result.model.lam} | answers(result.fit)
+        case jr.GAMFit() if result.given.has_intercept:
+            return {"predict": result.predict(rows), "terms": result.terms(rows), "se": result.terms_se(rows)}
         case jr.SurvivalFit():
             return {"predict": result.predict(rows), "survival": result.survival(rows, [0.25, 1.05])}
         case jr.OLSFit() | jr.GLMFit() | jr.MultinomialFit() | jr.BayesianFit():
