@@ -101,6 +101,17 @@ def violation(data, answer, family="gaussian", group=1):
     return np.abs(excess).max() / data["grid"][0]
 
 
+def additive(n, p, family):
+    """Skewed and even columns, whose effects are in turn wavy, bent, straight and absent."""
+    rng = np.random.default_rng(0)
+    scores = 0.8 * rng.normal(size=(n, p)) + 0.6 * rng.normal(size=(n, 1))
+    X = np.where(np.arange(p) % 3 == 2, np.exp(scores / 2), np.tanh(scores / 2))
+    effects = (lambda x: np.sin(5 * x), lambda x: 2 * x**2, lambda x: x / 2, np.zeros_like)
+    eta = sum(effects[j % 4](X[:, j]) for j in range(p))
+    noisy = eta - eta.mean() + rng.logistic(size=n)
+    return {"X": X, "y": noisy if family == "gaussian" else 1.0 * (noisy > 0)}
+
+
 def curve(n, even=False):
     rng = np.random.default_rng(0)
     x = np.linspace(0, 10, n) if even else rng.uniform(0, 10, n)

@@ -19,6 +19,7 @@ class Job(NamedTuple):
     peers: dict
     violation: Callable | None = None  # without one, each peer's answer is compared with jaxreg's
     comparable: Callable = np.asarray  # jaxreg's answer in the peers' form
+    size: Callable = partial(np.linalg.vector_norm, ord=np.inf)  # of an answer, which a difference is a share of
 
 
 def sweep(n, p, kind="ar", rho=0.5, dtype="float64", family="gaussian", group=1):
@@ -63,6 +64,17 @@ def correlated_jobs(n, p):
         f"relaxed/{n}x{p}": versus(one, "relaxed", {"glmnet": ("glmnet_relaxed",)}),
         f"mcp/{n}x{p}": versus(one, "mcp", {"skglm": "skglm_mcp"})._replace(violation=datasets.mean_mcp_objective),
     }
+
+
+def additive_jobs(n, p, family):
+    """The peers that approximate the model have a job of their own. Differences are in sds of the fitted values."""
+    data, name = partial(datasets.additive, n, p, family), f"additive/{family}-{n}x{p}"
+    exact = "gam" if n <= 10_000 else "bam"
+    peers = {
+        f"{name}-{exact}": {exact: ("mgcv", exact, family)},
+        f"{name}-approximate": {"bam(discrete=TRUE)": ("mgcv", "discrete", family), "pyGAM": "pygam"},
+    }
+    return {job: versus(data, "additive", own, family=family)._replace(size=np.std) for job, own in peers.items()}
 
 
 def real_jobs(folder):
@@ -128,6 +140,12 @@ JOBS = {
         partial(hard_data.stratified_survival, 50_000, 30, 20), "cox_with_strata", {"coxph": ("coxph",)}
     ),
     **{name: job for shape in ((5000, 200), (200, 3000)) for name, job in correlated_jobs(*shape).items()},
+    **{
+        name: job
+        for shape in ((5000, 4), (200_000, 10))
+        for family in ("gaussian", "binomial")
+        for name, job in additive_jobs(*shape, family).items()
+    },
     "group/20000x500": sweep(20_000, 500, group=5),
     "group/500x10000": sweep(500, 10_000, group=5),
     "fused/2000x500": versus(partial(regression, 2000, 500, group=5), "fused", {"cvxpy": "cvxpy_fused"}),

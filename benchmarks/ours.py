@@ -118,6 +118,15 @@ def cox_with_strata(data):
     return lambda: jr.fit(jr.GLM("cox"), data["X"], jr.Survival(data["y"], data["event"], strata=data["stratum"])).se
 
 
+def additive(data, family):
+    """From a frame, as mgcv's is."""
+    import pandas as pd
+
+    frame = pd.DataFrame(data["X"]).add_prefix("x")
+    formula, frame["y"] = "y ~ " + " + ".join(f"s({name})" for name in frame), data["y"]
+    return lambda: jr.fit(jr.GAM(family=family), formula, frame).predict(frame, link=True)
+
+
 def lars(data):
     return lambda: jr.path(jr.Lars(), data["X"], data["y"]).grid[:100]
 

@@ -60,6 +60,18 @@ calls <- switch(arguments[2],
     stratum <- read("stratum")
     list(function() sqrt(diag(vcov(coxph(Surv(y, event) ~ X + strata(stratum))))))
   },
+  mgcv = {
+    suppressMessages(library(mgcv))
+    frame <- data.frame(dense())
+    formula <- reformulate(sprintf("s(%s, bs = 'cr')", names(frame)), "y")
+    knots <- lapply(frame, \(x) quantile(unique(x), 0:9 / 9))  # bam would take them from a sample of the rows
+    fit <- switch(arguments[3],
+      gam = function() gam(formula, arguments[4], frame, method = "REML"),
+      bam = function() bam(formula, arguments[4], frame, knots = knots),
+      discrete = function() bam(formula, arguments[4], frame, knots = knots, discrete = TRUE, nthreads = parallel::detectCores())
+    )
+    list(function() fit()$linear.predictors)
+  },
   leaps = {
     X <- dense()
     loadNamespace("leaps")

@@ -166,6 +166,18 @@ def glum_sweep(data, family):
     return [partial(call, 1), partial(call, 2)]
 
 
+def pygam(data, family):
+    """Its own search is a grid of one penalty for all the terms."""
+    from pygam import LinearGAM, LogisticGAM
+
+    def call():
+        model = (LinearGAM if family == "gaussian" else LogisticGAM)(n_splines=10)
+        mean = model.gridsearch(data["X"], data["y"], progress=False).predict_mu(data["X"])
+        return mean if family == "gaussian" else np.log(mean / (1 - mean))
+
+    return [call]
+
+
 def skglm_mcp(data):
     """It has no cross-validation of its own for a path, so each fold's path is solved and scored here."""
     from joblib import Parallel, delayed

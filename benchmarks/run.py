@@ -66,7 +66,7 @@ def accuracy(job, data, answer, ours):
     if ours is None or np.isnan(answer).all():
         return ""
     ours = job.comparable(ours)
-    return f"differs by {np.abs(answer - ours).max() / np.abs(ours).max():.0e}"
+    return f"differs by {np.abs(answer - ours).max() / job.size(ours):.0e}"
 
 
 def run(name, job, programs):
