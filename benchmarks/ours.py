@@ -124,7 +124,7 @@ def additive(data, family):
 
     frame = pd.DataFrame(data["X"]).add_prefix("x")
     formula, frame["y"] = "y ~ " + " + ".join(f"s({name})" for name in frame), data["y"]
-    return lambda: jr.fit(jr.GAM(family=family), formula, frame).predict(frame, link=True)
+    return lambda: jr.fit(jr.GAM(family=family), formula, frame).predict(frame)
 
 
 def lars(data):

@@ -70,7 +70,7 @@ calls <- switch(arguments[2],
       bam = function() bam(formula, arguments[4], frame, knots = knots),
       discrete = function() bam(formula, arguments[4], frame, knots = knots, discrete = TRUE, nthreads = parallel::detectCores())
     )
-    list(function() fit()$linear.predictors)
+    list(function() fitted(fit()))
   },
   leaps = {
     X <- dense()

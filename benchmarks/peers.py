@@ -172,8 +172,7 @@ def pygam(data, family):
 
     def call():
         model = (LinearGAM if family == "gaussian" else LogisticGAM)(n_splines=10)
-        mean = model.gridsearch(data["X"], data["y"], progress=False).predict_mu(data["X"])
-        return mean if family == "gaussian" else np.log(mean / (1 - mean))
+        return model.gridsearch(data["X"], data["y"], progress=False).predict_mu(data["X"])
 
     return [call]
 

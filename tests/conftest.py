@@ -3,6 +3,7 @@ import os
 import tempfile
 
 import jax
+import pytest
 
 # The tests spend their time compiling, not running.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
@@ -17,8 +18,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so share 
 jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["JAXREG_CACHE_DIR"], "lowered"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000)  # tracing makes many objects that live long
-
-import pytest
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.basis.penalised import RegressionSpline
-from jaxreg.core.flow import in_chunks
+from jaxreg.core.flow import even_size
 from jaxreg.core.linalg import contract
 from jaxreg.core.tree import Array, Node, static
 from jaxreg.data.matrix import Matrix
@@ -74,12 +75,18 @@ class AdditiveBasis(Node):
         ]
         of_smooths = terms.smooth_membership.any(0)
         basis = cls(terms, splines, jnp.zeros(len(of_smooths), origin.dtype), origin)
-        uncentred = in_chunks(
-            lambda rows: basis._uncentred(X.rows(rows)), len(live), _ENTRIES_AT_ONCE // len(of_smooths)
-        )
+        values, n = X.dense(), len(live)
+        size = even_size(n, _ENTRIES_AT_ONCE // len(of_smooths))
+
+        def write_chunk(chunk: Array, columns: Array) -> Array:
+            """In place, since joining the chunks would hold them twice. The last one overlaps the one before."""
+            rows = lax.dynamic_slice_in_dim(values, chunk * size, size)
+            return lax.dynamic_update_slice_in_dim(columns, basis._uncentred(rows), chunk * size, 0)
+
+        uncentred = lax.fori_loop(0, -(-n // size), write_chunk, jnp.zeros((n, len(of_smooths)), origin.dtype))
         share = (live / live.sum()).astype(origin.dtype)
         basis = basis._with(means=of_smooths * contract("n,np->p", share, uncentred))
-        return basis, basis._centred(X.dense(), uncentred)
+        return basis, basis._centred(values, uncentred)
 
     def columns(self, rows: Array) -> Array:
         """For rows of X that are measured from `origin`, as the ordinary columns then are."""
