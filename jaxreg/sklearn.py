@@ -51,7 +51,9 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
         params = super().get_params(deep)
         if deep and isinstance(self.model, Model):
             fields = dataclasses.fields(self.model)  # type: ignore[arg-type]
-            params |= {f"model__{field.name}": getattr(self.model, field.name) for field in fields if field.init}
+            params |= {
+                f"model__{field.name}": getattr(self.model, field.name) for field in fields if field.init and field.repr
+            }
         return params
 
     def set_params(self, **params: Any) -> Self:

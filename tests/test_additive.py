@@ -126,6 +126,27 @@ def test_a_column_with_few_values_gets_at_most_their_means(values):
     close(1 + fit.terms(rows)[:, 1], 1 + effect - effect.mean(), 0.02)
 
 
+def test_no_penalty_on_a_column_with_few_values_gives_their_means():
+    rows = np.column_stack([X[:, 0], np.arange(len(Y)) % 4])
+    close(jr.fit(jr.GAM(0.0), rows, Y).edf, [9, 3], 1e-3)
+
+
+def test_a_constant_response_gets_straight_terms():
+    close(jr.fit(jr.GAM(), X, np.ones(len(Y))).edf, [1, 1], 1e-3)
+
+
+def test_curves_that_separate_the_classes_are_an_error():
+    with pytest.raises(jr.ConvergenceError, match="no finite solution"):
+        fitted("binomial", FRAME.assign(binomial=1.0 * (abs(FRAME.a - 0.5) < 0.2)))
+
+
+def test_rare_events_without_a_cause_are_not_separated():
+    for seed in range(20):
+        events = 1.0 * (np.random.default_rng(seed).permutation(len(FRAME)) < 6)
+        fit = fitted("binomial", FRAME.assign(binomial=events, w=1))
+        assert fit.deviance > fit.null_deviance / 4
+
+
 @pytest.mark.parametrize("scale, shift", [(1e-9, 0), (1e6, 1.7e12)])
 def test_the_units_do_not_matter(scale, shift):
     moved = scale * X + shift

@@ -89,6 +89,8 @@ def cast_settings(model: Model, boundary: Boundary, targets: tuple[int, ...]) ->
                     f"{name} must be one number{', or one for each target' * bool(targets)}; got shape "
                     f"{settings[name].shape}. To try several values, pass them as grid= to path or cross_validate"
                 )
+            if within.per and name == model.path_param and settings[name].shape[1:] not in ((), targets):
+                raise ValueError(f"{name} may have a second axis only of the targets; got shape {settings[name].shape}")
     return cast_floats(model._with(**settings), boundary)
 
 

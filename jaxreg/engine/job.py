@@ -53,8 +53,8 @@ class Job(Node):
 
     @property
     def settings_by_target(self) -> list[str]:
-        scalars = [name for name, within in self.model.ranges().items() if not (within.per or within.fixed)]
-        return [name for name in scalars if np.ndim(getattr(self.model, name))]
+        ranges = self.model.ranges().items()
+        return [name for name, within in ranges if np.ndim(getattr(self.model, name)) > bool(within.per)]
 
     def fold_weights(self) -> Array:
         """What each fold counts for in the mean: nothing, if the loss ranks pairs of rows and it has none."""

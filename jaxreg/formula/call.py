@@ -117,7 +117,7 @@ def _suited(model: Model, formula: ParsedFormula) -> Model:
     if formula.is_survival != isinstance(model.family, Cox):
         raise ValueError('formula must have Surv(time, event) on its left for family="cox", and for no other')
     if model.takes_smooths and not formula.right.smooths:
-        raise ValueError("formula has no s() term for GAM to smooth; add one, or use jr.GLM")
+        raise ValueError("formula has no s() term, which is the only kind of smooth; add one, or use jr.GLM")
     if formula.right.intercept or not model.has_intercept:
         return model
     if not hasattr(model, "intercept"):

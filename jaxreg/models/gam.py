@@ -20,18 +20,19 @@ from jaxreg.models.base import option, setting
 from jaxreg.models.likelihood import LikelihoodModel, LikelihoodProblem, whitening_of
 from jaxreg.models.linear import Coefficients
 from jaxreg.models.problem import Cost, Plan, Problem, Settings, lanes
-from jaxreg.results.additive import CoxGAMFit, GAMFit
+from jaxreg.results.additive import CoxGAMFit, GAMFit, cov_of_coefficients
 from jaxreg.results.fit import Fit, put_back_common, set_aside_common
 from jaxreg.smoothing.additive import AdditiveBasis, Smooth, Terms
 from jaxreg.smoothing.criterion import Criterion
-from jaxreg.smoothing.significance import smooth_fields
-from jaxreg.smoothing.smoothness import Roughness, Search
+from jaxreg.smoothing.penalties import SmoothPenalties
+from jaxreg.smoothing.significance import Estimates, smooth_fields
+from jaxreg.smoothing.smoothness import Search
 from jaxreg.solvers.accuracy import Accuracy
 from jaxreg.solvers.base import State
 from jaxreg.solvers.damped_newton import RidgeNewton
 from jaxreg.solvers.path import Objective, SolverResult
 
-_USUAL_FITS, _USUAL_FACTORISATIONS = 4, 100  # that a choice of lam takes
+_USUAL_FITS, _USUAL_FACTORISATIONS = 4, 100  # in a search for lam, for the memory plan's count of operations
 
 
 class GAM(LikelihoodModel[GAMFit]):
@@ -81,7 +82,7 @@ class GAM(LikelihoodModel[GAMFit]):
         terms = self.terms_for(p)
         if p != (columns := 1 + max(max(column, by or 0) for column, _, by in terms.smooths)):
             raise ValueError(f"this model has the terms of a formula with {columns} columns; give it that formula")
-        if np.shape(self.lam) not in ((), (len(terms.smooths),)):
+        if np.shape(self.lam)[:1] not in ((), (len(terms.smooths),)):
             raise ValueError(
                 f"lam must be one number, or one for each of the {len(terms.smooths)} smooths; got shape "
                 f"{np.shape(self.lam)}"
@@ -101,7 +102,7 @@ class GAM(LikelihoodModel[GAMFit]):
     def prepare(self, data: Dataset, plan: Plan) -> Any:
         basis, values = AdditiveBasis.learn(self.terms_for(plan.p), data.X, data.origin.sum(0), data.weights > 0)
         columns = Columns.of(Matrix(values), data.training, centred=self.centres, gram=True)
-        # The penalty tells its own columns apart, so only the others can depend on each other.
+        # A penalised coefficient is always identifiable, so only the others are checked for dependence.
         free = basis.roughness == 0
         of_free = columns._with(
             inverse_scale=columns.inverse_scale * free, gram=present(columns.gram) * (free & free[:, None])
@@ -130,16 +131,15 @@ class GAMProblem(LikelihoodProblem):
     origin_of_x: Array
 
     @property
-    def roughness(self) -> Roughness:
-        return Roughness.of(self.additive.terms, self.additive.roughness, self.datafit)
+    def penalties(self) -> SmoothPenalties:
+        return SmoothPenalties.of(self.additive.terms, self.additive.roughness, self.datafit)
 
     def default_grid(self, model: Any, count: int) -> Array:
-        roughness = frozen(self.last().roughness)
-        return log_spaced(roughness.lam(0 * roughness.start).max(), roughness.lam(roughness.highest).min(), count)
+        return log_spaced(*self.last().penalties.grid_ends(), count)
 
     def solve(self, settings: Settings, start: Array | None) -> Coefficients:
         if "lam" in settings:
-            by_point = each(self._solve_at, settings["lam"])
+            by_point = each(self._solve_at, settings["lam"])._with(found=None)
             return jax.tree.map(lambda values: values[:, :, 0].swapaxes(0, 1), by_point)
         if self.model.lam is not None:
             return self._solve_at(self.model.lam, lanes(settings))
@@ -151,16 +151,16 @@ class GAMProblem(LikelihoodProblem):
 
     @forwarding
     def _objective(self, lam: Array) -> Objective:
-        datafit, penalty = frozen((self.datafit, self.roughness.penalty(lam + 0 * self.roughness.start)))
+        datafit, penalty = frozen((self.datafit, self.penalties.at(lam)))
         solver = RidgeNewton(hessian_cost=self.hessian_cost)
         return Objective(solver, datafit, penalty, SolverResult.at(datafit.at_null()), frozen(self.accuracy))
 
     @compiled
     def _finish(self, objective: Objective, state: State, lam: Array, points: int) -> Coefficients:
-        return self._with_lam(objective.result(state), lam + jnp.zeros_like(self.roughness.start), points)
+        return self._with_lam(objective.result(state), jnp.broadcast_to(lam, self.penalties.stiff_lam.shape), points)
 
     def _with_lam(self, solved: SolverResult, lam: Array, points: int) -> Coefficients:
-        solution = self.coefficients(solved, self.roughness.penalty(lam))
+        solution = self.coefficients(solved, self.penalties.at(lam))
         return solution._with(found={"lam": lam[:, None]}).repeated(points)
 
     def _criterion(self) -> Criterion:
@@ -171,15 +171,14 @@ class GAMProblem(LikelihoodProblem):
 
     @forwarding
     def _search(self) -> Search:
-        roughness = self.roughness
-        return frozen(Search(self._objective(roughness.lam(roughness.start)), roughness, self._criterion()))
+        return frozen(Search(self._objective(self.penalties.typical_lam), self.penalties, self._criterion()))
 
     @compiled
-    def _finish_search(self, position: Array, solved: SolverResult, points: int) -> Coefficients:
+    def _finish_search(self, flexibility: Array, solved: SolverResult, points: int) -> Coefficients:
         if self.plan.traced:
-            search = self._search()._with(roughness=self.roughness, criterion=self._criterion())
-            position = search.following(self.datafit, position, solved)
-        return self._with_lam(solved, self.roughness.lam(position), points)
+            search = self._search()._with(penalties=self.penalties, criterion=self._criterion())
+            flexibility = search.with_derivative(self.datafit, flexibility, solved)
+        return self._with_lam(solved, self.penalties.lam(flexibility), points)
 
     def fit_type(self) -> type[GAMFit]:
         return GAMFit if self.model.family.separable else CoxGAMFit
@@ -193,17 +192,18 @@ class GAMProblem(LikelihoodProblem):
 
     def _fit(self, solution: Coefficients, settings: Settings) -> Fit:
         """For one point."""
-        (eta, pearson), lam = self.eta_and_pearson_squares(solution), present(solution.found)["lam"][0]
-        ridge, inverse_scale = self.roughness.ridge(lam)[-1], self.columns.inverse_scale[-1]
-        bread = self.bread(eta, ridge)
+        (eta, pearson), lam = self.eta_and_pearson_squares(solution), (solution.found or settings)["lam"][0]
+        ridge, inverse_scale = self.penalties.ridge(lam)[-1], self.columns.inverse_scale[-1]
+        bread, independent = self.bread(eta, ridge), self.datafit.whitening.independent[-1]
         root = divide(bread.root, inverse_scale[:, None])  # for the unit columns
-        weighted = root * (self.weights.sum() * ridge)[:, None]
-        # The identity less this matrix takes the unpenalised coefficients to the penalised ones.
-        shrinkage, independent = contract("pq,rq->pr", root, weighted), self.datafit.whitening.independent[-1]
-        edf, reference_df = independent - jnp.diagonal(shrinkage), independent - (shrinkage * shrinkage.T).sum(1)
+        penalised_root = root * (self.weights.sum() * ridge)[:, None]
+        # With information H and penalty S, F = (H + S)^-1 H. Its trace is the edf, and that of 2F - FF is for tests.
+        identity_less_f = contract("pq,rq->pr", root, penalised_root)
+        edf = independent - jnp.diagonal(identity_less_f)
+        reference_df = independent - (identity_less_f * identity_less_f.T).sum(1)
 
         fields, shared = self.own_fields(solution._with(df=edf.sum()[None]), settings)
-        prior = jnp.pad(contract("pq,pr->qr", root, weighted), ((1, 0), (1, 0)))
+        prior = jnp.pad(contract("pq,pr->qr", root, penalised_root), ((1, 0), (1, 0)))
         fields |= self.wald_fields(fields, bread, eta, pearson, prior)
         has_intercept, count = self.model.has_intercept, self.data.count
         fields |= {
@@ -213,7 +213,8 @@ class GAMProblem(LikelihoodProblem):
             "basis": self.additive,
         }
         noise_df = fields["df_residual"] + (jnp.inf if self.model.family.known_dispersion else 0)
-        cov = jnp.nan_to_num(fields["cov"][int(has_intercept) :, int(has_intercept) :])
+        cov = cov_of_coefficients(fields["cov"], fields["dependent"])
         gram = present(self.columns.gram)[-1] * divide(1, inverse_scale * inverse_scale[:, None])
-        fields |= smooth_fields(self.additive.terms, fields["coef"], cov, gram, edf, reference_df, noise_df)
+        tested = Estimates(fields["coef"], cov, noise_df, fields["n_clusters"])
+        fields |= smooth_fields(self.additive.terms, tested, gram, edf, reference_df)
         return self.as_fit(fields, shared | {"origin": self.origin_of_x})

@@ -95,7 +95,7 @@ class MultinomialProblem(GLMProblem):
         df_residual = data.count * (classes - 1) - rank
 
         # The covariance of the intercepts and whitened coefficients of all classes.
-        columns = contract("pq,np->qn", self.basis, data.X.dense() - frozen(self.columns.centre[-1]))
+        columns = contract("pq,np->qn", self.whitening_of_x, data.X.dense() - frozen(self.columns.centre[-1]))
         columns = jnp.pad(columns, ((1, 0), (0, 0)), constant_values=model.has_intercept)
         matrix = with_shift_pinned(information.gram(columns), classes)
         cov, n_clusters = inverted(matrix[None], jnp.diagonal(matrix)[None] == 0)[0], None
@@ -106,7 +106,7 @@ class MultinomialProblem(GLMProblem):
 
         def in_units_of_x(origin: Array) -> Array:
             """With the intercept at `origin`, and each coefficient measured from its mean over the classes."""
-            whitening, contrasts = self.basis, np.eye(classes, dtype=cov.dtype) - 1 / classes
+            whitening, contrasts = self.whitening_of_x, np.eye(classes, dtype=cov.dtype) - 1 / classes
             intercept = jnp.append(
                 model.has_intercept, contract("p,pq->q", origin - frozen(self.columns.centre[-1]), whitening)
             )

@@ -113,7 +113,7 @@ class InferenceProblem(LinearProblem):
         rank, dependent = fields["df"] + model.has_intercept, jnp.diagonal(bread.root) == 0
         df_residual, dispersion = data.count - rank, jnp.ones_like(rank)
         if not family.known_dispersion:
-            dispersion = jnp.where(df_residual > 0, divide(pearson_squares, df_residual), jnp.nan)
+            dispersion = jnp.where(df_residual >= 1, divide(pearson_squares, df_residual), jnp.nan)
         meat, n_clusters = None, None
         if model.is_robust:
             meat, n_clusters = self.meat(self._scores(bread, eta), df_residual)

@@ -106,7 +106,7 @@ class LikelihoodProblem(InferenceProblem):
         return Coefficients(status, self.outputs_last(coef), at_origin, df, eta, n_steps, kkt)
 
     @property
-    def basis(self) -> Array:
+    def whitening_of_x(self) -> Array:
         """The whitened columns of the last training set, as combinations of the caller's."""
         return self.datafit.whitening.matrix[-1] * self.datafit.exact.scale[-1, 0, :, None]
 
@@ -116,7 +116,7 @@ class LikelihoodProblem(InferenceProblem):
         hessian = datafit.hessian_of(self.model.family.information(datafit.y, eta[None, None], datafit.weights))
         matrix = total * hessian.whitened_matrix(datafit.whitening, datafit.centre)[0]
         lower = jnp.linalg.cholesky(matrix + jnp.diag(total * ridge + ~datafit.whitening.independent[0]))
-        root = solve_triangular(lower, self.basis.T, lower=True).T
+        root = solve_triangular(lower, self.whitening_of_x.T, lower=True).T
         centre = self.columns.centre[-1]
         centre = centre if hessian.centre is None else centre + divide(hessian.centre, datafit.exact.scale)[0, 0]
         return Bread(root, centre, self.model.has_intercept / (total * hessian.strength[0, 0, 0]))

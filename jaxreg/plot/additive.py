@@ -30,8 +30,10 @@ def terms(
     ['s(x0)', 's(x1)']
     """
     check_one_fit(fit, "terms")
-    if not isinstance(fit, GAMFit) or fit.metadata.targets:
-        raise TypeError(f"plot.terms needs the fit of a GAM to one target; got one of {fit.given!r}")
+    if not isinstance(fit, GAMFit):
+        raise TypeError(f"plot.terms needs the fit of a GAM; got one of {fit.given!r}")
+    if fit.metadata.targets:
+        raise ValueError("this fit has several targets, and plot.terms draws one; fit that target alone")
     formula, layout = fit.metadata.formula, fit.basis.terms
     design = np.asarray(as_matrix(frames.select(X if formula is None else formula.predictors(X), fit.metadata.names)))
     drawn = [_of_ordinary(fit, X, design, columns[0]) for columns in layout.ordinary]

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 lazy from matplotlib.axes import Axes
+lazy from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from jaxreg.core.tree import Array
 from jaxreg.data import frames
@@ -56,7 +57,8 @@ def curve_with_band(
         ax.set_xticks(x, [str(levels[position]) for position in x])
         ax.set_xlim(-0.5, len(levels) - 0.5)
     elif x.dtype.kind == "M":
-        ax.tick_params("x", labelrotation=30)
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     (curve,) = ax.plot(x, values, **line)
     if band is not None and levels:
         ax.vlines(x, *band.T, color=curve.get_color())

@@ -93,7 +93,11 @@ class GAMFit(GLMFit):
 
     def _coefficient_lines(self) -> list[str]:
         test = "Chisq" if self.given.family.known_dispersion else "F"
-        columns: dict[str, Any] = {"edf": self.edf, "Ref. df": self.reference_df, test: self.smooth_statistic}
+        columns: dict[str, Any] = {
+            "edf": self.edf.round(3),
+            "Ref. df": self.reference_df.round(3),
+            test: self.smooth_statistic,
+        }
         columns |= text.p_values("p-value", self.smooth_p_value)
         ordinary = super()._coefficient_lines() if self._row_names() else []
         return [*ordinary, "Approximate significance of the smooths:", *text.table(self.smooth_names, columns)]
@@ -105,6 +109,11 @@ class CoxGAMFit(GAMFit, CoxFit):
     common = CoxFit.common
 
 
+def cov_of_coefficients(cov: Array, dependent: Array) -> Array:
+    """Without any intercept, and with 0 in place of the NaN of each `dependent` column."""
+    return jnp.where(dependent | dependent[:, None], 0, cov[-len(dependent) :, -len(dependent) :])
+
+
 def _uncentred_columns(fit: GAMFit, X: Matrix) -> Array:
     return fit._design(X).dense() + fit.basis.of_coefficients(fit.basis.origin)
 
@@ -114,7 +123,7 @@ def _terms(fit: GAMFit, X: Matrix) -> Array:
 
 
 def _terms_se(fit: GAMFit, X: Matrix) -> Array:
-    columns, first = _uncentred_columns(fit, X), int(fit.given.has_intercept)
+    columns = _uncentred_columns(fit, X)
     members = fit.basis.terms.membership.astype(columns.dtype)
-    within_terms = jnp.nan_to_num(fit.cov[first:, first:]) * (members.T @ members)
+    within_terms = cov_of_coefficients(fit.cov, fit.dependent) * (members.T @ members)
     return safe_sqrt(contract("mp,tp->mt", contract("mp,pq->mq", columns, within_terms) * columns, members))

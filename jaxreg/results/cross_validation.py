@@ -58,7 +58,7 @@ class CrossValidation[FitType: Fit](Node):
         >>> jr.cross_validate(jr.Lasso(), X, y, folds=5).to_frame().columns.tolist()
         ['lam', 'mean', 'se', 'df', 'converged', 'best', 'best_1se']
         """
-        settings = self.grid if isinstance(self.grid, dict) else {self.best.given.path_param or "point": self.grid}
+        settings = self.best._named_grid(self.grid)
         points = np.arange(len(self.mean)).reshape(-1, *[1] * self.best.metadata.targets)
         columns = {"mean": self.mean, "se": self.se}
         if self.path is not None and not self.best.is_costly:
@@ -81,7 +81,10 @@ class CrossValidation[FitType: Fit](Node):
         if self.mean.ndim > 1:
             return f"{lines[0]} over {self.mean.shape[-1]} targets"
         chosen, fits = np.array([self.index_min, self.index_1se]), cast(Any, (self.best, self.best_1se))
-        columns: dict[str, Any] = {name: [fit.settings[name] for fit in fits] for name in self.best.settings}
+        names = [name for name, value in self.best.settings.items() if not np.ndim(value)]
+        columns: dict[str, Any] = {name: [fit.settings[name] for fit in fits] for name in names}
         columns |= {"loss": self.mean[chosen], "se": self.se[chosen], "df": [fit.df for fit in fits]}
         lines += text.modelled_class(self.best.classes) + text.table(["best", "best_1se"], columns)
-        return "\n".join(lines + ["The best point is at an end of the grid."] * bool(self.at_edge))
+        return "\n".join(
+            lines + ["The best point is at an end of the grid."] * bool(self.at_edge and len(self.mean) > 1)
+        )

@@ -173,6 +173,12 @@ class Fit(Node):
             return text.Summary(self._printed(whole=True))
         return text.Summary("\n\n".join(f"Target {j}: {fit.summary()}" for j, fit in enumerate(self._by_target())))
 
+    def _named_grid(self, grid: Array | dict[str, Array]) -> dict[str, Array]:
+        """The grid of the sweep that it came from."""
+        return (
+            grid if isinstance(grid, dict) else {"point" if "point" in self.settings else self.given.path_param: grid}
+        )
+
     def _check_not_swept(self, method: str) -> None:
         if self.metadata.swept:
             raise TypeError(f"{method} is for one fit; choose a point first, as path[i] or path.select do")

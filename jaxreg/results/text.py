@@ -71,6 +71,7 @@ def figures(**values: Any) -> str:
 
 def tally(converged: Array, noun: str) -> str:
     failed = np.size(converged) - int(np.sum(converged))
+    noun = noun.removesuffix("s") if np.size(converged) == 1 else noun
     return f"{np.size(converged)} {noun}" + (f", {failed} failed" if failed else "")
 
 

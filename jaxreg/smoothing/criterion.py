@@ -20,7 +20,7 @@ from jaxreg.core.tree import Array, Node, static
 class Expansion(NamedTuple):
     """The loss about a fit, in whitened coefficients, with the intercept minimised out."""
 
-    coef: Array  # 0 where there is no penalty, since only moves count there
+    coef: Array  # an unpenalised one is measured from its value at the fit, and so is 0
     loss: Array
     gradient: Array
     hessian: Array
@@ -39,7 +39,7 @@ class _Solved(NamedTuple):
 
 
 class Criterion(Node):
-    """Minus a log likelihood, up to a constant: REML; or for "gcv", UBRE if the dispersion is known and else GCV."""
+    """Minus the log restricted likelihood; or for "gcv", UBRE or log GCV, scaled to be of the same size."""
 
     name: str = static()
     known_dispersion: bool = static()
@@ -71,26 +71,34 @@ class Criterion(Node):
         return reference.scaled_loss * jnp.log1p(rise / reference.loss)
 
     def _solve(self, variance: Array, at: Expansion) -> _Solved:
-        """It has two derivatives in `variance`, each of which costs p^2 operations and not p^3.
+        """With Hessian H, gradient g, T = diag(variance) and E = diag(penalised), and T = 1 where E = 0:
 
-        They come from a Taylor series in `change`, which is 0 but carries the derivative.
+            A = E + H T,  coef = T A^-1 (H at.coef - g),  edf = trace(I - A^-1 E).
+
+        Each is written as a Taylor series in `change`, which is 0 but carries the derivative in `variance`. That gives
+        two exact derivatives for p^2 operations each, where differentiating the inverse would take p^3.
         """
         fixed, penalised = jnp.where(self.free, 1, lax.stop_gradient(variance)), (~self.free).astype(variance.dtype)
         change = penalised * (variance - fixed)
         matrix = jnp.diag(penalised) + at.hessian * fixed
         inverse = jnp.linalg.inv(matrix)
-        response = contract("pq,qr->pr", inverse, at.hessian)
-        shrinkage = contract("pq,qr->pr", inverse * penalised, response)
+        slope_of_determinant = contract("pq,qr->pr", inverse, at.hessian)  # A^-1 H
+        slope_of_edf = contract("pq,qr->pr", inverse * penalised, slope_of_determinant)  # A^-1 E A^-1 H
 
-        def of_series(first: Array, second: Array) -> Array:
-            return contract("p,p->", jnp.diagonal(first) - contract("pq,q->p", second, change), change)
+        def first_order(vector: Array) -> Array:
+            """What `A^-1 v` falls by, given `A^-1 v`."""
+            return contract("pq,q->p", slope_of_determinant, change * vector)
 
-        scaled = contract("pq,q->p", inverse, contract("pq,q->p", at.hessian, at.coef) - at.gradient)
-        scaled -= contract("pq,q->p", response, change * (scaled - contract("pq,q->p", response, change * scaled)))
-        coef = (fixed + change) * scaled
+        def taylor_terms(slope: Array, curvature: Array) -> Array:
+            return contract("p,p->", jnp.diagonal(slope) - contract("pq,q->p", curvature, change), change)
+
+        over_variance = contract("pq,q->p", inverse, contract("pq,q->p", at.hessian, at.coef) - at.gradient)
+        over_variance -= first_order(over_variance - first_order(over_variance))
+        coef = (fixed + change) * over_variance
+        log_determinant, edf = jnp.linalg.slogdet(matrix)[1], (1 - penalised * jnp.diagonal(inverse)).sum()
         return _Solved(
             move=coef - at.coef,
-            penalty=(penalised * coef * scaled).sum() / 2,
-            log_determinant=jnp.linalg.slogdet(matrix)[1] + of_series(response, response**2 / 2),
-            edf=(1 - penalised * jnp.diagonal(inverse)).sum() + of_series(shrinkage, shrinkage * response),
+            penalty=(penalised * coef * over_variance).sum() / 2,
+            log_determinant=log_determinant + taylor_terms(slope_of_determinant, slope_of_determinant**2 / 2),
+            edf=edf + taylor_terms(slope_of_edf, slope_of_edf * slope_of_determinant),
         )

@@ -4,6 +4,8 @@ The test is Wald's, on as many principal components of the smooth's fitted value
 (2013), "On p-values for smooth components of an extended generalized additive model".
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +17,16 @@ from jaxreg.core.tree import Array
 from jaxreg.smoothing.additive import Terms
 
 
-def smooth_fields(
-    terms: Terms, coef: Array, cov: Array, gram: Array, edf: Array, reference_df: Array, noise_df: Array
-) -> dict[str, Array]:
+class Estimates(NamedTuple):
+    coef: Array
+    cov: Array
+    noise_df: Array  # infinite if the dispersion is known
+    n_clusters: Array | None
+
+
+def smooth_fields(terms: Terms, estimates: Estimates, gram: Array, edf: Array, reference_df: Array) -> dict[str, Array]:
     """Those of `GAMFit` that have an entry for each smooth. `edf` and `reference_df` come for each coefficient."""
+    coef, cov, noise_df, n_clusters = estimates
     # Each smooth's positions, padded to one length with a position that holds 0.
     members, p = terms.smooth_membership, len(coef)
     positions = np.sort(np.where(members, np.arange(p), p))[:, : members.sum(1).max()]
@@ -26,6 +34,8 @@ def smooth_fields(
     cov, gram = (jnp.pad(matrix, (0, 1))[positions[:, None], positions[..., None]] for matrix in (cov, gram))
     rank = jnp.maximum(reference_df.sum(1), 1)
     statistic = jax.vmap(_wald_statistic)(coef, cov, gram, rank)
+    if n_clusters is not None:  # a covariance from so many clusters has a lower rank than their number
+        statistic = jnp.where(rank < n_clusters, statistic, jnp.nan)
     return {
         "edf": edf.sum(1),
         "reference_df": reference_df.sum(1),
