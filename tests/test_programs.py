@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import close, problem, weights
+from jax.experimental.compilation_cache import compilation_cache
 from scipy import sparse
 
 import jaxreg as jr
@@ -36,7 +37,12 @@ def compiles(monkeypatch, tmp_path):
         call()
         return len(made)
 
-    return count
+    # What JAX's own cache supplies is not stored.
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield count
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 def signal():
@@ -120,6 +126,17 @@ print(jr.cv_loss(jr.Ridge(0.1), X, X[:, 0], loss=loss), jr.fit(jr.OLS(), X, 2 * 
     first, second = (np.array(process.communicate()[0].split(), float) for process in at_once)
     later = np.array(in_new_process(code, tmp_path, "3").communicate()[0].split(), float)
     close(second, first), close(later, [3 * first[0], 2])
+
+
+def test_the_store_works_beside_the_cache_of_jax(tmp_path):
+    code = """
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+print(*jr.fused_signal([0.0, 3.0], 1.0))
+"""
+    for store_name in ("first", "second", "second"):
+        printed = in_new_process(code, tmp_path / store_name, tmp_path / "jax").communicate()[0]
+        close(np.array(printed.split(), float), [1, 2])
 
 
 def test_a_forked_worker_is_told_why_it_cannot_run(tmp_path):

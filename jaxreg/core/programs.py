@@ -8,7 +8,7 @@ import contextlib
 import enum
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,7 @@ from jaxreg.core.tree import to_host
 _PROGRAMS_IN_MEMORY, _WHOLE_CALLS_IN_MEMORY = 200, 30
 # On a GPU, timing rival kernels for each product takes most of a first call, and makes no later one faster.
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_JAX_CACHE_HIT = "/jax/compilation_cache/cache_hits"
 
 
 class Mode(enum.Enum):
@@ -137,14 +138,29 @@ def _program(function: Any, options: _Options, signature: _Signature, device: An
                 _load_lapack()
             executable = serialize_executable.deserialize_and_load(content, inputs, outputs, device.client, [device])
             return _Program(executable, structure, sources)
-    with progress.compiling():
+    with progress.compiling(), _jax_events() as events:
         program = _compile(function, options, signature)
-    if entry:
+    # An executable that came from JAX's own cache is serialised without its machine code, and would fail when run.
+    if entry and _JAX_CACHE_HIT not in events:
         # This must come before the first run, after which a program that sorts can no longer be serialised.
         with contextlib.suppress(NotImplementedError, ValueError, jax.errors.JaxRuntimeError):
             executable = serialize_executable.serialize(program.executable)
             store.save(entry, (executable, b"lapack_" in executable[0], program.structure, program.sources))
     return program
+
+
+@contextlib.contextmanager
+def _jax_events() -> Iterator[set[str]]:
+    events: set[str] = set()
+
+    def note(event: str, **details: Any) -> None:
+        events.add(event)
+
+    jax.monitoring.register_event_listener(note)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_listener(note)
 
 
 def _compile(function: Any, options: _Options, signature: _Signature) -> _Program:
