@@ -140,11 +140,12 @@ def test_curves_that_separate_the_classes_are_an_error():
         fitted("binomial", FRAME.assign(binomial=1.0 * (abs(FRAME.a - 0.5) < 0.2)))
 
 
-def test_rare_events_without_a_cause_are_not_separated():
-    for seed in range(20):
-        events = 1.0 * (np.random.default_rng(seed).permutation(len(FRAME)) < 6)
-        fit = fitted("binomial", FRAME.assign(binomial=events, w=1))
-        assert fit.deviance > fit.null_deviance / 4
+@pytest.mark.parametrize("seed", [17, 25, 26, 31])
+def test_four_random_events_are_not_separated(seed):
+    """From its first start, the search runs towards separation on each of these."""
+    events = 1.0 * (np.random.default_rng(seed).permutation(len(FRAME)) < 4)
+    fit = fitted("binomial", FRAME.assign(binomial=events, w=1))
+    assert fit.deviance > fit.null_deviance / 2
 
 
 @pytest.mark.parametrize("scale, shift", [(1e-9, 0), (1e6, 1.7e12)])

@@ -28,7 +28,8 @@ from jaxreg.solvers.row_datafit import RowDataFit
 _MAX_ROUNDS = 500  # most searches take under 10
 _SHORTEST_STEP = 1e-3
 _LOSS_ROUNDINGS = 16
-_SEPARATED = 1e-4  # the sum of the IRLS weights, over that at the null model, below which the fit separates the classes
+# The sum of the IRLS weights, as a share of that at the null model, below which a fit separates the classes.
+_NEARLY_SEPARATED, _SEPARATED = 0.03, 1e-4
 
 
 class _Round(NamedTuple):
@@ -122,11 +123,11 @@ class Search(Node):
         Such a search starts again from straight lines. If it returns to separation, there is no finite solution.
         """
         best, null = state.best, self.objective.null
-        separated = best.expansion.intercept_curvature < _SEPARATED * self.objective.datafit.strength[:, 0, 0]
+        share = best.expansion.intercept_curvature / self.objective.datafit.strength[:, 0, 0]
+        separated, restarts = share < _SEPARATED, (share < _NEARLY_SEPARATED) & ~state.restarted
         unbounded = status_where(separated, Status.UNBOUNDED)[:, None, None]
         ended = best._replace(solved=best.solved._with(status=jnp.maximum(best.solved.status, unbounded)))
         fresh = best._replace(solved=best.solved._with(point=null.point), value=jnp.full_like(best.value, jnp.inf))
-        restarts = separated & ~state.restarted
         return state._replace(
             best=jax.vmap(select)(restarts, fresh, ended),
             candidate=jnp.where(restarts[:, None], 0, state.candidate),
