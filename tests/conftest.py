@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -18,6 +19,17 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so share 
 jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["JAXREG_CACHE_DIR"], "lowered"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(100_000)  # tracing makes many objects that live long
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that slow.txt lists")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = tuple(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        if not config.getoption("slow") and f"{item.path.name}::{item.name}".startswith(slow):
+            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
 
 
 @pytest.fixture
