@@ -29,7 +29,7 @@ def test_estimators_in_a_pipeline_and_a_search():
     classifier = Classifier(jr.Ridge(0.1, standardize=False)).fit(X, y > 1)
     close(
         classifier.predict_proba(X),
-        linear_model.LogisticRegression(C=1 / 6, tol=1e-12).fit(X, y > 1).predict_proba(X),
+        linear_model.LogisticRegression(alpha=6, tol=1e-12).fit(X, y > 1).predict_proba(X),
     )
 
 
@@ -47,7 +47,7 @@ def test_the_classifier_is_multinomial_and_survives_a_class_that_a_fold_lacks():
     labels = np.append(3, np.argsort(np.argsort(y[1:])) // 20)
     fitted = Classifier(jr.Ridge(standardize=False), cv=3, grid=[0.1]).fit(X, labels)
     assert np.isfinite(fitted.cv_.fold_loss).all()
-    close(fitted.predict_proba(X), linear_model.LogisticRegression(C=1 / 6, tol=1e-12).fit(X, labels).predict_proba(X))
+    close(fitted.predict_proba(X), linear_model.LogisticRegression(alpha=6, tol=1e-12).fit(X, labels).predict_proba(X))
 
 
 def test_the_regressor_takes_groups_and_an_offset():
