@@ -5,6 +5,7 @@ A lane is one problem: one of K training sets at one of B settings. Coefficients
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxreg.core.linalg import unfused
 from jaxreg.core.tree import Array
 
 _FEW_OUTPUTS = 32  # up to so many are reduced term by term, which a CPU does several times faster
+_INT32_MAX = np.iinfo(np.int32).max
 
 
 def output_sum(values: Array) -> Array:
@@ -75,17 +77,12 @@ def split_outputs(values: Array, p: int) -> Array:
     return jnp.moveaxis(values.reshape(*values.shape[:-1], -1, p), -2, 0)
 
 
-def _along(values: Array, positions: Array, axis: int) -> Array:
-    ndim = max(values.ndim, positions.ndim)
-    values, positions = (lax.expand_dims(jnp.asarray(a), range(ndim - a.ndim)) for a in (values, positions))
-    return jnp.take_along_axis(values, positions, axis, mode="promise_in_bounds")
-
-
 def take_columns(values: Array, columns: Array) -> Array:
     """Entries of the last axis. `columns` is `(m,)`, or `(K, 1, m)` for each training set's own."""
-    # A plain gather would put the lanes innermost, which later steps would pay to undo.
-    lanes = jnp.broadcast_shapes(values.shape[:-1], columns.shape[:-1])
-    return _along(values, jnp.broadcast_to(columns, (*lanes, columns.shape[-1])), -1)
+    # A plain gather would put the lanes innermost, which later steps would pay to undo. One index is quickest.
+    lanes, p = values.shape[:-1], values.shape[-1]
+    first = p * jnp.arange(math.prod(lanes), dtype=np.int32 if values.size <= _INT32_MAX else int).reshape(*lanes, 1)
+    return jnp.ravel(values).at[first + columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def in_every_lane(shape: tuple[int, ...], columns: Array) -> tuple[Array, ...]:
@@ -101,4 +98,6 @@ def put_columns(values: Array, columns: Array, p: int) -> Array:
 
 def take_lanes(values: Array, lanes: Array) -> Array:
     """Each training set's own choice of settings; `lanes` is `(K, count, 1)`."""
-    return _along(values, lanes, -2)
+    ndim = max(values.ndim, lanes.ndim)
+    values, lanes = (lax.expand_dims(jnp.asarray(a), range(ndim - a.ndim)) for a in (values, lanes))
+    return jnp.take_along_axis(values, lanes, -2, mode="promise_in_bounds")
