@@ -94,7 +94,8 @@ class Transposed(Matrix):
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
-        product = contract("ln,pn->lp", residual.reshape(-1, residual.shape[-1]), self.values**power)
+        (n, p), lanes = self.shape, residual.reshape(-1, residual.shape[-1])
+        product = times_rows(self.values**power, lanes) if n > p else contract("ln,pn->lp", lanes, self.values**power)
         return product.reshape(*residual.shape[:-1], -1)
 
 
