@@ -36,7 +36,7 @@ class Curvature(Node):
     def gram(self, columns: Array) -> Array:
         """The Hessian in the coefficients of `columns (m, n)`, for one training set. Outputs are joined."""
         weighted = lax.optimization_barrier(columns * safe_sqrt(self.diagonal))
-        return contract("in,jn->ij", weighted, weighted)
+        return contract("...in,...jn->...ij", weighted, weighted)
 
     def scores(self, columns: Array, gradient: Array) -> Array:
         """Each row's part `(m, n)` of the gradient in those coefficients, given the `gradient` in eta."""

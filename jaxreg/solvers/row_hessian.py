@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxreg.core.flow import each, if_any, in_chunks, scan
+from jaxreg.core.flow import each, even_size, if_any, in_chunks, scan
 from jaxreg.core.lanes import FIRST_LANE, lane_inner, take_lanes
 from jaxreg.core.linalg import contract, unfused
 from jaxreg.core.tree import Array, Index, Node, index
@@ -17,6 +18,7 @@ from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symme
 
 WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
 _ROWS_AT_ONCE = 4096
+_TILE_ROWS = 512
 
 
 class Whitening(Node):
@@ -80,8 +82,26 @@ class RowHessian(Hessian):
         def of_set(position: Index) -> Array:
             return self.curvature.of_lanes((position, 0)).gram(self._columns_of_set(position, dtype))
 
-        matrices = each(of_set, jnp.arange(len(self.scale)))
+        by_tiles = type(self.curvature) is Curvature and not isinstance(self.design.matrix, RowSharded)
+        matrices = self._summed_over_tiles(dtype) if by_tiles else each(of_set, jnp.arange(len(self.scale)))
         return with_rounding_ridge(matrices, jnp.eye(matrices.shape[-1]), dtype)
+
+    def _summed_over_tiles(self, dtype: Any) -> Array:
+        """All training sets' matrices from one pass over the rows, in tiles that stay in the cache."""
+        X, (n, m), own = self.design.matrix, self.design.matrix.shape, self.first_lane()
+        size, columns = even_size(n, _TILE_ROWS), X.columns_of_set(np.s_[:])
+        means = 0 if own.centring is None else X.transposed_times(own.centring).mT.astype(dtype)
+        scale = self.design.scale.mT.astype(dtype)
+
+        def add_tile(tile: Array, total: Array) -> Array:
+            start = jnp.minimum(tile * size, n - size)  # the last tile overlaps the one before
+            values, curvature = (
+                lax.dynamic_slice_in_dim(a, start, size, -1) for a in (columns, own.curvature.diagonal)
+            )
+            curvature = jnp.where(start + jnp.arange(size) >= tile * size, curvature, 0)
+            return total + Curvature(curvature).gram((values.astype(dtype) - means) * scale)
+
+        return lax.fori_loop(0, -(-n // size), add_tile, jnp.zeros((len(self.scale), m, m), dtype))
 
     def means(self, plain_mean: Array) -> Array:
         """What the columns of `design` are centred by, given their means under the rows' own weights."""
