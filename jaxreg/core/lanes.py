@@ -6,7 +6,7 @@ A lane is one problem: one of K training sets at one of B settings. Coefficients
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +75,15 @@ def join_outputs(values: Array) -> Array:
 def split_outputs(values: Array, p: int) -> Array:
     """The inverse of `join_outputs`."""
     return jnp.moveaxis(values.reshape(*values.shape[:-1], -1, p), -2, 0)
+
+
+def outputs_as_lanes(product: Callable[[Array], Array], values: Array) -> Array:
+    """A `product` with each training set's own matrix. On an axis of outputs, a CPU runs it ten times more slowly."""
+    if not output_axes(values):
+        return product(values)
+    by_set = jnp.moveaxis(values, 0, 1)
+    result = product(unfused(by_set.reshape(len(by_set), -1, by_set.shape[-1])))
+    return jnp.moveaxis(result.reshape(len(result), *by_set.shape[1:-1], -1), 1, 0)
 
 
 def take_columns(values: Array, columns: Array) -> Array:

@@ -1,5 +1,6 @@
 """The design matrix, behind the few operations that solvers need. This file holds the dense float forms."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import not_finite
+from jaxreg.core.lanes import outputs_as_lanes
 from jaxreg.core.linalg import contract, times_rows, unfused
 from jaxreg.core.tree import Array, Index, Node, static
 
@@ -106,10 +108,10 @@ class Stacked(Transposed):
         return self.values[position]
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
-        return contract("...kbp,kpn->...kbn", coef, self.values)
+        return outputs_as_lanes(lambda coef: contract("kbp,kpn->kbn", coef, self.values), coef)
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
-        return times_rows(self.values**power, residual)
+        return outputs_as_lanes(partial(times_rows, self.values**power), residual)
 
 
 class RowSharded(Matrix):

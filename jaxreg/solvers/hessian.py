@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.flow import in_chunks
-from jaxreg.core.lanes import join_outputs, split_outputs
+from jaxreg.core.lanes import join_outputs, outputs_as_lanes, split_outputs
 from jaxreg.core.linalg import times_rows
 from jaxreg.core.tree import Array, Node
 from jaxreg.solvers.tableau import sweep
@@ -145,10 +145,9 @@ class MatrixHessian(Hessian):
 
 def symmetric_times(matrices: Array, v: Array) -> Array:
     """`(K, m, m)` times lanes `(..., K, B, m)`, in the precision of the matrices."""
-
     if matrices.shape[-1] > v.shape[-1]:
         return split_outputs(symmetric_times(matrices, join_outputs(v)), v.shape[-1])
-    return times_rows(matrices, v.astype(matrices.dtype)).astype(v.dtype)
+    return outputs_as_lanes(partial(times_rows, matrices), v.astype(matrices.dtype)).astype(v.dtype)
 
 
 def inverted(matrices: Array, shift: Array) -> Array:

@@ -23,7 +23,7 @@ from jaxreg.solvers.hessian import Hessian
 from jaxreg.solvers.line_search import diverges, line_search
 
 _USUAL_ROUNDS = 2  # a solve that takes more counts against a stored Hessian
-_FULL_PRECISION_FROM = 5  # rounds, after which a Hessian is formed in the data's own precision
+_FULL_PRECISION_FROM = 5  # rounds that an old Hessian cannot explain, after which one is formed in full precision
 _FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
 _MODEL_SHARE = 0.6  # of the tolerance, that the residual of a rough model may take up
 _GOAL_SHARE = 0.98  # leaves room for the rounding between the model's gradient and the true one
@@ -165,7 +165,8 @@ class ProxNewton(Solver):
         def renewed() -> Factors:
             at = state.point if datafit.is_quadratic else state.expected._with(coef=state.point.coef)
             point, damping = _gather_lanes((at, state.damping), middle)
-            return self.new_factors(datafit, penalty, point, damping, state.n_rounds >= _FULL_PRECISION_FROM)
+            struggling = state.n_rounds >= _FULL_PRECISION_FROM + self.hessian_cost
+            return self.new_factors(datafit, penalty, point, damping, struggling)
 
         stored = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)
         due = stored.wasted_rounds >= self.hessian_cost

@@ -26,7 +26,7 @@ _SAFETY = 0.3  # times the share that would just meet the tolerance
 class Splitting(ProxNewton):
     """Its steps find the active set. A precise solve adds Newton steps there, which supply the last digits."""
 
-    float32_steps: bool = False  # FISTA's steps run wholly in float32, which bounds the tolerance that they can reach
+    float32_steps: bool = False  # the steps run wholly in float32, which bounds the tolerance that they can reach
     preconditioned: bool = True  # in a sweep, they leave the few largest eigenvalues out of the step size
 
     def iterate(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -35,10 +35,7 @@ class Splitting(ProxNewton):
     def _fista(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
         if not self.preconditioned:
             subproblem = subproblem._replace(datafit=subproblem.datafit._with(preconditioner=None))
-        if not self.float32_steps:
-            return fista(subproblem, state.step_sizes)
-        answer, step_sizes, steps = fista(*cast_to((subproblem, state.step_sizes), np.float32))
-        return *cast_to((answer, step_sizes), state.kkt.dtype), steps
+        return fista(subproblem, state.step_sizes)
 
     def minimize(self, subproblem: Subproblem, state: State) -> tuple[Iterate, State, Array]:
         start, newton_steps, max_steps = subproblem.start, cast(Index, 0), jnp.asarray(_STEPS_PER_ROUND)
@@ -46,7 +43,8 @@ class Splitting(ProxNewton):
             start, newton_steps = _polished(subproblem, state)
             max_steps = jnp.minimum(max_steps, _STEPS_BETWEEN_NEWTON_STEPS * (state.n_rounds + 1))
         subproblem = subproblem._replace(start=start, max_steps=jnp.minimum(subproblem.max_steps, max_steps))
-        answer, step_sizes, steps = self.iterate(subproblem, state)
+        arguments = cast_to((subproblem, state), np.float32) if self.float32_steps else (subproblem, state)
+        answer, step_sizes, steps = cast_to(self.iterate(*arguments), state.kkt.dtype)
         return answer, state._with(step_sizes=step_sizes), steps + newton_steps
 
 
