@@ -160,7 +160,7 @@ class ActiveSet(ProxNewton):
 
         def gradient_at(vertex: _Vertex, lane: Index) -> Array:
             coef, gradient = (lax.dynamic_slice_in_dim(a, lane, 1, 1) for a in (start.coef, start.gradient))
-            return ((gradient + hessian(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
+            return ((gradient + hessian.for_many_products()(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
 
         def next_segment(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             first, repeats, vertex, answers = carry

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import if_any, zeros_for
-from jaxreg.core.lanes import take_lanes
+from jaxreg.core.lanes import lane_sum, take_lanes
 from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Node, Numeric, present, select
 from jaxreg.penalties.base import Penalty
@@ -24,6 +24,8 @@ from jaxreg.solvers.line_search import diverges, line_search
 
 _USUAL_ROUNDS = 2  # a solve that takes more counts against a stored Hessian
 _FULL_PRECISION_FROM = 5  # rounds that an old Hessian cannot explain, after which one is formed in full precision
+_RESCALED_FROM = 8  # rounds that a Hessian costs; a cheaper one is renewed before it is far off in size
+_MAX_RESCALING = 1.25  # in one round
 _FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
 _MODEL_SHARE = 0.6  # of the tolerance, that the residual of a rough model may take up
 _GOAL_SHARE = 0.98  # leaves room for the rounding between the model's gradient and the true one
@@ -50,6 +52,13 @@ class Subproblem(NamedTuple):
     goal: Array  # infinite in the lanes that are done
     max_steps: Array
 
+    def with_hessian_times(self, ratio: Array) -> Subproblem:
+        """Dividing all else has the same minimiser, and leaves any factorisation valid."""
+        start = Iterate(self.start.coef, self.start.gradient / ratio, self.start.subgradient / ratio)
+        return self._replace(
+            penalty=self.penalty._with(lam=self.penalty.lam / ratio), start=start, goal=self.goal / ratio
+        )
+
 
 class Factors(Node):
     """Matrices that are kept from round to round, until the rounds that they waste would pay for new ones."""
@@ -57,6 +66,7 @@ class Factors(Node):
     hessian: Hessian | None
     factorisation: Any
     wasted_rounds: Array
+    curvature_ratio: Array | None = None  # (K, 1, 1), of the true Hessian to this one, along the last steps
 
 
 class ProxNewton(Solver):
@@ -90,8 +100,11 @@ class ProxNewton(Solver):
 
     def step(self, datafit: DataFit, penalty: Penalty, state: State) -> State:
         hessian, exact, state = self._hessian(datafit, penalty, state)
-        expected = state.expected
-        answer, after, steps = self.minimize(self._subproblem(datafit, penalty, state, hessian), state)
+        expected, subproblem = state.expected, self._subproblem(datafit, penalty, state, hessian)
+        ratio = state.factors.curvature_ratio if self.stores_hessian else None
+        answer, after, steps = self.minimize(
+            subproblem if ratio is None else subproblem.with_hessian_times(ratio), state
+        )
         if datafit.is_quadratic:
             coef, subgradient = select(
                 state.done, (state.point.coef, state.subgradient), (answer.coef, answer.subgradient)
@@ -100,20 +113,25 @@ class ProxNewton(Solver):
             kkt = kkt_residual(datafit, penalty, point, subgradient)
             return end_round(datafit, penalty, state, after._with(point=point, subgradient=subgradient, kkt=kkt), steps)
 
-        intercept = expected.intercept
+        intercept, subgradient, strength = expected.intercept, answer.subgradient, hessian.strength
+        if ratio is not None:
+            subgradient, strength = ratio * subgradient, ratio * strength
         if hessian.centre is not None:
             intercept -= inner(hessian.centre, hessian.scale * (answer.coef - expected.coef))
-            intercept -= present(expected.intercept_gradient) / hessian.strength
-        point, kkt, length = line_search(datafit, penalty, state, answer.coef, intercept, answer.subgradient)
+            intercept -= present(expected.intercept_gradient) / strength
+        point, kkt, length = line_search(datafit, penalty, state, answer.coef, intercept, subgradient)
         after = after._with(
             point=point,
             kkt=kkt,
-            subgradient=jnp.where(length > 0, answer.subgradient, present(state.subgradient)),
+            subgradient=jnp.where(length > 0, subgradient, present(state.subgradient)),
             damping=_next_damping(state, length, exact),
         )
         if datafit.may_diverge:
             unbounded = diverges(datafit, penalty, state, point)
             after = after._with(status=jnp.maximum(after.status, status_where(unbounded, Status.UNBOUNDED)))
+        if ratio is not None:
+            ratio = _secant_ratio(hessian, expected, point, ~state.done & (length == 1), ratio)
+            after = after._with(factors=after.factors._with(curvature_ratio=ratio))
         if self.stores_hessian:
             misled = (~state.done & ((length < 1) | (state.damping > 0))).any()
             after = after._with(factors=_charged(after.factors, jnp.where(misled, self.hessian_cost, 0)))
@@ -122,10 +140,7 @@ class ProxNewton(Solver):
     def _subproblem(self, datafit: DataFit, penalty: Penalty, state: State, hessian: Hessian) -> Subproblem:
         """The model is taken about the forecast, so that an old Hessian has only a short way to be wrong over."""
         point, expected = state.point, state.expected
-        gradient = expected.gradient
-        if hessian.centre is not None:
-            gradient -= hessian.scale * hessian.centre * present(expected.intercept_gradient)
-        start = Iterate(point.coef, gradient, present(state.subgradient))
+        start = Iterate(point.coef, _profiled_gradient(hessian, expected), present(state.subgradient))
         if state.forecast is not None:
             forecast = start._with(coef=expected.coef)
             start = if_any(
@@ -189,7 +204,24 @@ class ProxNewton(Solver):
             stored = hessian.explicit(dtype)
         else:
             stored = if_any(struggling, lambda: hessian.explicit(dtype), lambda: hessian.explicit(usual))
-        return Factors(stored, self.factorise(stored, penalty, point.coef), np.array(0, np.float32))
+        ratio = jnp.ones_like(datafit.noise) if self.hessian_cost >= _RESCALED_FROM else None
+        return Factors(stored, self.factorise(stored, penalty, point.coef), np.array(0, np.float32), ratio)
+
+
+def _profiled_gradient(hessian: Hessian, point: Point) -> Array:
+    """The gradient once the intercept has been minimised out of the model."""
+    if hessian.centre is None:
+        return point.gradient
+    return point.gradient - hessian.scale * hessian.centre * present(point.intercept_gradient)
+
+
+def _secant_ratio(hessian: Hessian, start: Point, end: Point, counted: Array, ratio: Array) -> Array:
+    """The curvature that the `counted` lanes met over that of `hessian`: Oren and Luenberger's (1974) self-scaling."""
+    move = end.coef - start.coef
+    met = lane_sum((_profiled_gradient(hessian, end) - _profiled_gradient(hessian, start)) * move)
+    seen = met / lane_sum(hessian.for_many_products()(move) * move)
+    mean = seen.mean(1, keepdims=True, where=counted & jnp.isfinite(seen))
+    return jnp.where(jnp.isnan(mean), ratio, jnp.clip(mean, ratio / _MAX_RESCALING, ratio * _MAX_RESCALING))
 
 
 def _gather_lanes(tree: Any, lanes: Array) -> Any:
