@@ -137,7 +137,14 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
         return inner(test_weights, output_sum(jnp.where(test_weights > 0, x_log_x(y) - y * log_chance, 0)))
 
     def derivatives(self, y: Array, eta: Array, weights: Array) -> tuple[Array, SoftmaxCurvature]:
-        chance = self.mean(jnp.where(weights > 0, eta, 0))
+        return self.derivatives_from_odds(y, self.odds(eta, weights), weights)
+
+    def odds(self, eta: Array, weights: Array) -> Array:
+        """Against the likeliest class, in the rows that count."""
+        return jnp.exp(_less_largest(jnp.where(weights > 0, eta, 0)))
+
+    def derivatives_from_odds(self, y: Array, odds: Array, weights: Array) -> tuple[Array, SoftmaxCurvature]:
+        chance = odds * (1 / output_sum(odds))
         return weights * (chance - y), SoftmaxCurvature(weights * chance, safe_sqrt(weights) * chance)
 
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:

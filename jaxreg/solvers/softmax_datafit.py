@@ -10,7 +10,7 @@ from jaxreg.core.lanes import lane_max
 from jaxreg.core.linalg import contract, divide, epsilon, inner, small_inverse
 from jaxreg.core.tree import Array, Numeric, cast_to, present
 from jaxreg.families.base import Curvature
-from jaxreg.families.outputs import SoftmaxCurvature
+from jaxreg.families.outputs import Multinomial, SoftmaxCurvature
 from jaxreg.solvers.datafit import Point
 from jaxreg.solvers.hessian import Hessian
 from jaxreg.solvers.row_datafit import RowDataFit
@@ -78,27 +78,34 @@ class SoftmaxDataFit(RowDataFit):
         if not self._has_intercept:
             return jnp.zeros_like(fitted[..., :1])
         guess = jnp.log(jnp.where(self._shares > 0, self._shares, 1)) - inner(self.weights, fitted + self.offset)
-        return self._solve_intercept(fitted, guess, epsilon(fitted) ** 0.5)
+        return self._solve_intercept(fitted, guess, epsilon(fitted) ** 0.5, fitted.dtype)
 
     def _intercept_after_move(self, fitted: Array, intercept: Array) -> Array:
-        return self._solve_intercept(fitted, intercept, _CLOSE_STEP) if self._has_intercept else intercept
+        if not self._has_intercept:
+            return intercept
+        return self._solve_intercept(fitted, intercept, _CLOSE_STEP, self.design.matrix.dtype)
 
     def _intercept_step(self, residual: Array, curvature: SoftmaxCurvature) -> Array:
         step = -contract("kbcd,dkb->ckb", _inverse_for_intercepts(curvature), residual.sum(-1))[..., None]
         return jnp.where(self._shares > 0, step, 0)
 
-    def _solve_intercept(self, fitted: Array, intercept: Array, close: float) -> Array:
+    def _solve_intercept(self, fitted: Array, intercept: Array, close: float, dtype: Any) -> Array:
         """Newton steps of length `log(1 + r) / r`, where r is the range of the step, always lower this loss."""
         intercept = jnp.where(self._shares > 0, intercept, _ABSENT_INTERCEPT)
+        family = cast(Multinomial, self.family)
+        # A shift only rescales each class's odds, so the loop needs no exponential of the rows.
+        y, odds, weights = cast_to(
+            (self.y, family.odds(fitted + intercept + self.offset, self.weights), self.weights), dtype
+        )
 
         def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            intercept, _, turn = state
-            step = self._intercept_step(*self._derivatives(fitted, intercept))
+            shift, _, turn = state
+            step = self._intercept_step(*family.derivatives_from_odds(y, odds * jnp.exp(shift), weights))
             spread = step.max(0) - step.min(0)
-            return intercept + step * divide(jnp.log1p(spread), spread), (spread > close).any(), turn + 1
+            return shift + step * divide(jnp.log1p(spread), spread), (spread > close).any(), turn + 1
 
-        start = (intercept, np.True_, np.int32(0))
-        return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_INTERCEPT_STEPS), improve, cast(Any, start))[0]
+        start = (jnp.zeros_like(odds[..., :1]), np.True_, np.int32(0))
+        return intercept + lax.while_loop(lambda s: s[1] & (s[2] < _MAX_INTERCEPT_STEPS), improve, cast(Any, start))[0]
 
     def hessian(self, point: Point, damping: Numeric = 0) -> Hessian:
         design, own = self.design, self._derivatives(present(point.fitted), point.intercept)[1]
