@@ -15,8 +15,8 @@ from jaxreg.core.device import comfortable_bytes, on_cpu
 from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, index, join, to_host
 
-_SECONDS_PER_RUN = 1.0  # of a compiled loop, between two returns to Python
-_SECONDS_PER_ENTRY = 5e-8  # if that is more, since each run pays for fresh memory
+_SHORTEST_RUN, _LONGEST_RUN = 1.0, 4.0  # seconds of a compiled loop between two returns to Python
+_SECONDS_PER_ENTRY = 1.5e-7  # a larger state runs for longer, since each run pays for fresh memory
 _FIRST_TURNS, _MAX_TURNS_PER_RUN = 3, 16  # the second bounds a run whose turns suddenly become slow
 
 
@@ -85,14 +85,18 @@ def while_loop[Tree](
 ) -> Tree:
     """Apply `step(constants, state)` until `fraction_done(constants, state)` is 1. The first `state` is overwritten.
 
-    In a plain call the compiled loop returns to Python about once a second, so that Ctrl-C ends the work.
+    In a plain call the compiled loop returns to Python every few seconds at most, so that Ctrl-C ends the work.
     """
     if not in_python():
         return lax.while_loop(
             lambda state: batch_max(fraction_done(constants, state) < 1), partial(step, constants), state
         )
     entries = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves((constants, state)))
-    turns, fraction, seconds = float(_FIRST_TURNS), 0.0, max(_SECONDS_PER_RUN, _SECONDS_PER_ENTRY * entries)
+    turns, fraction, seconds = (
+        float(_FIRST_TURNS),
+        0.0,
+        np.clip(_SECONDS_PER_ENTRY * entries, _SHORTEST_RUN, _LONGEST_RUN),
+    )
     while fraction < 1:
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
         state, reached = _some_turns(fraction_done, step, constants, np.array(turns, np.int32), state)
