@@ -45,6 +45,7 @@ _ROOM_WITHOUT_FOLDS = 1.2  # columns for each row in a tableau, where no fold le
 _UNION_PER_ROW_LASSO, _UNION_PER_ROW_OTHERS, _MIN_UNION = 4, 8, 512  # columns that ten folds use between them
 _WHOLE_UP_TO = 1.25  # times that union: up to so many columns, a stage takes them all
 _SWEEP_WIDTHS, _PRECISE_WIDTHS = (3 / 16, 3 / 8, 9 / 16, 3 / 4), (1 / 8, 1 / 2)  # of products, as shares of that union
+_SHARES_FOR_OUTPUTS, _MAX_COUNTED_OUTPUTS = (0.28, 0.7), 8  # a fold's own columns, as shares of rows times outputs
 _MIN_COLUMNS_FOR_WIDTHS = 256
 _SPARE_SHARED_COLUMNS = 100
 _SPARSE_SHARE, _MIN_SPARSE_SIZE = 4, 8192  # a sparse X first tries one column in four, or this many if it has the rows
@@ -278,7 +279,7 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
         )
     worth_memory = work.precise or work.n <= _MANY_ROWS or work.is_wide
     if not (asked or (wanted is None and work.is_lasso and work.form == "dense" and worth_memory)):
-        stages = _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
+        stages = _stages_for_outputs(work, block, wanted) or _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
         return _with_last_resort(stages, Stage(work.p, _splitting(work, work.p, block, wanted), shared=True))
 
     pivots_first = asked or work.precise or work.n <= _FEW_ROWS
@@ -313,6 +314,24 @@ def _pivoting_stages(work: Workload, block: int, reserve: bool) -> list[Stage]:
     return [Stage(half, _active_set(work, half, block), reserve=reserve, growth=1.5), top]
 
 
+def _solver_of_stage(work: Workload, capacity: int, block: int, wanted: Solver | None) -> Solver:
+    """A wide path ends at a tolerance that float32 can reach. Where it does not, the next stage takes over."""
+    solver = _splitting(work, capacity, block, wanted)
+    if isinstance(solver, Splitting) and work.n <= work.p and work.entries >= _LOW_PRECISION_FROM:
+        return dataclasses.replace(solver, float32_steps=not (work.precise or work.has_bounds))
+    return solver
+
+
+def _stages_for_outputs(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
+    """Several outputs give each fold enough lanes to repay a copy of its own columns. There are none if it is large."""
+    usual = work.n * min(work.outputs, _MAX_COUNTED_OUTPUTS)
+    sizes = [_rounded(share * usual) for share in _SHARES_FOR_OUTPUTS]
+    suitable = work.outputs > 1 and work.form == "dense" and not work.precise
+    if not suitable or 2 * sizes[-1] > work.p or work.sets * sizes[-1] * work.n > _MAX_COPIED_ENTRIES:
+        return []
+    return [Stage(size, _solver_of_stage(work, size, block, wanted), growth=1.5) for size in sizes]
+
+
 def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: int) -> list[Stage]:
     """With room for the columns that the folds usually need between them."""
     n, p = work.n, work.p
@@ -323,10 +342,7 @@ def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: 
         capacity = p if work.precise or work.has_bounds or p <= _WHOLE_UP_TO * union else union
         widths = [_rounded(min(union, p) * share) for share in (_PRECISE_WIDTHS if work.precise else _SWEEP_WIDTHS)]
         widths = [width for width in widths if width * n <= _MAX_COPIED_ENTRIES and p > _MIN_COLUMNS_FOR_WIDTHS]
-    solver = _splitting(work, capacity, block, wanted)
-    # A wide path ends at a tolerance that float32 can reach. Where it does not, the next stage takes over.
-    if isinstance(solver, Splitting) and n <= p and work.entries >= _LOW_PRECISION_FROM:
-        solver = dataclasses.replace(solver, float32_steps=not (work.precise or work.has_bounds))
+    solver = _solver_of_stage(work, capacity, block, wanted)
     stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=_SPARE_SHARED_COLUMNS, patience=patience)
     if not (stage.float32_steps and widths):
         return [stage]
