@@ -47,7 +47,7 @@ class Matrix(Node):
 
     def times(self, coef: Array, rows: Array | None = None) -> Array:
         """`(..., p) -> (..., n)`, or the entries of it at `rows`."""
-        return contract("...p,np->...n", coef, self.rows(rows))
+        return contract("...p,np->...n", unfused(coef), self.rows(rows))
 
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         """`(..., n) -> (..., p)`, with every entry of the matrix raised to `power`."""
