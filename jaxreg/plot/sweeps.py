@@ -5,10 +5,10 @@ lazy from matplotlib.axes import Axes
 
 from jaxreg.core.tree import Array
 from jaxreg.families import Cox, Family
-from jaxreg.models.base import Model
 from jaxreg.plot.common import LEGEND_BESIDE, MOST_LEGEND_ENTRIES, ZERO_LINE, axes, one_output, one_target
 from jaxreg.results import text
 from jaxreg.results.cross_validation import CrossValidation
+from jaxreg.results.fit import Fit
 from jaxreg.results.linear import LinearFit
 from jaxreg.results.outputs import MultiOutputFit
 from jaxreg.results.path import Path
@@ -58,7 +58,7 @@ def path(
         values = np.asarray(fits.df)[own] if x == "df" else np.abs(coef).sum(1)
         ax.set_xlabel("degrees of freedom" if x == "df" else f"L1 norm of the {label}s")
     else:
-        values, _ = _along_setting(ax, swept.grid, swept.model)
+        values, _ = _along_setting(ax, swept.grid, fits)
         values, coef = np.sort(values), coef[np.argsort(values, kind="stable")]
     sizes = np.nan_to_num(np.abs(coef)).max(0)
     named, others = np.split(np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)], [MOST_LEGEND_ENTRIES])
@@ -86,7 +86,7 @@ def cv(result: CrossValidation, *, ax: Axes | None = None, target: int | None = 
     if not isinstance(result, CrossValidation):
         raise TypeError(f"plot.cv needs the result of cross_validate; got {type(result).__name__}")
     own, ax, model = one_target(result.best, target), axes(ax), result.best.given
-    values, others = _along_setting(ax, result.grid, model)
+    values, others = _along_setting(ax, result.grid, result.best)
     mean, se = np.asarray(result.mean)[own], np.asarray(result.se)[own]
     labels = np.array([text.figures(**{name: v[i] for name, v in others.items()}) for i in range(len(values))])
     for label in dict.fromkeys(labels):
@@ -106,9 +106,9 @@ def _varied_settings(grid: Array | dict[str, Array]) -> int:
     return sum(len(np.unique(values)) > 1 for values in grid.values()) if isinstance(grid, dict) else 1
 
 
-def _along_setting(ax: Axes, grid: Array | dict[str, Array], model: Model) -> tuple[Array, dict[str, Array]]:
+def _along_setting(ax: Axes, grid: Array | dict[str, Array], fit: Fit) -> tuple[Array, dict[str, Array]]:
     """Label the x axis with the swept setting, simplest model first. Returns its values, and the other settings."""
-    by_name = grid if isinstance(grid, dict) else {model.path_param or "point": grid}
+    model, by_name = fit.given, fit._named_grid(grid)
     settings: dict[str, Array] = {name: np.asarray(values) for name, values in by_name.items()}
     first = (model.path_param, *model.alternatives)
     name = max(settings, key=lambda name: (len(np.unique(settings[name])) > 1, name in first))
