@@ -73,7 +73,7 @@ def minimize(
     if closed_over := [value for value in datafit.inputs if is_traced(value) and not boundary.traced]:
         boundary, datafit = _traced(fun, x0, start, args, closed_over)
     start, accuracy = boundary.cast(start), checked_accuracy(tol, max_steps, Grid.empty(), boundary)
-    work = Workload(start.size, start.size, "function", start.size**2, False, type(penalty))
+    work = Workload(start.size, start.size, "function", start.size**2, False, type(penalty), device=boundary.device)
     chosen = choose_solver(work, checked_solver(solver)).solver
     result = boundary.call(_minimize, chosen, datafit, cast_floats(penalty, boundary), start, accuracy)
     if not boundary.traced and result.status == Status.BAD_INPUT.value:

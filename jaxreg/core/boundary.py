@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxreg.core import progress
+from jaxreg.core.device import Device, chosen_device, default_jax_device, describe
 from jaxreg.core.programs import Mode, as_one_program, mode, refuse_forked_process
 from jaxreg.core.sharding import explicit_mesh
 from jaxreg.core.tree import Array, is_jax, is_traced, to_host
@@ -33,7 +34,9 @@ class Boundary(NamedTuple):
     on_host: bool  # no JAX array came in, so none goes out
     traced: bool  # values are unknown, so failure is NaN and not an exception
     sharded: bool  # an array lies on several devices
-    device: Any  # where the caller's arrays lie, if on one
+    home: Any  # the JAX device that the caller's arrays are committed to, if any
+    jax_device: Any  # where the work runs
+    device: Device
 
     @classmethod
     def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> Boundary:
@@ -46,7 +49,12 @@ class Boundary(NamedTuple):
         double = max(widths, default=8) > 4 and (on_host or jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
         devices = set() if traced else {device for array in arrays if array.committed for device in array.devices()}
         sharded = len(devices) > 1 or explicit_mesh(arrays) is not None
-        return cls(np.dtype(np.float64 if double else np.float32), on_host, traced, sharded, next(iter(devices), None))
+        home = next((device for device in devices if device.process_index == jax.process_index()), None)
+        worker = home or default_jax_device()
+        if double and worker.platform == "tpu" and not (traced or sharded):  # it has no float64 arithmetic
+            worker = jax.local_devices(backend="cpu")[0]
+        dtype = np.dtype(np.float64 if double else np.float32)
+        return cls(dtype, on_host, traced, sharded, home, worker, describe(worker))
 
     @property
     def in_python(self) -> bool:
@@ -68,10 +76,10 @@ class Boundary(NamedTuple):
         """The call's precision and device, and the rules of promotion that this code is written for."""
         double = self.dtype == np.float64
         x64 = double if self.in_python else jax.enable_x64.value
-        device = self.device if self.in_python and self.device else jax.default_device.value
         with (
             jax.enable_x64(x64),
-            jax.default_device(device),
+            jax.default_device(self.jax_device if self.in_python else jax.default_device.value),
+            chosen_device(self.device),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             np.errstate(all="ignore"),
@@ -90,7 +98,7 @@ class Boundary(NamedTuple):
     def hand_back[Tree](self, result: Tree) -> Tree:
         """In the caller's kind of array. NumPy results are writable, and share no memory with anything else."""
         if not self.on_host:
-            return jax.device_put(result, self.device) if self.in_python else result
+            return jax.device_put(result, self.home) if self.in_python else result
         seen: set[int] = set()
 
         def own_copy(leaf: Any) -> Any:

@@ -1,28 +1,76 @@
-"""What the default device can hold, and what size of work suits it."""
+"""The device that a call runs on. Everything that differs between devices reads this record."""
 
+import functools
 import os
-from typing import Any
+import re
+from typing import Any, NamedTuple, Self
 
 import jax
-import numpy as np
+
+_FAST_FLOAT64_CARDS = re.compile(
+    r"\b(G?[PVAHB][1289]00|A30|H20|MI\d+\w*)\b"
+)  # the others have a 32nd of the rate or less
+_CHUNKS_IN_MEMORY = 16
 
 
-def current_device() -> Any:
+class Device(NamedTuple):
+    """How work is cut up for it. These defaults are a CPU's."""
+
+    is_cpu: bool = True
+    is_accelerator: bool = False  # it wants wide kernels and few waits for the host; a CPU can be made to act as one
+    fast_float64: bool = True
+    chunk_bytes: int = 1 << 26  # a larger chunk of work is no faster
+    tile_rows: int = 512  # of X, that a Hessian takes at a time
+    block_widening: int = 1  # multiplies the points of a path that are solved side by side
+    turns_per_test: int = 1  # of a loop that runs until it converges
+    operations_per_second: int = 3 * 10**10
+
+    def within(self, limit: float) -> Self:
+        """With chunks that take a small part of so many bytes. Their size is compiled in, so it is a power of 2."""
+        if not self.is_accelerator:
+            return self
+        return self._replace(
+            chunk_bytes=1 << int(min(self.chunk_bytes, limit / _CHUNKS_IN_MEMORY + 1)).bit_length() - 1
+        )
+
+
+CPU = Device()
+_ACCELERATOR = Device(
+    is_cpu=False,
+    is_accelerator=True,
+    chunk_bytes=1 << 31,
+    tile_rows=4096,
+    block_widening=5,
+    turns_per_test=4,
+    operations_per_second=3 * 10**12,
+)
+chosen_device = jax.make_user_context(None)
+
+
+def default_jax_device() -> Any:
     """The one that `jax.default_device` names, or else the first."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
-def on_cpu() -> bool:
-    return bool(current_device().platform == "cpu")
+def describe(jax_device: Any) -> Device:
+    return _describe(jax_device.platform, jax_device.device_kind, os.environ.get("JAXREG_SCHEDULE", ""))
 
 
-def device_bytes() -> float:
-    if stats := current_device().memory_stats():
-        return float(stats["bytes_limit"])
-    return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else np.inf
+def current_device() -> Device:
+    """That of the call under way. JAX may trace a derivative after the call has ended, and gets the default."""
+    return chosen_device.value or describe(default_jax_device())
 
 
-def comfortable_bytes() -> int:
-    """Beyond this a chunk is no faster: on a CPU it has left the cache."""
-    return 1 << (26 if on_cpu() else 31)
+@functools.cache
+def _describe(platform: str, kind: str, schedule: str) -> Device:
+    if schedule not in ("", "accelerator"):
+        raise ValueError(f'JAXREG_SCHEDULE must be "accelerator", or not set; got {schedule!r}')
+    if platform == "cpu":
+        return _ACCELERATOR._replace(is_cpu=True) if schedule else CPU
+    if platform not in ("gpu", "tpu"):
+        raise RuntimeError(
+            f"jaxreg runs on a CPU, a CUDA or ROCm GPU, or a TPU, and not on {platform!r}; "
+            'set JAX_PLATFORMS=cpu, or call it under jax.default_device("cpu")'
+        )
+    return _ACCELERATOR._replace(fast_float64=bool(_FAST_FLOAT64_CARDS.search(kind)))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.programs import Mode, in_python, mode
+from jaxreg.core.programs import Mode, compiled, in_python, mode
 from jaxreg.core.roots import tangent_of
-from jaxreg.core.tree import Array, Node, Numeric, namespace, static
+from jaxreg.core.tree import Array, Node, Numeric, namespace, static, to_host
 
 
 class ConvergenceError(RuntimeError):
@@ -67,9 +67,18 @@ class Fault(Node):
 
 
 def not_finite(values: Array) -> Any:
-    """A mask of NaN and infinity; or on the host just False, if a quick sum shows that there is none."""
+    """A mask of NaN and infinity; or just False, if the values are known and their sum shows that there is none."""
     xp = namespace(values)
-    return np.False_ if xp is np and np.isfinite(values.sum()) else ~xp.isfinite(values)
+    if xp is np or in_python():
+        total = values.sum() if xp is np else to_host(_total(values))
+        if np.isfinite(total):
+            return np.False_
+    return ~xp.isfinite(values)
+
+
+@compiled
+def _total(values: Array) -> Array:
+    return values.sum()
 
 
 def any_fault(faults: Iterable[Fault]) -> Any:

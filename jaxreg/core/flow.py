@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core import progress
-from jaxreg.core.device import comfortable_bytes, on_cpu
+from jaxreg.core.device import current_device
 from jaxreg.core.programs import donating, in_python
 from jaxreg.core.tree import Array, Numeric, index, join, to_host
 
@@ -41,6 +41,21 @@ def batch_max(value: Numeric) -> Array:
 def if_any[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
     """Take the thorough route if any lane needs it."""
     return lax.cond(batch_max(needed), thorough, quick)
+
+
+def shortcut_unless[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+    """`if_any`, where `thorough` is always right and costs an accelerator less than waiting for the host to choose."""
+    return thorough() if current_device().is_accelerator else if_any(needed, thorough, quick)
+
+
+def iterate[Tree](unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`lax.while_loop`, for a `step` that leaves a finished answer as it is.
+
+    An accelerator waits for the host at each test, so it takes several steps between two.
+    """
+    turns = current_device().turns_per_test
+    several = step if turns == 1 else partial(lax.fori_loop, 0, turns, lambda _, state: step(state))
+    return lax.while_loop(unfinished, several, state)
 
 
 def update_if[Tree](needed: Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
@@ -127,15 +142,15 @@ def zeros_for[Tree](shapes: Tree) -> Tree:
 
 def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Map a long loop of small steps. A CPU keeps one lane's in cache; an accelerator needs them all to fill it."""
-    return each(function, inputs) if on_cpu() else jax.vmap(function)(inputs)
+    return jax.vmap(function)(inputs) if current_device().is_accelerator else each(function, inputs)
 
 
 def in_batches(function: Callable[[Any], Any], inputs: Any, bytes_each: int) -> Any:
     """As `one_by_one`, for entries so large that an accelerator can take only some of them at a time."""
-    if on_cpu():
+    if not (device := current_device()).is_accelerator:
         return each(function, inputs)
     length = len(jax.tree.leaves(inputs)[0])
-    return in_chunks(lambda chunk: jax.vmap(function)(index(inputs, chunk)), length, comfortable_bytes() // bytes_each)
+    return in_chunks(lambda chunk: jax.vmap(function)(index(inputs, chunk)), length, device.chunk_bytes // bytes_each)
 
 
 def in_chunks(function: Callable[[Array], Any], length: int, limit: int) -> Any:

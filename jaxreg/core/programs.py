@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import serialize_executable
 
 from jaxreg.core import progress, store
-from jaxreg.core.device import current_device, on_cpu
+from jaxreg.core.device import Device, current_device, default_jax_device
 from jaxreg.core.linalg import for_cpu_alone
 from jaxreg.core.sharding import with_automatic_axes
 from jaxreg.core.tree import to_host
@@ -110,7 +110,7 @@ def _as_program[**Parameters, Result](
         if not in_python():
             return function(*arguments)  # type: ignore[call-arg]
         signature, inputs = _Signature.of(arguments)
-        program = _program(function, options, signature, current_device(), jax.enable_x64.value)
+        program = _program(function, options, signature, current_device(), default_jax_device(), jax.enable_x64.value)
         arrays = inputs + program.executable(*inputs)
         return program.structure.unflatten([arrays[position] for position in program.sources])
 
@@ -128,15 +128,19 @@ def forwarding[**Parameters, Result](function: Callable[Parameters, Result]) -> 
 
 
 @functools.lru_cache(_PROGRAMS_IN_MEMORY)
-def _program(function: Any, options: _Options, signature: _Signature, device: Any, x64: bool) -> _Program:
+def _program(
+    function: Any, options: _Options, signature: _Signature, device: Device, jax_device: Any, x64: bool
+) -> _Program:
     types = [(shape, str(dtype)) for shape, dtype in signature.types]
-    entry = store.entry_for((function.__module__, function.__qualname__, signature[:2], types), device)
+    entry = store.entry_for((function.__module__, function.__qualname__, signature[:2], types, device), jax_device)
     with contextlib.suppress(Exception):  # JAX does not say how a stored executable can fail to load
         if entry and (stored := store.load(entry)):
             (content, inputs, outputs), calls_lapack, structure, sources = stored
             if calls_lapack:
                 _load_lapack()
-            executable = serialize_executable.deserialize_and_load(content, inputs, outputs, device.client, [device])
+            executable = serialize_executable.deserialize_and_load(
+                content, inputs, outputs, jax_device.client, [jax_device]
+            )
             return _Program(executable, structure, sources)
     with progress.compiling(), _jax_events() as events:
         program = _compile(function, options, signature)
@@ -185,7 +189,7 @@ def _compile(function: Any, options: _Options, signature: _Signature) -> _Progra
     shapes = [
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype, True)) for shape, dtype in signature.types
     ]
-    with mode(Mode.PROGRAM), for_cpu_alone(on_cpu()):
+    with mode(Mode.PROGRAM), for_cpu_alone(current_device().is_cpu):
         lowered = jax.jit(jaxreg, donate_argnums=tuple(donated)).lower(*shapes)
     return _Program(lowered.compile(_OPTIONS), *layout)
 
@@ -205,7 +209,7 @@ def as_one_program[Result](function: Callable[..., Result], arguments: Any, oute
 @functools.lru_cache(_WHOLE_CALLS_IN_MEMORY)
 def _jitted(function: Any, signature: _Signature, outermost: bool, mesh: Any) -> Any:
     def jaxreg(*inputs: Any) -> Any:
-        with mode(Mode.TRANSFORM), for_cpu_alone(outermost and on_cpu()):
+        with mode(Mode.TRANSFORM), for_cpu_alone(outermost and current_device().is_cpu):
             return function(*signature.arguments(inputs))
 
     traceable = jaxreg if mesh is None else with_automatic_axes(jaxreg, mesh)

@@ -8,13 +8,16 @@ from jax import lax
 
 from jaxreg.core.boundary import LARGE_BYTES, Boundary, aligned_empty
 from jaxreg.core.padding import resized
-from jaxreg.core.tree import Array, is_traced, namespace
+from jaxreg.core.programs import compiled
+from jaxreg.core.tree import Array, is_jax, is_traced, namespace
 from jaxreg.data.compact import Compact
 from jaxreg.data.convert import is_sparse
 from jaxreg.data.matrix import Matrix
 from jaxreg.data.sparse import Sparse
 
 _SAMPLED_AT = np.array([1 / 6, 1 / 2, 5 / 6], np.float32)
+_CENTRED_ON_DEVICE_FROM = 1 << 25  # bytes
+_MAX_GROWTH = 1.25  # of a large X, by padding
 
 
 def typical_row(values: Array, live: Array) -> Array:
@@ -104,8 +107,19 @@ def centre_on_host(
     return centred, origin if values.ndim == 1 else resized(origin, shape[1], 1)
 
 
+def is_centred_on_device(X: Array, boundary: Boundary, room: float) -> bool:
+    """Whether a plain call leaves X to `centre_in_program`. That is compiled for each shape, so X must be large."""
+    if not (boundary.device.is_accelerator and boundary.in_python) or is_sparse(X) or X.dtype != boundary.dtype:
+        return False
+    on_device = is_jax(X) and X.devices() == {boundary.jax_device}
+    return X.nbytes >= _CENTRED_ON_DEVICE_FROM and (on_device or (not is_jax(X) and 2 * _MAX_GROWTH * X.nbytes <= room))
+
+
+@compiled
 def centre_in_program(values: Array, origin: Array, live: Array, typical: Array | None) -> tuple[Array, Array]:
-    """As `centre_on_host`, for traced or sharded arrays."""
+    """As `centre_on_host`, for arrays that are traced, sharded, or large and meant for an accelerator."""
+    padding = [(0, padded - size) for padded, size in zip((len(live), *origin.shape[1:]), values.shape)]
+    values = jnp.pad(values, padding)
     if typical is not None:
         shift = lax.stop_gradient(typical_row(values, typical))
         values, origin = values - shift, jnp.stack([origin[0], origin[1] + shift])

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxreg.core.boundary import Boundary, copy_host_arrays
-from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import ConvergenceError, ConvergenceWarning, Status, raise_first, reason
 from jaxreg.core.programs import in_python
 from jaxreg.core.tree import Array, index
@@ -78,7 +77,7 @@ def _checked[Result](
     job = job.centred()
     if in_python():
         raise_first(job.faults(), names)
-        if not on_cpu():  # so that X is sent once, and not to each program
+        if job.plan.device.is_accelerator:  # so that X is sent once, and not to each program
             job = job._with(data=job.data._with(X=jax.device_put(job.data.X)))
     return body(job.ready(), *more)
 

@@ -11,7 +11,7 @@ from jaxreg.core.boundary import Boundary
 from jaxreg.core.padding import resized, size_class
 from jaxreg.core.tree import Array, is_traced, namespace
 from jaxreg.data import frames
-from jaxreg.data.centring import centre_on_host, is_compact, pack, split
+from jaxreg.data.centring import centre_on_host, is_centred_on_device, is_compact, pack, split
 from jaxreg.data.convert import as_matrix, data_type, is_sparse, per_row
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.matrix import Matrix, RowSharded
@@ -71,7 +71,11 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
 
     types = [np.dtype(np.float64)] if arguments.second_try else data_type(arguments.X, X) + response.data_types
     boundary = Boundary.of(types, (model, X, y, weights, offset, start, arguments.arrays()))
-    X, y, weights, offset = boundary.fetch((X, y, weights, offset))
+    budget = planning.Budget.of(arguments.max_memory, boundary.jax_device)
+    boundary = boundary._replace(device=boundary.device.within(budget.bytes))
+    stays_raw = is_centred_on_device(X, boundary, budget.bytes)
+    X = X if stays_raw else boundary.fetch(X)
+    y, weights, offset = boundary.fetch((y, weights, offset))
     model = cast_settings(model.unset().with_column_names(names), boundary, target_axis)
     grid = Grid.of(arguments.grid, model, n, p, boundary) if arguments.sweeps else Grid.empty()
     model = model.unset(*grid.names)
@@ -81,15 +85,15 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     accuracy = checked_accuracy(arguments.tol, arguments.max_steps, grid, boundary)
     score = find_score(arguments.loss, model.family)
     keep = checked_keep(arguments.keep, target_axis > (1,))
-    plan, splits = _plan(stand_in, arguments, X, y, grid, bool(accuracy.precise), boundary)
+    plan, splits = _plan(stand_in, arguments, X, y, grid, bool(accuracy.precise), boundary, budget)
     if arguments.sweeps and arguments.grid is None:  # the counts that are compiled in follow the padded sizes
         longest = Grid.of(None, model, plan.n, plan.p, boundary)
         stand_in, plan = (
             longest.stand_in(model, boundary.dtype),
             plan._replace(points=max(plan.points, longest.size // plan.repeats)),
         )
-    plan = _chunked(plan, stand_in, splits, score.all_rows, keep, arguments.max_memory)
-    data, uncentred = _dataset(stand_in, X, y, weights, offset, splits, plan, boundary)
+    plan = _chunked(plan, stand_in, splits, score.all_rows, keep, budget)
+    data, uncentred = _dataset(stand_in, X, stays_raw, y, weights, offset, splits, plan, boundary)
     if (
         isinstance(arguments.folds, int | np.integer)
         and not is_traced(live := data.live)
@@ -107,7 +111,14 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
 
 
 def _plan(
-    model: Model, arguments: Arguments, X: Array, y: Any, grid: Grid, precise: bool, boundary: Boundary
+    model: Model,
+    arguments: Arguments,
+    X: Array,
+    y: Any,
+    grid: Grid,
+    precise: bool,
+    boundary: Boundary,
+    budget: planning.Budget,
 ) -> tuple[Plan, Splits]:
     """The padded sizes, and the folds laid out for them."""
     (n, p), itemsize = X.shape, boundary.dtype.itemsize
@@ -137,6 +148,7 @@ def _plan(
         sweeps=arguments.sweeps,
         traced=boundary.traced,
         first_try=not (boundary.traced or arguments.tuned or arguments.second_try),
+        device=boundary.device,
         outputs=outputs,
         row_shards=sharding.shards(X, 0),
         target_shards=1 if model.family.has_outputs else sharding.shards(y, 1),
@@ -146,9 +158,9 @@ def _plan(
         raise ValueError(f"{type(model).__name__} is fitted by a direct method here, so leave solver out")
     if boundary.in_python and not callable(arguments.loss):  # the caller's own loss sees all rows
         pads_columns = model.pads_columns and not any(model.ranges()[name].per for name in arguments.tuned)
-        plan = planning.padded(plan, model, pads_columns, arguments.max_memory is not None)
+        plan = planning.padded(plan, model, pads_columns, budget.is_given)
 
-    limit = plan.n if plan.row_shards > 1 else planning.rows_per_chunk(plan.p, itemsize, arguments.max_memory)
+    limit = plan.n if plan.row_shards > 1 else planning.rows_per_chunk(plan, budget)
     splits = Splits.without_folds(plan.n, limit)
     if cells:
         # A traced shuffle hides which device holds each fold's rows.
@@ -160,16 +172,16 @@ def _plan(
     return plan, splits._with(with_all_rows=with_all_rows)
 
 
-def _chunked(plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tuple[str, ...], max_memory: Any) -> Plan:
+def _chunked(
+    plan: Plan, model: Model, splits: Splits, all_rows: bool, keep: tuple[str, ...], budget: planning.Budget
+) -> Plan:
     kept_rows, folds = plan.n * plan.outputs * ("predictions" in keep), plan.n if splits.row_by_row else plan.sets
     scored = 0 if not len(splits) else plan.n if all_rows or splits.test_rows is None else splits.test_rows.shape[1]
     points = plan.points * plan.repeats
     returned = (2 + points * ("path" in keep)) * model.cost(plan).per_fit + points * (folds + kept_rows)
     if plan.traced:  # the weights of the folds are then held whole
         returned += 2 * splits.train.size / plan.itemsize / plan.targets
-    return planning.chunked(
-        plan, model, (scored * plan.outputs + kept_rows) * plan.repeats, returned, planning.parse_bytes(max_memory)
-    )
+    return planning.chunked(plan, model, (scored * plan.outputs + kept_rows) * plan.repeats, returned, budget)
 
 
 def _bytes(values: Any, itemsize: int) -> int:
@@ -179,7 +191,15 @@ def _bytes(values: Any, itemsize: int) -> int:
 
 
 def _dataset(
-    model: Model, X: Array, y: Any, weights: Array, offset: Array | None, splits: Splits, plan: Plan, boundary: Boundary
+    model: Model,
+    X: Array,
+    stays_raw: bool,
+    y: Any,
+    weights: Array,
+    offset: Array | None,
+    splits: Splits,
+    plan: Plan,
+    boundary: Boundary,
 ) -> tuple[Dataset, tuple[str, ...]]:
     """The dataset, and the names of its arrays that the host could not centre."""
     family, shape = model.family, (plan.n, plan.p)
@@ -193,7 +213,9 @@ def _dataset(
     typical = live & splits.trained_first()
     values = family.values(y)
     uncentred = [name for name, a in (("X", X), ("y", values)) if isinstance(a, jax.Array) or is_traced(live)]
-    if packed := pack(X, shape, live, typical if model.centres else None, boundary):
+    if stays_raw:
+        matrix, origin, uncentred = Matrix(X), np.zeros((2, plan.p), boundary.dtype), ["X"]
+    elif packed := pack(X, shape, live, typical if model.centres else None, boundary):
         matrix, origin = packed[0], namespace(packed[1]).stack(split(packed[1], boundary.dtype))
         uncentred = [name for name in uncentred if name != "X"]
     else:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.failure import Fault, Status, any_fault, not_finite, status_where
-from jaxreg.core.programs import forwarding, in_python
+from jaxreg.core.programs import fetched, forwarding, in_python
 from jaxreg.core.tree import Array, Node, namespace, static
 from jaxreg.data.centring import centre_in_program
 from jaxreg.data.dataset import Dataset, weight_faults
@@ -67,7 +67,7 @@ class Job(Node):
         typical = data.live & data.splits.trained_first() if self.uncentred else None
         if "X" in self.uncentred:
             X, origin = centre_in_program(data.X.values, data.origin, data.live, typical if model.centres else None)
-            data = data._with(X=data.X._with(values=X), origin=origin)
+            data = data._with(X=data.X._with(values=X), origin=fetched(origin))
         if "y" in self.uncentred:
             typical = typical if model.centres_y else None
             y, origin = centre_in_program(family.values(data.y), data.y_origin, data.live, typical)

@@ -1,12 +1,12 @@
 """Pad a job to a size class and cut it to fit the device's memory, or refuse it before it starts."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.core.device import comfortable_bytes, device_bytes
 from jaxreg.core.flow import even_size
+from jaxreg.core.memory import free_bytes
 from jaxreg.core.padding import coarse_class, size_class
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Plan
@@ -18,7 +18,7 @@ _UNITS = {"b": 1} | {
 }
 _MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e16  # days on one machine
-_OPERATIONS_PER_SECOND = 3e10  # roughly, on a small CPU
+_USABLE_SHARE = 0.85  # of the free memory
 _MAX_PADDING = 1.1  # times the rows, the columns and the operations
 _FREE_OPERATIONS = 5e7  # any padding may add so many, which take a few milliseconds
 _OPERATIONS_TO_COPY = 100  # an entry of X
@@ -33,7 +33,7 @@ class MemoryLimitError(MemoryError, ValueError):
     """A job cannot fit, however it is cut."""
 
 
-def parse_bytes(limit: Any) -> float | None:
+def _parse_bytes(limit: Any) -> float | None:
     if limit is None:
         return None
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", limit.lower()) if isinstance(limit, str) else None
@@ -44,9 +44,20 @@ def parse_bytes(limit: Any) -> float | None:
     return float(limit)
 
 
-def rows_per_chunk(p: int, itemsize: int, max_memory: Any) -> int:
-    room = min(comfortable_bytes() / 8, (parse_bytes(max_memory) or np.inf) / 32)
-    return max(int(room // (p * itemsize)), 16)
+class Budget(NamedTuple):
+    """The memory that a job may use."""
+
+    bytes: float
+    is_given: bool  # as `max_memory`
+
+    @classmethod
+    def of(cls, max_memory: Any, jax_device: Any) -> Budget:
+        return cls(_parse_bytes(max_memory) or _USABLE_SHARE * free_bytes(jax_device), max_memory is not None)
+
+
+def rows_per_chunk(plan: Plan, budget: Budget) -> int:
+    room = min(plan.device.chunk_bytes / 8, budget.bytes / 32 if budget.is_given else np.inf)
+    return max(int(room // (plan.p * plan.itemsize)), 16)
 
 
 def _off_stride(size: int) -> int:
@@ -77,7 +88,7 @@ def padded(plan: Plan, model: Model, pads_columns: bool, saves_memory: bool) -> 
     return plan
 
 
-def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: float | None) -> Plan:
+def chunked(plan: Plan, model: Model, scored: int, returned: float, budget: Budget) -> Plan:
     """With chunks that fit the memory.
 
     `scored` counts the predictions that one fold and point need, and `returned` the entries in one target's result.
@@ -88,11 +99,10 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: 
             f"this job needs about {cost.operations:.0e} operations, too many to finish; "
             "use fewer folds or a smaller grid"
         )
-    limit = max_memory or 0.85 * device_bytes()
     held = plan.x_bytes / plan.row_shards + (plan.n + returned) * plan.targets * plan.itemsize / plan.target_shards
-    spare = (limit - held) / (_MARGIN * plan.itemsize) - cost.shared
+    spare = (budget.bytes - held) / (_MARGIN * plan.itemsize) - cost.shared
     # Each program should end within about a second, so that a call can be stopped.
-    most_lanes = plan.sets * plan.points * plan.targets * _OPERATIONS_PER_SECOND / max(cost.operations, 1)
+    most_lanes = plan.sets * plan.points * plan.targets * plan.device.operations_per_second / max(cost.operations, 1)
     most_lanes = np.inf if plan.traced else most_lanes
     block = even_size(plan.points, cost.block)
 
@@ -109,14 +119,14 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, max_memory: 
             sets //= 2
     if need(sets, block, 1) > spare:
         needed = held + _MARGIN * (cost.shared + need(least, 1, 1)) * plan.itemsize
-        source = "max_memory allows" if max_memory else "the device has room for"
+        source = "max_memory allows" if budget.is_given else "the device has room for"
         raise MemoryLimitError(
-            f"this job needs at least {needed / 1e6:,.1f} MB, and {source} {limit / 1e6:,.1f} MB; "
+            f"this job needs at least {needed / 1e6:,.1f} MB, and {source} {budget.bytes / 1e6:,.1f} MB; "
             "use float32, keep fewer results or targets, or raise max_memory"
         )
     # Chunks should be wide enough to repay reading what they share, and setting up a solver's own arrays.
     first_block = need(sets, block, 1)
-    ample = max(comfortable_bytes() / plan.itemsize, min(8 * cost.shared, 2 * plan.n * plan.targets, 1 << 25))
+    ample = max(plan.device.chunk_bytes / plan.itemsize, min(8 * cost.shared, 2 * plan.n * plan.targets, 1 << 25))
     room = min(spare, first_block + max(ample, sets * cost.per_solve * block / 2))
     points = block + (room - first_block) // max(need(sets, block + 1, 1) - first_block, 1)
     points = min(points, np.inf if cost.shares_work else most_lanes / sets)

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.core.device import on_cpu
 from jaxreg.core.failure import Status, status_where
 from jaxreg.core.flow import each
 from jaxreg.core.linalg import epsilon, inverse_order, log_spaced, safe_sqrt
@@ -26,7 +25,8 @@ from jaxreg.smoothing.windows import KERNELS
 from jaxreg.solvers.accuracy import Accuracy
 
 _MOST_TERMS = 45
-_MOST_OPERATIONS, _ACCELERATOR_GAIN = 1e14, 100  # about an hour on a small CPU
+_MOST_SECONDS = 3600
+_CHUNKS_HELD = 3  # by an accelerator's batch of blocks
 _GAUSSIAN_RADIUS = 6  # standard deviations, within which a row is sure to count
 
 
@@ -63,7 +63,7 @@ class LocalModel(Model[LocalFit]):
         return *super().method(plan), plan.n <= EXACT_DF_UP_TO
 
     def check_plan(self, plan: Plan) -> None:
-        limit = _MOST_OPERATIONS * (1 if on_cpu() else _ACCELERATOR_GAIN)
+        limit = _MOST_SECONDS * plan.device.operations_per_second
         if (plan.sets > 1 or self.refits) and self.cost(plan).operations > limit:
             raise ValueError(
                 f"an exact local fit at each of {plan.n:,} rows would take hours; choose the window on a sample of "
@@ -73,7 +73,8 @@ class LocalModel(Model[LocalFit]):
     def cost(self, plan: Plan) -> Cost:
         n, passes = plan.n, 1 + self.refits * plan.sets
         operations = 20 * self.terms(plan.p) * n * n * passes * plan.points * plan.targets
-        cost = Cost(n, 3 * n, operations, 2 * n, (1 << 21) + 8 * n * self.terms(plan.p))
+        blocks = (1 << 21) + plan.device.is_accelerator * _CHUNKS_HELD * plan.device.chunk_bytes / plan.itemsize
+        cost = Cost(n, 3 * n, operations, 2 * n, blocks + 8 * n * self.terms(plan.p))
         return cost._replace(shares_work=False, batches_targets=n < 2000)
 
     def prepare(self, data: Dataset, plan: Plan) -> Any:
@@ -233,7 +234,7 @@ class LocalProblem(SmootherProblem):
             failed |= robustness is not None and jnp.isnan(robustness).any()
             return _Solved(status_where(failed, Status.UNREACHABLE), window, robustness)
 
-        return self.in_each_lane(one, settings)
+        return self.in_each_lane(one, settings, each)  # one lane's blocks fill an accelerator
 
     def predict(self, solution: _Solved, fold: Index, rows: Array | None, own: Array | None = None) -> Array:
         def of_lane(lane: _Solved) -> Array:

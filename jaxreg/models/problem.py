@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, cast
 import jax
 import jax.numpy as jnp
 
+from jaxreg.core.device import Device
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.programs import forwarding
 from jaxreg.core.tree import Array, Index, Node, index, static
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
     sweeps: bool
     traced: bool  # the call may be differentiated
     first_try: bool  # a plain call, which is repeated with more care if it fails
+    device: Device
     repeats: int = 1  # points of the grid that share each of `points`
     outputs: int = 1  # of one fit
     row_shards: int = 1

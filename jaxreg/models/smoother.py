@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxreg.core.flow import one_by_one
 from jaxreg.core.tree import Array, Index, index
 from jaxreg.data.training import Training
 from jaxreg.models.problem import Problem, Settings, lanes
@@ -23,12 +22,14 @@ class SmootherProblem(Problem):
         weights = self.training.of_set(fold).row_weights()[0]
         return weights * (weights > 0).sum()
 
-    def in_each_lane(self, function: Callable[[Index, Any], Any], settings: Settings) -> Any:
-        """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`."""
+    def in_each_lane(
+        self, function: Callable[[Index, Any], Any], settings: Settings, mapped: Callable[..., Any]
+    ) -> Any:
+        """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`. `mapped` loops."""
         count = lanes(settings)
 
         def of_lane(lane: Index) -> Any:
             return function(lane // count, self.model._with(**index(settings, lane % count)))
 
-        results = one_by_one(of_lane, jnp.arange(self.training.size * count))
+        results = mapped(of_lane, jnp.arange(self.training.size * count))
         return jax.tree.map(lambda a: a.reshape(self.training.size, count, *a.shape[1:]), results)

@@ -22,6 +22,7 @@ from jaxreg.smoothing.spline import Spline
 from jaxreg.solvers.accuracy import Accuracy
 
 _MOST_KNOTS = 2000
+_ENTRIES_IN_FILTER, _ENTRIES_IN_SCAN = 24, 80  # for each row
 _MOST_ROWS_FOR_FINE_SEARCH = 5128  # for the best lam. It is a size class, so the rows below it can be padded
 
 
@@ -66,7 +67,10 @@ class SmoothingSpline(Model[SplineFit]):
     def cost(self, plan: Plan) -> Cost:
         width = 0 if self.knots is None else len(self.knots)
         operations = (5e3 + 4 * width**2) * plan.n * plan.sets * plan.points * plan.targets
-        cost = Cost(plan.n, 4 * plan.n, operations, 2 * plan.n, 24 * plan.n + 6 * width**2)
+        workspace = (_ENTRIES_IN_SCAN if plan.device.is_accelerator else _ENTRIES_IN_FILTER) * plan.n + 6 * width**2
+        cost = Cost(plan.n, 4 * plan.n, operations, 2 * plan.n, workspace)
+        if plan.device.is_accelerator:  # it smooths all lanes at once
+            cost = cost._replace(per_lane=cost.per_lane + workspace + 3 * width * plan.n)
         return cost._replace(shares_work=False, batches_targets=plan.n < 2000)
 
     def prepare(self, data: Dataset, plan: Plan) -> Any:
@@ -119,7 +123,7 @@ class SplineProblem(SmootherProblem):
                 )
             return lam, status_where(missed | (spline.distinct < 2), Status.UNREACHABLE)
 
-        lam, status = self.in_each_lane(one, settings)
+        lam, status = self.in_each_lane(one, settings, one_by_one)
         return _Solved(status, lam, found={"lam": lam} if self.model.lam is None else {})
 
     def predict(self, solution: _Solved, fold: Index, rows: Array | None) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.boundary import Boundary, aligned_empty
-from jaxreg.core.device import comfortable_bytes
+from jaxreg.core.device import current_device
 from jaxreg.core.failure import Fault, Status, nan_where, raise_first
 from jaxreg.core.flow import each
 from jaxreg.core.padding import coarse_class, resized, size_class
@@ -383,7 +383,7 @@ def _evaluate_in_runs(
         length = size_class(max(m, _FEWEST_COSTLY_ROWS), 8)
     else:
         width = size_class(p) if p > _FEWEST_COLUMNS else _FEWEST_COLUMNS
-        most = max(comfortable_bytes() // 32 // (width * dtype.itemsize), _FEWEST_ROWS)
+        most = max(current_device().chunk_bytes // 32 // (width * dtype.itemsize), _FEWEST_ROWS)
         length = min(coarse_class(m, _FEWEST_ROWS) if fit.status.size == 1 else size_class(m, 4), most)
     buffer, fit, results = aligned_empty((length, width), dtype), fit._resized(column=width - p), []
     for start in range(0, m, length):

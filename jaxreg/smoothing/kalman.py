@@ -5,60 +5,18 @@ right say. Their product at a row is its leave-one-out prediction. The filters h
 form, where every update adds positive terms, so ties, zero weights and gaps of any size cost no digits.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxreg.core.device import current_device
 from jaxreg.core.linalg import divide
 from jaxreg.core.tree import Array, Node, index
-
-
-class Belief(NamedTuple):
-    """The quadratic `weight * (value + lever * slope - level)^2 + stiffness * slope^2 - 2 * pull * slope`."""
-
-    weight: Array
-    lever: Array
-    level: Array
-    stiffness: Array
-    pull: Array
-
-    @classmethod
-    def observed(cls, weight: Array, y: Array) -> Belief:
-        zero = jnp.zeros_like(y)
-        return cls(weight, zero, y, zero, zero)
-
-    def merged(self, other: Belief) -> Belief:
-        weight = self.weight + other.weight
-        share = other.weight / jnp.where(weight > 0, weight, 1)
-        arm, gap = other.lever - self.lever, other.level - self.level
-        tension = self.weight * share * arm
-        stiffness, pull = (self.stiffness + other.stiffness + tension * arm, self.pull + other.pull + tension * gap)
-        return Belief(weight, self.lever + share * arm, self.level + share * gap, stiffness, pull)
-
-    def advanced(self, gap: Array, roughness: Array) -> Belief:
-        """The belief `gap` further on, when the slope's variance grows by `roughness` in each unit of x."""
-        drift, middle = roughness * gap, self.lever - gap / 2
-        kept = 1 / (1 + self.stiffness * drift)
-        stiffness, pull, coupling = self.stiffness * kept, self.pull * kept, drift * middle
-        weight = self.weight / (1 + self.weight * drift * (gap * gap / 12 + middle * middle * kept))
-        return Belief(weight, middle * kept - gap / 2, self.level - coupling * pull, stiffness, pull)
-
-    def mirrored(self) -> Belief:
-        return self._replace(lever=-self.lever, pull=-self.pull)
-
-    @property
-    def slope(self) -> Array:
-        return self.pull / self.stiffness
-
-    @property
-    def value(self) -> Array:
-        return self.level - self.lever * self.slope
-
-    @property
-    def variance(self) -> Array:
-        return 1 / self.weight + self.lever**2 / self.stiffness
+from jaxreg.smoothing.belief import Belief
+from jaxreg.smoothing.parallel_filter import filter_in_parallel
 
 
 def _before_each(gaps: Array, weights: Array, y: Array, roughness: Array) -> Belief:
@@ -80,9 +38,11 @@ class EveryKnot(Node):
 
     def _filters(self, roughness: Array) -> tuple[Belief, Belief]:
         gaps = jnp.diff(self.x, prepend=self.x[0], append=self.x[-1])
-        left = _before_each(gaps[1:], self.weights, self.y, roughness)
-        right = _before_each(gaps[:-1][::-1], self.weights[::-1], self.y[::-1], roughness)
-        return left, Belief(*(part[::-1] for part in right))
+        forward, backward = (gaps[1:], self.weights, self.y), (gaps[:-1][::-1], self.weights[::-1], self.y[::-1])
+        if current_device().is_accelerator:
+            both = jax.vmap(filter_in_parallel, (0, 0, 0, None))(*map(jnp.stack, zip(forward, backward)), roughness)
+            return index(both, 0), index(both, np.s_[1, ::-1])
+        return _before_each(*forward, roughness), index(_before_each(*backward, roughness), np.s_[::-1])
 
     def at_rows(self, roughness: Array) -> tuple[Array, Array, Array]:
         """At each row: the residual, the leverage, and 1 less the leverage, which keeps its digits near 0."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max, even_size, update_if
+from jaxreg.core.device import current_device
+from jaxreg.core.flow import batch_max, even_size, iterate, update_if
 from jaxreg.core.lanes import FIRST_LANE, join_outputs, split_outputs, take_lanes
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node, present
@@ -94,6 +95,11 @@ class ActiveSet(ProxNewton):
         if not issubclass(penalty, L1):
             raise ValueError("solver=ActiveSet() takes only the lasso's penalty or a box; use ADMM() or FISTA()")
 
+    @property
+    def _room(self) -> int:
+        """For pending updates. The steps between two tests must not run past it."""
+        return self.pending_updates + -self.pending_updates % current_device().turns_per_test
+
     def _pivot_floor(self, like: Array) -> float:
         if like.dtype == np.float32:
             return _SINGLE_PIVOT_FLOOR
@@ -109,7 +115,7 @@ class ActiveSet(ProxNewton):
         # The ridge lets the sweep pass active columns that depend on each other.
         ridge = active.astype(dtype) * self._pivot_floor(matrix)
         matrix = matrix * inverse[:, None] * inverse[..., None] + ridge[:, None] * jnp.eye(len(ridge[0]), dtype=dtype)
-        tableau = jax.vmap(partial(Tableau.of, room=self.pending_updates))(sweep(matrix, active), active)
+        tableau = jax.vmap(partial(Tableau.of, room=self._room))(sweep(matrix, active), active)
         return _Vertex(tableau, np.array(0, np.int32), coef[:, 0] * norm, jnp.sign(coef[:, 0]), norm)
 
     def start_at_forecast(self, hessian: Hessian, penalty: Penalty, forecast: Iterate, last: Array) -> Iterate:
@@ -203,7 +209,7 @@ class ActiveSet(ProxNewton):
 
     def _walk(self, vertex: _Vertex, gradient: Array, segment: _Segment, answers: _Answers) -> tuple[_Vertex, _Answers]:
         """Take `tau` from 1 to 0, each training set at its own pace."""
-        (sets, m), room = gradient.shape, self.pending_updates
+        (sets, m), room = gradient.shape, self._room
         floor, parallel = self._pivot_floor(gradient), epsilon(gradient) ** 0.5
 
         def step(slot: Array, walk: _Walk, log: _Log, thresholds: Thresholds, stops: Array) -> tuple[_Walk, _Log]:
@@ -227,9 +233,7 @@ class ActiveSet(ProxNewton):
         def steps_then_update(carry: tuple[Array, _Walk, _Answers]) -> tuple[Array, _Walk, _Answers]:
             n_pending, walk, answers = carry
             log = _Log(jnp.full((sets, room), -1, np.int32), jnp.zeros((sets, room, m), gradient.dtype))
-            n_pending, walk, log = lax.while_loop(
-                lambda c: (c[0] < room) & unfinished(c[1]), step_all, (n_pending, walk, log)
-            )
+            n_pending, walk, log = iterate(lambda c: (c[0] < room) & unfinished(c[1]), step_all, (n_pending, walk, log))
             tableau, n_pending = _updated_if(n_pending == room, walk.tableau, n_pending)
             return n_pending, walk._replace(tableau=tableau), answers.with_log(log)
 

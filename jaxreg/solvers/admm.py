@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max
+from jaxreg.core.flow import batch_max, iterate
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.tree import Array, Index, select
 from jaxreg.solvers.base import State, StepSizes
@@ -65,7 +65,7 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     first = start._with(subgradient=jnp.where(done, start.subgradient, dual))
     limit = jnp.minimum(max_steps, _STEPS_PER_INVERSE)
     run = _Run(first, done, jnp.zeros(done.shape, np.int32), 0)
-    run = lax.while_loop(lambda run: batch_max(~run.done & (run.turn < limit)), steps_then_review, run)
+    run = iterate(lambda run: batch_max(~run.done & (run.turn < limit)), steps_then_review, run)
 
     seen = _balance(run.at.coef - first.coef, run.at.subgradient - first.subgradient, metric, ~run.done)
     factor = jnp.clip(jnp.where(jnp.isnan(seen), 1, jnp.sqrt(seen / rho)), 1 / _MAX_RHO_CHANGE, _MAX_RHO_CHANGE)

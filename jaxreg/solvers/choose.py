@@ -1,4 +1,4 @@
-"""Which solver a problem gets. Every threshold on its shape is in this file; all were measured on a CPU."""
+"""Which solver a problem gets. Every threshold on its shape is in this file. Those for a CPU were measured there."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import math
 from typing import Any, Literal, NamedTuple, cast
 
 from jaxreg.core.csr import VECTORS_PER_BATCH
-from jaxreg.core.device import on_cpu
+from jaxreg.core.device import CPU, Device
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.concave import FoldedConcave
 from jaxreg.penalties.elastic_net import L1
@@ -28,6 +28,7 @@ _MIN_ROWS_PER_COLUMN_FOR_HESSIAN = 4
 _MAX_COLUMNS_FOR_ACTIVE_SET = 600
 _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE = 1400
 _MAX_ROWS_PER_COLUMN_IF_SQUARE = 30
+_MAX_COLUMNS_FOR_ACTIVE_SET_IF_SLOW_FLOAT64 = 300  # a tableau needs float64, where FISTA's steps do not
 # A precise solve makes a new tableau in each round, so its working sets are smaller.
 _MAX_PRECISE_TABLEAU, _MAX_PRECISE_TABLEAU_IN_FOLDS = 512, 256
 _MAX_TABLEAU_WITHOUT_HALF_STAGE = 256
@@ -61,7 +62,6 @@ _BLOCK_FOR_WHOLE_PATH = 128  # least squares pivots through any number of points
 _BLOCK_FOR_SMALL_GRAM, _SMALL_GRAM_COLUMNS = 4, 256
 _BLOCK_FOR_LARGE_GLM, _LARGE_GLM_ENTRIES = 2, 500_000
 _BLOCK_FOR_GLM_ON_FEW_ROWS, _BLOCK_FOR_VERY_FEW_ROWS = 4, 20
-_ACCELERATOR_WIDENING = 5
 
 
 class Workload(NamedTuple):
@@ -78,6 +78,7 @@ class Workload(NamedTuple):
     precise: bool = True
     first_try: bool = False  # a failure will be tried again, so a stage that is hardly ever used can be left out
     outputs: int = 1
+    device: Device = CPU
 
     @property
     def coupled(self) -> int:
@@ -87,6 +88,11 @@ class Workload(NamedTuple):
     @property
     def is_lasso(self) -> bool:
         return issubclass(self.penalty, L1)
+
+    @property
+    def suits_pivoting(self) -> bool:
+        """Outside least squares each lane takes a walk of its own, in sequence, which leaves an accelerator idle."""
+        return self.is_lasso and (self.quadratic or self.precise or not self.device.is_accelerator)
 
     @property
     def keeps_fitted(self) -> bool:
@@ -127,13 +133,14 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
 
     - MCP and SCAD get `LocalLinear` around the lasso's solver, and take one point at a time.
     - The multinomial lasso pivots on one tableau for all classes if that is small. Wide data gets `FISTA`.
+    - An accelerator takes more points side by side, and its sweeps pivot first only for least squares.
 
     A `wanted` solver replaces the method, and keeps the working sets.
     """
     schedule = _schedule(cast(Any, work), wanted)
-    if on_cpu() or issubclass(work.penalty, FoldedConcave):
+    if issubclass(work.penalty, FoldedConcave):
         return schedule
-    return schedule._replace(block=schedule.block * _ACCELERATOR_WIDENING)
+    return schedule._replace(block=schedule.block * work.device.block_widening)
 
 
 @functools.lru_cache(256)
@@ -180,7 +187,7 @@ def _schedule_for_classes(work: Workload, wanted: Solver | None, low_precision: 
     if isinstance(wanted, ActiveSet | ADMM) and work.form != "dense":
         raise ValueError("solver must be FISTA() for a multinomial fit to a sparse or one-byte X, or pass floats")
     small = work.form == "dense" and side <= _MAX_SIDE_FOR_CLASSES and not work.is_wide
-    if isinstance(wanted, ActiveSet) or (small and wanted is None and work.is_lasso):
+    if isinstance(wanted, ActiveSet) or (small and wanted is None and work.suits_pivoting):
         solver = _active_set(work, side, block)
     elif small or isinstance(wanted, ADMM):
         solver = _splitting(work, side, block, wanted, stored=True)
@@ -204,9 +211,9 @@ def _stores_hessian(work: Workload) -> bool:
 
 def _pivots_on_all_columns(work: Workload) -> bool:
     square = work.quadratic and work.n <= _MAX_ROWS_PER_COLUMN_IF_SQUARE * work.p
-    return work.is_lasso and work.p <= (
-        _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE if square else _MAX_COLUMNS_FOR_ACTIVE_SET
-    )
+    most = _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SQUARE if square else _MAX_COLUMNS_FOR_ACTIVE_SET
+    most = most if work.device.fast_float64 or work.precise else _MAX_COLUMNS_FOR_ACTIVE_SET_IF_SLOW_FLOAT64
+    return work.suits_pivoting and work.p <= most
 
 
 def _is_square_lasso(work: Workload) -> bool:
@@ -282,12 +289,13 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
         stages = _stages_for_outputs(work, block, wanted) or _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
         return _with_last_resort(stages, Stage(work.p, _splitting(work, work.p, block, wanted), shared=True))
 
-    pivots_first = asked or work.precise or work.n <= _FEW_ROWS
+    pivots_first = asked or work.precise or (work.n <= _FEW_ROWS and work.suits_pivoting)
     stages = _pivoting_stages(work, block, reserve=not pivots_first)
     may_outgrow_tableau = work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.has_bounds
-    if work.first_try and not may_outgrow_tableau:
+    needs_steps = may_outgrow_tableau or not pivots_first
+    if work.first_try and not needs_steps:
         return stages
-    if may_outgrow_tableau:
+    if needs_steps:
         patience = _PATIENCE_SQUARES if work.quadratic else _PATIENCE_OTHERS
         stages += _shared_stages(work, block, FISTA(), DEFAULT_MAX_STEPS if pivots_first else patience)
     # The lasso seldom outgrows those, so the stage for all columns is the one that is cheapest to compile.
@@ -344,6 +352,8 @@ def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: 
         widths = [width for width in widths if width * n <= _MAX_COPIED_ENTRIES and p > _MIN_COLUMNS_FOR_WIDTHS]
     solver = _solver_of_stage(work, capacity, block, wanted)
     stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=_SPARE_SHARED_COLUMNS, patience=patience)
+    if work.device.is_accelerator:  # a choice of width in each product would wait for the host
+        return [stage._replace(capacity=size, widths=()) for size in (*widths[::2], capacity)]
     if not (stage.float32_steps and widths):
         return [stage]
     # Most of a path needs few columns, and all but a stage's products run on its whole capacity.
@@ -363,6 +373,7 @@ def workspace_entries(work: Workload, solver: Solver) -> float:
         return (
             (inverses + hessians) * side**2
             + (0 if stage.shared else m * work.n)
+            + (inverses + hessians > 0 and work.form == "dense") * m * min(work.n, work.device.tile_rows)
             + (work.coupled > 1) * hessians * side * work.n / work.sets
         )
 

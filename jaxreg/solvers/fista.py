@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max, if_any
+from jaxreg.core.flow import batch_max, iterate, shortcut_unless
 from jaxreg.core.lanes import lane_totals
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node, present, select
@@ -19,7 +19,7 @@ _CAUTION = 0.9  # the Lipschitz estimate follows this share of the curvature tha
 _DECAY, _GROWTH = 0.95, 1.4  # and changes by no more than this at a review, unless the objective rose
 _LEAST_LIPSCHITZ = 0.02
 _PROBING_STEPS = 48  # after these the estimate stops falling: each overshoot costs a long run its momentum
-_STEPS_PER_REVIEW = 4  # reductions cost as much as a step, and on a GPU each test waits for the host
+_STEPS_PER_REVIEW = 4  # its reductions cost as much as a step
 
 
 class _Step(NamedTuple):
@@ -78,7 +78,7 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
                     plain_step = mobility * (plain + present(last.subgradient))
                     return plain - scale * preconditioner.correction(capacitance_inverse, plain_step)
 
-                used = if_any(preconditioner.present, corrected, lambda: plain)
+                used = shortcut_unless(preconditioner.present, corrected, lambda: plain)
             point = last.coef + momentum * last.move - step * used
             coef = penalty.scaled_prox(point, step, last.coef)
             subgradient = None if preconditioner is None else (point - coef) * inverse_step
@@ -122,5 +122,5 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
     still, zero = jnp.zeros_like(start.coef), jnp.zeros_like(kkt)
     value, done = penalty.lane_value(start.coef), ~(kkt > goal)
     run = _Run(start, value, still, still, zero, step_sizes.lipschitz, done, zero.astype(np.int32), 0)
-    run = lax.while_loop(lambda run: batch_max(~run.done & (run.count < max_steps)), steps_then_review, run)
+    run = iterate(lambda run: batch_max(~run.done & (run.count < max_steps)), steps_then_review, run)
     return run.best, step_sizes._with(lipschitz=run.lipschitz), run.steps

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import batch_max, if_any
+from jaxreg.core.flow import batch_max, shortcut_unless
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, present
@@ -58,7 +58,7 @@ def line_search(
         before, after = slope(start, point) + penalty_change, slope(point, point) + penalty_change
         level = after <= -_OVERSHOOT * before + 64 * epsilon(after) * start_penalty
         gained = level | (kkt <= state.kkt / 2) | jnp.logical_not(penalty.is_convex)
-        gained &= ~if_any(checks_value, lambda: rose(point, penalty_change), lambda: ~jnp.isfinite(kkt))
+        gained &= ~shortcut_unless(checks_value, lambda: rose(point, penalty_change), lambda: ~jnp.isfinite(kkt))
         accepted = gained | (kkt <= state.tolerance) | (length == 0)
         share = jnp.clip(jnp.nan_to_num(before / (before - after)), _SHORTEST, _LONGEST)
         worth_trying = ~(before >= 0) & penalty.is_convex & (count < _MAX_TRIALS)
@@ -91,4 +91,4 @@ def diverges(datafit: Any, penalty: Penalty, state: State, after: Point) -> Arra
         gain = state.kkt * lane_max(jnp.abs(after.coef - before.coef) * datafit.scale)
         return vanished & (leap > _LEAP) & (jnp.abs(cost) <= 0.1 * gain)
 
-    return if_any(vanished, leaps_for_free, lambda: vanished)
+    return shortcut_unless(vanished, leaps_for_free, lambda: vanished)

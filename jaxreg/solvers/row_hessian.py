@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg.core.device import current_device
 from jaxreg.core.flow import each, even_size, if_any, in_chunks, scan
 from jaxreg.core.lanes import FIRST_LANE, lane_inner, take_lanes
 from jaxreg.core.linalg import contract, unfused
@@ -18,7 +19,6 @@ from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symme
 
 WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
 _ROWS_AT_ONCE = 4096
-_TILE_ROWS = 512
 
 
 class Whitening(Node):
@@ -89,7 +89,7 @@ class RowHessian(Hessian):
     def _summed_over_tiles(self, dtype: Any) -> Array:
         """All training sets' matrices from one pass over the rows, in tiles that stay in the cache."""
         X, (n, m), own = self.design.matrix, self.design.matrix.shape, self.first_lane()
-        size, columns = even_size(n, _TILE_ROWS), X.columns_of_set(np.s_[:])
+        size, columns = even_size(n, current_device().tile_rows), X.columns_of_set(np.s_[:])
         means = 0 if own.centring is None else X.transposed_times(own.centring).mT.astype(dtype)
         scale = self.design.scale.mT.astype(dtype)
 
