@@ -1,69 +1,15 @@
 """What holds for every model."""
 
 import pickle
-import re
 
 import chex
 import jax
 import numpy as np
 import pytest
 from helpers import close, curve, problem, weights
+from models import EACH_MODEL, MODELS, data
 
 import jaxreg as jr
-
-MODELS = [
-    jr.Lasso(0.1),
-    jr.Lasso(0.05, family="cox"),
-    jr.Ridge(0.1),
-    jr.GroupLasso(0.05, groups=np.arange(8) // 2, family="binomial"),
-    jr.FusedLasso(0.1),
-    jr.Bridge(0.1, q=1.5),
-    jr.OLS(),
-    jr.GAM(0.01, k=4),
-    jr.BayesianRidge(),
-    jr.Stepwise(3),
-    jr.Lars(0.1),
-    jr.Stagewise(20),
-    jr.PCR(3),
-    jr.PLS(2),
-    jr.SmoothingSpline(0.01),
-    jr.Loess(0.5),
-    jr.LocalRegression(0.5),
-]
-EACH_MODEL = pytest.mark.parametrize("model", MODELS, ids=repr)
-
-
-def data(model):
-    if isinstance(model, jr.SmoothingSpline | jr.Loess | jr.LocalRegression):
-        return curve(60)
-    family = type(model.family).__name__.lower()
-    X, y = problem(family=family)
-    return X, jr.Survival(y, np.arange(60) % 4 > 0) if family == "cox" else y
-
-
-def rough_products(function, *arguments):
-    traced = jax.jit(function).trace(*arguments)
-    text = "\n".join(traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu"))
-    assert "callback" not in text
-    products = [line for line in text.splitlines() if "dot_general" in line and re.search(r"xf\d+>", line)]
-    return [line for line in products if "HIGHEST, HIGHEST" not in line]
-
-
-@EACH_MODEL
-def test_lowers_for_accelerators_at_full_precision(model):
-    def everything(X, y):
-        cv = jr.cross_validate(model, X, y, folds=3)
-        return cv, cv.best.predict(X), jax.grad(lambda X: jr.fit(model, X, y).predict(X).sum())(X)
-
-    assert not rough_products(everything, *data(model))
-
-
-@pytest.mark.parametrize("shape, family", [((400, 60), "gaussian"), ((50, 2000), "gaussian"), ((2000, 60), "binomial")])
-def test_each_form_of_the_solver_lowers_at_full_precision(shape, family):
-    assert not rough_products(
-        lambda X, y: jr.cross_validate(jr.Lasso(family=family), X, y), *problem(*shape, family=family)
-    )
-    assert rough_products(lambda X: X.T @ X, np.ones(shape))
 
 
 @EACH_MODEL

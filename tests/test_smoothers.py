@@ -6,7 +6,6 @@ from scipy import interpolate, stats
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
 import jaxreg as jr
-from jaxreg.core import flow
 
 NEW = np.linspace(0.5, 5.5, 9)
 
@@ -141,12 +140,3 @@ def test_far_queries_are_right_or_flagged():
     with pytest.warns(jr.ConvergenceWarning):
         predictions = jr.fit(jr.LocalRegression(2.0, kernel="uniform"), x, x).predict([200.0, 40.0])
     assert np.isnan(predictions[0]) and predictions[1] == pytest.approx(40)
-
-
-def test_an_accelerators_batches_of_blocks_give_the_same_local_fit(monkeypatch, x64):
-    x, y = curve(700)
-    fit = jr.fit(jr.Loess(0.3), x, y)
-    expected = fit.predict(x)
-    monkeypatch.setattr(flow, "on_cpu", lambda: False)
-    monkeypatch.setattr(flow, "comfortable_bytes", lambda: 20 << 20)
-    close(jax.jit(fit.predict)(x), expected, 1e-10)

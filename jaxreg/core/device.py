@@ -40,8 +40,8 @@ _ACCELERATOR = Device(
     is_accelerator=True,
     chunk_bytes=1 << 31,
     tile_rows=4096,
-    block_widening=5,
-    turns_per_test=4,
+    block_widening=7,
+    turns_per_test=6,
     operations_per_second=3 * 10**12,
 )
 chosen_device = jax.make_user_context(None)

@@ -48,14 +48,15 @@ def shortcut_unless[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: 
     return thorough() if current_device().is_accelerator else if_any(needed, thorough, quick)
 
 
-def iterate[Tree](unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """`lax.while_loop`, for a `step` that leaves a finished answer as it is.
+def do_while[Tree](unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`lax.while_loop`, where the first test is known to pass. An accelerator skips it, and compiles `step` twice."""
+    return lax.while_loop(unfinished, step, step(state) if current_device().is_accelerator else state)
 
-    An accelerator waits for the host at each test, so it takes several steps between two.
-    """
+
+def several_turns[Tree](step: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
+    """For a loop whose `step` leaves a finished answer as it is. An accelerator waits for the host at each test."""
     turns = current_device().turns_per_test
-    several = step if turns == 1 else partial(lax.fori_loop, 0, turns, lambda _, state: step(state))
-    return lax.while_loop(unfinished, several, state)
+    return step if turns == 1 else partial(lax.fori_loop, 0, turns, lambda _, state: step(state))
 
 
 def update_if[Tree](needed: Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import iterate
+from jaxreg.core.flow import do_while, several_turns
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array
 
@@ -86,7 +86,9 @@ def _touching_points(signal: Array, width: Array, near: Array | None) -> tuple[A
 
     side = padded(jnp.zeros_like(signal) if near is None else jnp.sign(jnp.diff(near, append=near[..., -1:])))
     blank = jnp.zeros(signal.shape, jnp.int32)
-    side, start, end, slope, _, _ = iterate(
-        lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS), cast(Any, refine), (side, blank, blank, signal, True, 0)
+    side, start, end, slope, _, _ = do_while(
+        lambda s: s[4] & (s[5] < p + 2 * _GUESSED_ROUNDS),
+        several_turns(cast(Any, refine)),
+        (side, blank, blank, signal, True, 0),
     )
     return side, start, end, slope + mean

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.device import current_device
-from jaxreg.core.flow import batch_max, even_size, iterate, update_if
+from jaxreg.core.flow import batch_max, even_size, several_turns, update_if
 from jaxreg.core.lanes import FIRST_LANE, join_outputs, split_outputs, take_lanes
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node, present
@@ -166,7 +166,7 @@ class ActiveSet(ProxNewton):
 
         def gradient_at(vertex: _Vertex, lane: Index) -> Array:
             coef, gradient = (lax.dynamic_slice_in_dim(a, lane, 1, 1) for a in (start.coef, start.gradient))
-            return ((gradient + hessian.for_many_products()(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
+            return ((gradient + hessian(vertex.coef[:, None] / norm - coef)) / norm)[:, 0]
 
         def next_segment(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             first, repeats, vertex, answers = carry
@@ -233,7 +233,9 @@ class ActiveSet(ProxNewton):
         def steps_then_update(carry: tuple[Array, _Walk, _Answers]) -> tuple[Array, _Walk, _Answers]:
             n_pending, walk, answers = carry
             log = _Log(jnp.full((sets, room), -1, np.int32), jnp.zeros((sets, room, m), gradient.dtype))
-            n_pending, walk, log = iterate(lambda c: (c[0] < room) & unfinished(c[1]), step_all, (n_pending, walk, log))
+            n_pending, walk, log = lax.while_loop(
+                lambda c: (c[0] < room) & unfinished(c[1]), several_turns(step_all), (n_pending, walk, log)
+            )
             tableau, n_pending = _updated_if(n_pending == room, walk.tableau, n_pending)
             return n_pending, walk._replace(tableau=tableau), answers.with_log(log)
 

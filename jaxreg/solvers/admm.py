@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max, iterate
+from jaxreg.core.flow import batch_max, several_turns
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.tree import Array, Index, select
 from jaxreg.solvers.base import State, StepSizes
@@ -34,7 +34,7 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     The best rho makes the subgradient and the coefficients go equally far in the method's own metric, so it is
     taken from how far each has just moved: along the path, or in this round.
     """
-    _, hessian, penalty, start, goal, max_steps = subproblem
+    datafit, hessian, penalty, start, goal, max_steps = subproblem
     hessian = hessian.for_inverting()
     metric = penalty.prox_metric(hessian.diagonal)
     least_rho = jnp.finfo(hessian.product_type).eps ** LEAST_RHO_POWER
@@ -65,7 +65,17 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     first = start._with(subgradient=jnp.where(done, start.subgradient, dual))
     limit = jnp.minimum(max_steps, _STEPS_PER_INVERSE)
     run = _Run(first, done, jnp.zeros(done.shape, np.int32), 0)
-    run = iterate(lambda run: batch_max(~run.done & (run.turn < limit)), steps_then_review, run)
+
+    def unfinished(run: _Run) -> Array:
+        wanted = run.turn < limit
+        if not datafit.is_quadratic:  # the steps are not monotone, and a line search needs one that lowers the model
+            change = lane_sum((start.gradient + run.at.gradient) * (run.at.coef - start.coef)) / 2
+            wanted |= (change + penalty.lane_value(run.at.coef) > penalty.lane_value(start.coef)) & (
+                run.turn < max_steps
+            )
+        return batch_max(~run.done & wanted)
+
+    run = lax.while_loop(unfinished, several_turns(steps_then_review), run)
 
     seen = _balance(run.at.coef - first.coef, run.at.subgradient - first.subgradient, metric, ~run.done)
     factor = jnp.clip(jnp.where(jnp.isnan(seen), 1, jnp.sqrt(seen / rho)), 1 / _MAX_RHO_CHANGE, _MAX_RHO_CHANGE)

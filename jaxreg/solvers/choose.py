@@ -44,6 +44,7 @@ _MAX_COPIED_ENTRIES = 1 << 26  # of X, in the copies that a working set takes
 _SIZE_STEP, _MIN_SIZE = 16, 48  # of any working set
 _ROOM_WITHOUT_FOLDS = 1.2  # columns for each row in a tableau, where no fold leaves rows out
 _UNION_PER_ROW_LASSO, _UNION_PER_ROW_OTHERS, _MIN_UNION = 4, 8, 512  # columns that ten folds use between them
+_UNION_ON_ACCELERATOR = 2  # times that, for its wider blocks
 _WHOLE_UP_TO = 1.25  # times that union: up to so many columns, a stage takes them all
 _SWEEP_WIDTHS, _PRECISE_WIDTHS = (3 / 16, 3 / 8, 9 / 16, 3 / 4), (1 / 8, 1 / 2)  # of products, as shares of that union
 _SHARES_FOR_OUTPUTS, _MAX_COUNTED_OUTPUTS = (0.28, 0.7), 8  # a fold's own columns, as shares of rows times outputs
@@ -91,8 +92,8 @@ class Workload(NamedTuple):
 
     @property
     def suits_pivoting(self) -> bool:
-        """Outside least squares each lane takes a walk of its own, in sequence, which leaves an accelerator idle."""
-        return self.is_lasso and (self.quadratic or self.precise or not self.device.is_accelerator)
+        """Outside least squares each lane and round takes a walk of its own, which leaves an accelerator idle."""
+        return self.is_lasso and (self.quadratic or not (self.device.is_accelerator and self.first_try))
 
     @property
     def keeps_fitted(self) -> bool:
@@ -133,12 +134,14 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
 
     - MCP and SCAD get `LocalLinear` around the lasso's solver, and take one point at a time.
     - The multinomial lasso pivots on one tableau for all classes if that is small. Wide data gets `FISTA`.
-    - An accelerator takes more points side by side, and its sweeps pivot first only for least squares.
+    - An accelerator takes more points side by side, and a plain call there pivots only for least squares. If
+      that fails, the second try pivots as a CPU would.
 
     A `wanted` solver replaces the method, and keeps the working sets.
     """
     schedule = _schedule(cast(Any, work), wanted)
-    if issubclass(work.penalty, FoldedConcave):
+    lanes_in_sequence = work.suits_pivoting and not work.quadratic
+    if lanes_in_sequence or issubclass(work.penalty, FoldedConcave):
         return schedule
     return schedule._replace(block=schedule.block * work.device.block_widening)
 
@@ -263,6 +266,8 @@ def _splitting(work: Workload, m: int, block: int, wanted: Solver | None, stored
     side = min(m, work.n) if work.form == "dense" else m
     if side > _MAX_INVERTED or (work.form in ("sparse", "integer") and not stored):
         return FISTA(**options)
+    if stores_hessian and work.device.is_accelerator and work.is_lasso:  # in place of the pivoting
+        return ADMM(**options)
     if work.form == "gram" or stores_hessian:
         operations_in_step, operations_in_inverse = 2.0 * m**2, 2.0 * m**3
     else:
@@ -289,7 +294,8 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
         stages = _stages_for_outputs(work, block, wanted) or _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
         return _with_last_resort(stages, Stage(work.p, _splitting(work, work.p, block, wanted), shared=True))
 
-    pivots_first = asked or work.precise or (work.n <= _FEW_ROWS and work.suits_pivoting)
+    short_walks = work.n <= _FEW_ROWS or (work.precise and not (work.device.is_accelerator and work.first_try))
+    pivots_first = asked or (short_walks and work.suits_pivoting)
     stages = _pivoting_stages(work, block, reserve=not pivots_first)
     may_outgrow_tableau = work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.has_bounds
     needs_steps = may_outgrow_tableau or not pivots_first
@@ -344,6 +350,7 @@ def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: 
     """With room for the columns that the folds usually need between them."""
     n, p = work.n, work.p
     union = _rounded(max(n * (_UNION_PER_ROW_LASSO if work.is_lasso else _UNION_PER_ROW_OTHERS), _MIN_UNION))
+    union *= _UNION_ON_ACCELERATOR if work.device.is_accelerator else 1
     if work.form == "sparse":
         capacity, widths = min(max(p // _SPARSE_SHARE, min(n, _MIN_SPARSE_SIZE)), p), []
     else:

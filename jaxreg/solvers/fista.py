@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max, iterate, shortcut_unless
+from jaxreg.core.flow import batch_max, several_turns, shortcut_unless
 from jaxreg.core.lanes import lane_totals
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node, present, select
@@ -122,5 +122,7 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
     still, zero = jnp.zeros_like(start.coef), jnp.zeros_like(kkt)
     value, done = penalty.lane_value(start.coef), ~(kkt > goal)
     run = _Run(start, value, still, still, zero, step_sizes.lipschitz, done, zero.astype(np.int32), 0)
-    run = iterate(lambda run: batch_max(~run.done & (run.count < max_steps)), steps_then_review, run)
+    run = lax.while_loop(
+        lambda run: batch_max(~run.done & (run.count < max_steps)), several_turns(steps_then_review), run
+    )
     return run.best, step_sizes._with(lipschitz=run.lipschitz), run.steps

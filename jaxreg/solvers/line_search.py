@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import lax
 
-from jaxreg.core.flow import batch_max, shortcut_unless
+from jaxreg.core.flow import batch_max, do_while, shortcut_unless
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, present
@@ -69,7 +68,7 @@ def line_search(
         return batch_max(carry[0].length != carry[1])
 
     full = jnp.where(state.done, 0, jnp.ones_like(state.kkt))
-    return lax.while_loop(searching, try_length, cast(Any, (Trial(start, state.kkt, full - 1), full, 0)))[0]
+    return do_while(searching, try_length, cast(Any, (Trial(start, state.kkt, full - 1), full, 0)))[0]
 
 
 def _between(start: Array, end: Array, length: Array) -> Array:

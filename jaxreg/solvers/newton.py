@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.core.flow import iterate
+from jaxreg.core.flow import several_turns
 from jaxreg.core.lanes import lane_max, lane_norm, lane_sum
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Numeric, select
@@ -40,8 +40,8 @@ def conjugate_gradient(
         return solution + length * direction, residual, following, new_size, steps + 1
 
     start = (jnp.zeros_like(target), target, target / diagonal, lane_sum(target**2 / diagonal), 0)
-    solution, _, _, size, steps = iterate(
-        lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), advance, cast(Any, start)
+    solution, _, _, size, steps = lax.while_loop(
+        lambda s: (s[3] > goal**2).any() & (s[4] < max_steps), several_turns(advance), cast(Any, start)
     )
     return solution, jnp.sqrt(size), steps
 

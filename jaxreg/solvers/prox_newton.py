@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import if_any, zeros_for
+from jaxreg.core.flow import batch_max, if_any, shortcut_unless, zeros_for
 from jaxreg.core.lanes import lane_sum, take_lanes
 from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Node, Numeric, present, select
@@ -143,10 +143,11 @@ class ProxNewton(Solver):
         start = Iterate(point.coef, _profiled_gradient(hessian, expected), present(state.subgradient))
         if state.forecast is not None:
             forecast = start._with(coef=expected.coef)
-            start = if_any(
-                state.n_rounds == 0,
-                lambda: self.start_at_forecast(hessian, penalty, forecast, point.coef),
-                lambda: start,
+            is_first, last = batch_max(state.n_rounds == 0), start
+            start = shortcut_unless(
+                is_first,
+                lambda: select(is_first, self.start_at_forecast(hessian, penalty, forecast, point.coef), last),
+                lambda: last,
             )
         goal = attainable(datafit, state)
         if self.precise or not datafit.is_quadratic:

@@ -8,11 +8,12 @@ SWEEP operator". H should have a diagonal near 1.
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.core.flow import even_size
 from jaxreg.core.linalg import contract, times_rows, whitener
-from jaxreg.core.tree import Array, Index, Node
+from jaxreg.core.tree import Array, Index, Node, namespace
 
 _SMALL_BLOCK, _LARGE_BLOCK, _LARGE_FROM = 16, 48, 200  # columns swept by one product; the size that needs the larger
 
@@ -30,10 +31,11 @@ def sweep(matrices: Array, active: Array) -> Array:
     """
     m = matrices.shape[-1]
     size = even_size(m, _LARGE_BLOCK if m >= _LARGE_FROM else _SMALL_BLOCK)
-    rank = jnp.where(active, jnp.cumsum(active, -1, dtype=jnp.int32) - 1, -1)
+    xp = namespace(active)  # known columns give a loop of known length
+    rank = xp.where(active, xp.cumsum(active, -1, dtype=np.int32) - 1, -1)
 
     def sweep_block(block: Index, matrices: Array) -> Array:
-        is_pivot = rank[:, None] == block * size + jnp.arange(size)[:, None]
+        is_pivot = block * size + jnp.arange(size)[:, None] == rank[:, None]
         pivots, wanted = is_pivot.argmax(-1), is_pivot.any(-1)
         rows = jnp.take_along_axis(matrices, pivots[..., None], 1, mode="promise_in_bounds")
         corner = jnp.take_along_axis(rows, pivots[:, None], 2, mode="promise_in_bounds")
