@@ -43,15 +43,24 @@ class Anova(Node):
 
 
 def anova(*fits: WaldFit) -> Anova:
-    """Test each of some nested `OLS`, `GLM` or `GAM` fits against the one before. They come from the smallest up.
+    """Test each of some nested fits against the one before, as R's `anova` does.
 
     Where the dispersion is estimated, the statistic is F, with the dispersion of the largest fit. Otherwise it is the
-    likelihood ratio, which is the fall in deviance. The tests are those of R's `anova`. Between additive
-    models they are approximate.
+    likelihood ratio, which is the fall in deviance. Between additive models the tests are approximate.
 
-    >>> table = jr.anova(*(jr.fit(jr.OLS(), X[:, :p], y) for p in (2, 3, 10)))
-    >>> table.df.tolist(), (table.p_value < 0.01).tolist()
-    ([1, 7], [True, False])
+    Args:
+        *fits: Fits of `OLS`, `GLM` or `GAM` to the same rows, from the smallest up.
+
+    Returns:
+        An `Anova`, with an entry for each step.
+
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> table = jr.anova(*(jr.fit(jr.OLS(), X[:, :p], y) for p in (2, 3, 10)))
+        >>> table.df.tolist(), (table.p_value < 0.01).tolist()
+        ([1, 7], [True, False])
     """
     _check_comparable(fits)
     boundary, largest = Boundary.of([fit.deviance.dtype for fit in fits], fits), fits[-1]

@@ -17,11 +17,16 @@ _ISO_DATE = re.compile(r"\d{4}-\d{2}")
 
 
 class Folds(Node):
-    """K splits as two `(K, n)` arrays of row weights. They multiply `weights`; a row in no fold is used nowhere.
+    """K splits, as row weights. These multiply `weights`, and a row that is in no fold is used nowhere.
 
-    >>> early = np.arange(len(y))[None] < 150
-    >>> jr.cross_validate(jr.Ridge(), X, y, folds=jr.Folds(early, ~early), grid=5).fold_loss.shape
-    (1, 5)
+    Args:
+        train: `(K, n)`, the weights that each fold is fitted with.
+        test: `(K, n)`, the weights that it is scored with.
+
+    Examples:
+        >>> early = np.arange(len(y))[None] < 150
+        >>> jr.cross_validate(jr.Ridge(), X, y, folds=jr.Folds(early, ~early), grid=5).fold_loss.shape
+        (1, 5)
     """
 
     train: Converted[Array]
@@ -52,10 +57,18 @@ def _from_labels(labels: Array, k: int, source: Any) -> Folds:
 
 
 def stratified(y: Any, k: int = 10) -> Folds:
-    """k folds with like shares of each class of y, of its quantiles, or of a `Survival`'s events.
+    """Folds with like shares of each class of y, of its quantiles, or of a `Survival`'s events.
 
-    >>> jr.folds.stratified([0, 0, 0, 0, 1, 1], k=2).test[:, 4:].sum(1).tolist()
-    [1, 1]
+    Args:
+        y: The response, with an entry for each row.
+        k: The number of folds.
+
+    Returns:
+        `Folds`, to pass as `folds=`.
+
+    Examples:
+        >>> jr.folds.stratified([0, 0, 0, 0, 1, 1], k=2).test[:, 4:].sum(1).tolist()
+        [1, 1]
     """
     _, codes = as_labels(y.event if isinstance(y, Survival) else y, "y")
     _check_count(k, 2, len(codes), "the rows")
@@ -66,10 +79,18 @@ def stratified(y: Any, k: int = 10) -> Folds:
 
 
 def grouped(groups: Any, k: int = 10) -> Folds:
-    """k folds of like size that never split a group.
+    """Folds of like size that never split a group.
 
-    >>> jr.folds.grouped(["a", "a", "b", "c"], k=2).test.astype(int).tolist()
-    [[1, 1, 0, 0], [0, 0, 1, 1]]
+    Args:
+        groups: A label for each row.
+        k: The number of folds.
+
+    Returns:
+        `Folds`, to pass as `folds=`.
+
+    Examples:
+        >>> jr.folds.grouped(["a", "a", "b", "c"], k=2).test.astype(int).tolist()
+        [[1, 1, 0, 0], [0, 0, 1, 1]]
     """
     distinct, codes = as_labels(groups, "groups")
     _check_count(k, 2, len(distinct), "the groups")
@@ -82,15 +103,24 @@ def grouped(groups: Any, k: int = 10) -> Folds:
 
 
 def walk_forward(time: Any, k: int, gap: Any = 0, window: Any = None) -> Folds:
-    """k splits that train on the past. The distinct times are cut into k + 1 runs, and all but the first are tested.
+    """Splits that train on the past. The distinct times are cut into k + 1 runs, and all but the first are tested.
 
-    A row trains a split if it is more than `gap` before the first tested time; with `window`, only if it also
-    lies in the last `window` of that stretch. Both are in the units of `time`; for dates they are durations,
-    or numbers of days, unless NumPy holds them as weeks, months or years. Equal times stay together.
+    Equal times stay together. `gap` and `window` are in the units of `time`. For dates they are durations or numbers of
+    days, unless NumPy holds the dates as weeks, months or years.
 
-    >>> folds = jr.folds.walk_forward(np.arange(9), 2, gap=1)
-    >>> folds.train.astype(int).tolist()[1], folds.test.astype(int).tolist()[1]
-    ([1, 1, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 1, 1])
+    Args:
+        time: A number or a date for each row.
+        k: The number of splits.
+        gap: A row trains a split only if it is more than this before the first tested time.
+        window: If it is given, a training row must also lie in the last `window` of that stretch.
+
+    Returns:
+        `Folds`, to pass as `folds=`.
+
+    Examples:
+        >>> folds = jr.folds.walk_forward(np.arange(9), 2, gap=1)
+        >>> folds.train.astype(int).tolist()[1], folds.test.astype(int).tolist()[1]
+        ([1, 1, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1, 1, 1])
     """
     times, codes = as_labels(_on_time_line(time), "time")
     gap, window = (_in_units_of(times, span, name) for span, name in ((gap, "gap"), (window, "window")))

@@ -48,22 +48,34 @@ def minimize(
     tol: Any = None,
     max_steps: int | None = None,
 ) -> Minimum:
-    """Minimise `fun(x, *args) + penalty.value(x)` over an array x of the shape of `x0`, starting from there.
+    """Minimise `fun(x, *args) + penalty.value(x)`.
 
-    `fun` is a JAX function with two derivatives; if it is not convex, the answer is a stationary point. `penalty`
-    is one of `jr.penalties`, or your own convex pytree with `value(x)` and `prox(v, step)`. `solver` is one of
-    `jr.solvers`. `tol` bounds the optimality residual as a share of the gradient of `fun` at 0 or at `x0`, whichever
-    is larger; by default the solve goes on to the precision of the dtype. `max_steps` bounds the solver's steps.
+    The answer differentiates in `args`, in the penalty's fields and in what `fun` closes over, by the implicit function
+    theorem.
 
-    The result's `x` differentiates in `args`, in the penalty's fields and in what `fun` closes over, by the implicit
-    function theorem. Bertrand and others (2022), "Implicit differentiation for fast hyperparameter selection in
-    non-smooth convex learning".
+    Args:
+        fun: A JAX function with two derivatives. If it is not convex, the answer is a stationary point.
+        x0: The start, an array of any shape.
+        penalty: One of `jr.penalties`, or your own convex pytree with `value(x)` and `prox(v, step)`.
+        args: Further arguments of `fun`.
+        solver: One of `jr.solvers`, in place of the automatic choice.
+        tol: The optimality residual that is allowed, as a share of the gradient of `fun` at 0 or at `x0`, whichever is
+            larger. By default the solve goes on to the precision of the dtype.
+        max_steps: The most steps that the solver may take.
 
-    >>> def squares(b, X, y):
-    ...     return jnp.mean((X @ b - y) ** 2) / 2
-    >>> found = jr.minimize(squares, np.zeros(10), jr.penalties.L1(0.3), args=(X, y - y.mean()))
-    >>> np.flatnonzero(found.x).tolist(), bool(found.converged)
-    ([0, 1, 2], True)
+    Returns:
+        A `Minimum`, whose `x` has the shape of `x0`.
+
+    References:
+        Bertrand and others (2022), "Implicit differentiation for fast hyperparameter selection in non-smooth convex
+        learning".
+
+    Examples:
+        >>> def squares(b, X, y):
+        ...     return jnp.mean((X @ b - y) ** 2) / 2
+        >>> found = jr.minimize(squares, np.zeros(10), jr.penalties.L1(0.3), args=(X, y - y.mean()))
+        >>> np.flatnonzero(found.x).tolist(), bool(found.converged)
+        ([0, 1, 2], True)
     """
     start, args = as_array(x0, "x0"), args if isinstance(args, tuple) else (args,)
     if not start.size:

@@ -34,14 +34,29 @@ class BiasVariance(Node):
 def bias_variance(
     model: Model, X: Any, truth: Any, noise_sd: Any, *, grid: Any = None, key: Any = None, draws: int = 200
 ) -> BiasVariance:
-    """Refit `model` along `grid` to `draws` copies of `truth` plus Gaussian noise, and split its error in two.
+    """Refit a model along a grid to noisy copies of a known truth, and split its error into bias and variance.
 
-    `truth` is the true mean at each row `(n,)`, a function of X that gives it, or true coefficients `(p,)`.
     Noise comes in pairs of opposite sign, so the bias of a linear smoother has no simulation error.
 
-    >>> split = jr.bias_variance(jr.Ridge(), X, X[:, 0], 1.0, grid=[10.0, 0.0])
-    >>> bool(split.bias2[0] > 0.5), round(float(split.variance[1]) * len(X))
-    (True, 11)
+    Args:
+        model: What to fit, such as `jr.Ridge()`.
+        X: The predictors, `(n, p)` or `(n,)`.
+        truth: The true mean at each row `(n,)`, a function of X that gives it, or true coefficients `(p,)`.
+        noise_sd: The sd of the Gaussian noise.
+        grid: Values of the model's first setting, a count of them, or a dict of either by the names of settings.
+        key: A JAX key for the noise. Without one, the noise is the same in every call.
+        draws: The number of noisy copies.
+
+    Returns:
+        A `BiasVariance`, with an entry for each point of the grid.
+
+    References:
+        Geman, Bienenstock and Doursat (1992), "Neural networks and the bias/variance dilemma".
+
+    Examples:
+        >>> split = jr.bias_variance(jr.Ridge(), X, X[:, 0], 1.0, grid=[10.0, 0.0])
+        >>> bool(split.bias2[0] > 0.5), round(float(split.variance[1]) * len(X))
+        (True, 11)
     """
     values = as_matrix(X)
     n, p = values.shape

@@ -113,15 +113,22 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined]
 
 
 class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[name-defined]
-    """Fit `model`, by default a lasso with a small penalty. `cv`, any form of `folds`, first chooses its setting.
+    """A scikit-learn regressor around a model.
 
-    `grid` and `loss` are those of `cross_validate`, and `rule` is "min" or "1se"; all three need `cv`. After `fit`,
-    `fit_` is the jaxreg fit, `model_` its model and `cv_` the sweep. `fit` passes `groups` to a splitter. For the Cox
-    family, y is a `jr.Survival`, or a structured array or frame of an event flag and a time.
+    After `fit`, `fit_` is the jaxreg fit, `model_` its model and `cv_` the sweep. `fit` passes `groups` to a splitter.
+    For the Cox family, y is a `jr.Survival`, or a structured array or frame of an event flag and a time.
 
-    >>> from jaxreg.sklearn import Regressor
-    >>> Regressor(jr.Lasso(), cv=5).fit(X, y).score(X, y) > 0.9
-    True
+    Args:
+        model: Any model; by default a lasso with a small penalty.
+        cv: Any form of `folds`. If it is given, `fit` first chooses the model's setting by cross-validation.
+        grid: As in `cross_validate`. It needs `cv`.
+        loss: As in `cross_validate`. It needs `cv`.
+        rule: "min" or "1se": which of the two chosen points to keep.
+
+    Examples:
+        >>> from jaxreg.sklearn import Regressor
+        >>> Regressor(jr.Lasso(), cv=5).fit(X, y).score(X, y) > 0.9
+        True
     """
 
     def _model(self) -> Model:
@@ -181,14 +188,22 @@ def _as_survival(y: Any) -> Survival:
 
 
 class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[name-defined]
-    """Logistic regression with any `model` that takes a family: binomial for two classes, and else multinomial.
+    """Logistic regression for scikit-learn: binomial for two classes, and otherwise multinomial.
 
-    A count of folds is stratified by class. The other arguments are those of `Regressor`.
+    A count of folds is stratified by class. It has the fitted attributes of `Regressor`.
 
-    >>> from jaxreg.sklearn import Classifier
-    >>> labels = np.where(y > 1, "high", "low")
-    >>> Classifier(jr.Lasso(0.01)).fit(X, labels).score(X, labels) > 0.9
-    True
+    Args:
+        model: Any model that takes a family; by default a lasso with a small penalty.
+        cv: Any form of `folds`. If it is given, `fit` first chooses the model's setting by cross-validation.
+        grid: As in `cross_validate`. It needs `cv`.
+        loss: As in `cross_validate`. It needs `cv`.
+        rule: "min" or "1se": which of the two chosen points to keep.
+
+    Examples:
+        >>> from jaxreg.sklearn import Classifier
+        >>> labels = np.where(y > 1, "high", "low")
+        >>> Classifier(jr.Lasso(0.01)).fit(X, labels).score(X, labels) > 0.9
+        True
     """
 
     def _model(self) -> Model:

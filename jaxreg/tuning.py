@@ -46,17 +46,42 @@ def tune[FitType: Fit](
     solver: Solver | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> Tuned[FitType]:
-    """Lower `cv_loss` in the settings that `params` names, scalars or arrays; by default the model's first.
+    """Lower `cv_loss` by gradient, in some of a model's settings.
 
-    The first setting starts from the best point of the default grid, or from its own value if that is better.
-    `blocks (p,)` labels the columns whose entries of a per-column setting move together. `optimizer` is any
-    optax optimiser; it sees one flat vector, logarithmic for settings with no upper end. The default is
-    L-BFGS. It keeps a long array of factors from fitting the noise in the folds by a prior, whose strength is chosen
-    by nested cross-validation.
+    The first setting starts from the best point of the default grid, or from its own value if that is better. The
+    default optimiser keeps a long array of factors from fitting the noise in the folds by a prior, whose strength is
+    chosen by nested cross-validation.
 
-    >>> tuned = jr.tune(jr.ElasticNet(), X, y, params=("lam", "l1_ratio"), folds=5)
-    >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
-    (True, True)
+    Args:
+        model: What to fit, such as `jr.Lasso(0.1)`.
+        X: The predictors, `(n, p)` or `(n,)`: an array, a frame or a SciPy sparse matrix. It may also be a formula.
+        y: The response: `(n,)`, `(n, targets)` or a `Survival`. After a formula, it is the frame.
+        params: The names of the settings to move, which may be arrays; by default the model's first.
+        folds: A count, a label for each row, a column's name, "loo", a scikit-learn splitter, its splits, or `Folds`.
+        loss: As in `cross_validate`, but it must be smooth.
+        key: A JAX key or an integer, which shuffles the rows for a count of folds.
+        optimizer: Any optax optimiser, in place of L-BFGS. It sees one flat vector, which is logarithmic for settings
+            with no upper end.
+        blocks: A label for each column. Entries of a per-column setting that share a label move together.
+        max_updates: The most evaluations of the loss in the search.
+        weights: `(n,)`, or a column's name. A row of weight 0 is deleted.
+        offset: `(n,)`, or a column's name. It is added to the linear predictor.
+        tol: The violation of the optimality conditions that is allowed, as a share of the null model's gradient.
+        max_steps: The most steps that an iterative solver may take for one fit.
+        max_memory: The memory to work within, in bytes or as a size such as "2GB".
+        solver: One of `jr.solvers`, in place of the automatic choice.
+        context: Functions and constants that a formula may name.
+
+    Returns:
+        A `Tuned`, with the best `model`, its `fit` on all rows, its `loss` and the `history`.
+
+    References:
+        Pedregosa (2016), "Hyperparameter optimization with approximate gradient".
+
+    Examples:
+        >>> tuned = jr.tune(jr.ElasticNet(), X, y, params=("lam", "l1_ratio"), folds=5)
+        >>> bool(tuned.loss <= tuned.history[0]), bool(0 <= tuned.model.l1_ratio <= 1)
+        (True, True)
     """
     arguments = Arguments(X, y, weights, offset, tol, max_steps, max_memory, solver).validating(folds, key, loss)
     call = resolve(model, arguments, context)

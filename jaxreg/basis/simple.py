@@ -59,11 +59,23 @@ class Polynomial(Basis):
 
 
 def polynomial(x: Any, degree: int, raw: bool = False) -> Basis:
-    """Polynomials of degree 1 to `degree`, orthonormal on x; or the plain powers if `raw`.
+    """Polynomials that are orthonormal on x, as R's `poly` makes them.
 
-    >>> columns = jr.basis.polynomial(X[:, 0], 3)(X[:, 0])
-    >>> np.allclose(columns.T @ columns, np.eye(3))
-    True
+    Args:
+        x: The predictor, `(n,)`.
+        degree: The highest degree, which is the number of columns.
+        raw: Whether to give the plain powers instead.
+
+    Returns:
+        A `Basis`. Calling it on `(m,)` values gives their rows, `(m, columns)`.
+
+    References:
+        Forsythe (1957), "Generation and use of orthogonal polynomials for data-fitting with a digital computer".
+
+    Examples:
+        >>> columns = jr.basis.polynomial(X[:, 0], 3)(X[:, 0])
+        >>> np.allclose(columns.T @ columns, np.eye(3))
+        True
     """
     return learn(Powers if raw else Polynomial, (whole_number(degree, "degree", 1),), x)
 
@@ -94,13 +106,22 @@ class Step(Basis):
 
 
 def step(x: Any, bins: int | None = None, breaks: Any = None, right: bool = True) -> Basis:
-    """An indicator for each bin but the first: `bins` of equal width, or those between `breaks`.
+    """An indicator for each bin but the first, as R's `cut` makes them.
 
-    `breaks` includes both outer edges. Bins are closed on the `right`, or else on the left. As in R, a value in
-    no bin gives NaN; that includes the lowest of given `breaks` when bins are closed on the right.
+    As in R, a value in no bin gives NaN. That includes the lowest of given `breaks` when bins are closed on the right.
 
-    >>> jr.basis.step([1.0, 2.0, 3.0], breaks=[0, 1, 2, 3])([1.0, 2.5]).tolist()
-    [[0.0, 0.0], [0.0, 1.0]]
+    Args:
+        x: The predictor, `(n,)`.
+        bins: The number of bins, of equal width.
+        breaks: In place of `bins`, their edges, with both outer ones.
+        right: Whether bins are closed on the right, and not on the left.
+
+    Returns:
+        A `Basis`. Calling it on `(m,)` values gives their rows, `(m, columns)`.
+
+    Examples:
+        >>> jr.basis.step([1.0, 2.0, 3.0], breaks=[0, 1, 2, 3])([1.0, 2.5]).tolist()
+        [[0.0, 0.0], [0.0, 1.0]]
     """
     exactly_one(bins=bins, breaks=breaks)
     if breaks is not None and np.size(breaks) < 3:

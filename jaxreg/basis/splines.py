@@ -98,11 +98,24 @@ class NaturalSpline(BSpline):
 
 
 def bspline(x: Any, df: int | None = None, knots: Any = None, degree: int = 3) -> Basis:
-    """B-splines with the inner `knots`, or `df` columns with `df - degree` knots at quantiles of x.
+    """B-splines, as R's `bs` makes them.
 
-    >>> basis = jr.basis.bspline(X[:, 0], df=5)
-    >>> basis(X[:7, 0]).shape, len(basis.knots)
-    ((7, 5), 2)
+    Args:
+        x: The predictor, `(n,)`.
+        df: In place of `knots`, the number of columns. It puts `df - degree` knots at quantiles of x.
+        knots: The inner knots.
+        degree: Of the pieces.
+
+    Returns:
+        A `Basis`. Calling it on `(m,)` values gives their rows, `(m, columns)`.
+
+    References:
+        de Boor (1978), "A Practical Guide to Splines".
+
+    Examples:
+        >>> basis = jr.basis.bspline(X[:, 0], df=5)
+        >>> basis(X[:7, 0]).shape, len(basis.knots)
+        ((7, 5), 2)
     """
     exactly_one(df=df, knots=knots)
     degree = whole_number(degree, "degree", 1)
@@ -110,11 +123,23 @@ def bspline(x: Any, df: int | None = None, knots: Any = None, degree: int = 3) -
 
 
 def natural_spline(x: Any, df: int | None = None, knots: Any = None) -> Basis:
-    """Cubic splines that are linear beyond x, with the inner `knots` or with `df - 1` knots at quantiles.
+    """Cubic splines that are linear beyond x, as R's `ns` makes them.
 
-    >>> far = jr.basis.natural_spline(X[:, 0], df=4)([10.0, 11.0, 12.0])
-    >>> np.allclose(far[0] + far[2], 2 * far[1])
-    True
+    Args:
+        x: The predictor, `(n,)`.
+        df: In place of `knots`, the number of columns. It puts `df - 1` knots at quantiles of x.
+        knots: The inner knots.
+
+    Returns:
+        A `Basis`. Calling it on `(m,)` values gives their rows, `(m, columns)`.
+
+    References:
+        Green and Silverman (1994), "Nonparametric Regression and Generalized Linear Models".
+
+    Examples:
+        >>> far = jr.basis.natural_spline(X[:, 0], df=4)([10.0, 11.0, 12.0])
+        >>> np.allclose(far[0] + far[2], 2 * far[1])
+        True
     """
     exactly_one(df=df, knots=knots)
     return learn(NaturalSpline, (3, None if df is None else whole_number(df, "df", 1) - 1), x, "knots", knots)

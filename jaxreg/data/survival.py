@@ -10,15 +10,20 @@ from jaxreg.data.convert import as_array, as_durations, as_labels
 
 
 class Survival(Node):
-    """A censored response: `time (n,)`, and `event (n,)`, true where the event was seen.
+    """A censored response, for the Cox family.
 
-    With `start (n,)`, a row is at risk on `(start, time]`, which allows late entry and covariates that change. With
-    `strata`, a label for each row, each stratum has its own baseline hazard. The attribute `strata` then holds
-    positions in `levels`, the sorted labels. Times that are durations are counted in days.
+    The attribute `strata` holds positions in `levels`, the sorted labels.
 
-    >>> y = jr.Survival(time=[5.0, 8.0, 3.0], event=[True, False, True], strata=["b", "a", "b"])
-    >>> len(y), y[1:].time.tolist(), y.levels
-    (3, [8.0, 3.0], ('a', 'b'))
+    Args:
+        time: `(n,)`. Durations are counted in days.
+        event: `(n,)`, true where the event was seen.
+        start: `(n,)`. A row is then at risk on `(start, time]`, which allows late entry and covariates that change.
+        strata: A label for each row. Each stratum has its own baseline hazard.
+
+    Examples:
+        >>> y = jr.Survival(time=[5.0, 8.0, 3.0], event=[True, False, True], strata=["b", "a", "b"])
+        >>> len(y), y[1:].time.tolist(), y.levels
+        (3, [8.0, 3.0], ('a', 'b'))
     """
 
     time: Converted[Array]

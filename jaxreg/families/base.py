@@ -57,11 +57,12 @@ class Family(Node):
     Subclass it and write `loss`; derivatives come from JAX. Annotated attributes become constructor
     arguments that can be differentiated. Write `mean` too if the link is not the identity.
 
-    >>> class LogCosh(jr.families.Family):
-    ...     def loss(self, y, eta):
-    ...         return jnp.logaddexp(y - eta, eta - y) - jnp.log(2.0)
-    >>> bool(jr.fit(jr.Lasso(0.1, family=LogCosh()), X, y).converged)
-    True
+    Examples:
+        >>> class LogCosh(jr.families.Family):
+        ...     def loss(self, y, eta):
+        ...         return jnp.logaddexp(y - eta, eta - y) - jnp.log(2.0)
+        >>> bool(jr.fit(jr.Lasso(0.1, family=LogCosh()), X, y).converged)
+        True
     """
 
     shifts_with_y: ClassVar[bool] = False  # the loss depends on y - eta alone

@@ -60,15 +60,22 @@ class CoxCurvature(Curvature):
 
 
 class Cox(Family):
-    """Cox's negative log partial likelihood, with `"efron"` or `"breslow"` ties. y is a `jr.Survival`.
+    """Cox's negative log partial likelihood. y is a `jr.Survival`.
 
     Under weights, Efron's rule gives tied events their mean weight, as R's `coxph` does.
 
-    >>> time = np.random.default_rng(0).exponential(np.exp(-X[:, 0]))
-    >>> model = jr.Lasso(0.1, family=jr.families.Cox(ties="breslow"))
-    >>> fit = jr.fit(model, X, jr.Survival(time, time < 2))
-    >>> fit.survival(X[:3], [0.5, 1.0]).shape
-    (3, 2)
+    Args:
+        ties: The rule for tied events: "efron" or "breslow".
+
+    References:
+        Cox (1972), "Regression models and life-tables".
+
+    Examples:
+        >>> time = np.random.default_rng(0).exponential(np.exp(-X[:, 0]))
+        >>> model = jr.Lasso(0.1, family=jr.families.Cox(ties="breslow"))
+        >>> fit = jr.fit(model, X, jr.Survival(time, time < 2))
+        >>> fit.survival(X[:3], [0.5, 1.0]).shape
+        (3, 2)
     """
 
     ties: str = static(default="efron")

@@ -36,7 +36,15 @@ class LogLink(ExponentialFamily):
 
 
 class Poisson(LogLink):
-    """Poisson loss with a log link, for any non-negative response."""
+    """The loss `mean - y - y * log(mean / y)`, where `mean` is `exp(eta)`, for any y of at least 0.
+
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> float(jr.families.Poisson().loss(0.0, 0.0))
+        1.0
+    """
 
     known_dispersion = True
 
@@ -52,11 +60,18 @@ class Poisson(LogLink):
 
 
 class NegativeBinomial(LogLink):
-    """Counts of variance `mean + mean**2 / theta`, with a log link. `theta` is given, and not estimated.
+    """Half the deviance of counts of variance `mean + mean**2 / theta`, with a log link.
 
-    >>> counts = np.random.default_rng(0).negative_binomial(2, 2 / (2 + np.exp(X[:, 0])))
-    >>> round(float(jr.fit(jr.GLM(jr.families.NegativeBinomial(2.0)), X, counts).coef[0]))
-    1
+    Args:
+        theta: Above 0. It is given, and not estimated.
+
+    References:
+        Lawless (1987), "Negative binomial and mixed Poisson regression".
+
+    Examples:
+        >>> counts = np.random.default_rng(0).negative_binomial(2, 2 / (2 + np.exp(X[:, 0])))
+        >>> round(float(jr.fit(jr.GLM(jr.families.NegativeBinomial(2.0)), X, counts).coef[0]))
+        1
     """
 
     theta: Converted[Array]
@@ -87,7 +102,17 @@ class NegativeBinomial(LogLink):
 
 
 class Gamma(LogLink):
-    """Positive amounts whose sd is in proportion to their mean, with a log link."""
+    """The loss `y / mean - 1 - log(y / mean)`, where `mean` is `exp(eta)`.
+
+    It suits positive amounts whose sd is in proportion to their mean.
+
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> round(float(jr.families.Gamma().loss(2.0, 0.0)), 3)
+        0.307
+    """
 
     def loss(self, y: Array, eta: Array) -> Array:
         shortfall = _log(y) - eta
@@ -124,13 +149,20 @@ class Gamma(LogLink):
 
 
 class Tweedie(LogLink):
-    """Amounts that may be 0, of variance in proportion to `mean**power`, with a log link. `1 < power < 2`.
+    """Half the deviance of amounts that may be 0, of variance in proportion to `mean**power`, with a log link.
 
     Its likelihood has no closed form, so `loglik`, `aic` and `bic` are NaN, as in R.
 
-    >>> paid = np.exp(y / 2) * (X[:, 9] > 0)
-    >>> bool(jr.fit(jr.GLM(jr.families.Tweedie(1.5)), X[:, :3], paid).p_value[0] < 0.001)
-    True
+    Args:
+        power: Between 1 and 2.
+
+    References:
+        Jorgensen (1987), "Exponential dispersion models".
+
+    Examples:
+        >>> paid = np.exp(y / 2) * (X[:, 9] > 0)
+        >>> bool(jr.fit(jr.GLM(jr.families.Tweedie(1.5)), X[:, :3], paid).p_value[0] < 0.001)
+        True
     """
 
     power: Converted[Array] = cast(Any, 1.5)

@@ -91,10 +91,14 @@ class Multinomial(SeveralOutputs, ExponentialFamily):
 
     y holds a label for each row. Under a transform, pass `(n, classes)` shares that sum to 1, such as a one-hot code.
 
-    >>> labels = np.array(["a", "b", "c"])[X[:, :3].argmax(1)]
-    >>> fit = jr.fit(jr.Lasso(0.05, family="multinomial"), X, labels)
-    >>> fit.coef.shape, fit.predict(X).shape, bool(np.mean(fit.classify(X) == labels) > 0.9)
-    ((10, 3), (200, 3), True)
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> labels = np.array(["a", "b", "c"])[X[:, :3].argmax(1)]
+        >>> fit = jr.fit(jr.Lasso(0.05, family="multinomial"), X, labels)
+        >>> fit.coef.shape, fit.predict(X).shape, bool(np.mean(fit.classify(X) == labels) > 0.9)
+        ((10, 3), (200, 3), True)
     """
 
     couples_outputs = True

@@ -22,7 +22,12 @@ _CLIPPED_LOGIT = float(np.log(1 / LEAST_SCORED_CHANCE - 1))
 
 
 class Gaussian(Family):
-    """Half the squared error."""
+    """Half the squared error, `(y - eta)**2 / 2`.
+
+    Examples:
+        >>> float(jr.families.Gaussian().loss(3.0, 1.0))
+        2.0
+    """
 
     shifts_with_y = True
 
@@ -38,12 +43,19 @@ class Gaussian(Family):
 
 
 class Huber(Family):
-    """Half the squared error up to a residual of `delta`, in the units of y, and linear beyond.
+    """Half the squared error up to a residual of `delta`, and linear beyond.
 
-    >>> wild = y + 100 * (np.arange(len(y)) == 0)
-    >>> robust = jr.fit(jr.Lasso(0.0, family=jr.families.Huber(1.0)), X, wild)
-    >>> bool(abs(robust.intercept - 1) < 0.2)
-    True
+    Args:
+        delta: In the units of y.
+
+    References:
+        Huber (1964), "Robust estimation of a location parameter".
+
+    Examples:
+        >>> wild = y + 100 * (np.arange(len(y)) == 0)
+        >>> robust = jr.fit(jr.Lasso(0.0, family=jr.families.Huber(1.0)), X, wild)
+        >>> bool(abs(robust.intercept - 1) < 0.2)
+        True
     """
 
     delta: Converted[Array] = cast(Any, 1.345)
@@ -95,7 +107,15 @@ def coded_as(y: Any, classes: tuple[Any, ...]) -> Array:
 
 
 class Binomial(ExponentialFamily):
-    """Logistic loss, for a response between 0 and 1."""
+    """The logistic loss, for y from 0 to 1. For 0 or 1 it is `log(1 + exp(eta)) - y * eta`.
+
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> round(float(jr.families.Binomial().loss(1.0, 0.0)), 3)
+        0.693
+    """
 
     known_dispersion = True
     losses = (*Family.losses, "misclassification", "auc")

@@ -31,17 +31,26 @@ class FormulaDesign:
 
 
 def design(formula: str, frame: Any, *, context: Mapping[str, Any] | None = None) -> FormulaDesign:
-    """Build X and y from a pandas, polars or Arrow frame. A formula is Python code: never take one from a stranger.
+    """Build X and y from a formula and a frame. No row is ever dropped.
 
-    `.` stands for every column that the response does not use, `a:b` for a product, and `poly`, `cut`, `bs` and `ns`
-    for `jr.basis`. Numbers become float64, dates and durations become days, and text and categories become dummies.
-    `context` supplies further names. No row is ever dropped. Wilkinson and Rogers (1973), "Symbolic description of
-    factorial models for analysis of variance".
+    Numbers become float64, dates and durations become days, and text and categories become dummies.
 
-    >>> frame = {"y": y, "x": X[:, 0], "kind": np.where(X[:, 1] > 0, "up", "down")}
-    >>> made = jr.design("y ~ kind + ns(x, df=2)", frame)
-    >>> made.names, made.groups.tolist()
-    (['kind[T.up]', 'ns(x, df=2)[1]', 'ns(x, df=2)[2]'], [0, 1, 1])
+    Args:
+        formula: Such as `"y ~ a + ns(b, df=4)"`. It is Python code, so never take one from a stranger.
+        frame: A pandas, polars or Arrow frame, or a dict of columns.
+        context: Functions and constants that a formula may name.
+
+    Returns:
+        A design with `X (n, p)`, `y`, `names`, `groups`, and `transform` for new rows.
+
+    References:
+        Wilkinson and Rogers (1973), "Symbolic description of factorial models for analysis of variance".
+
+    Examples:
+        >>> frame = {"y": y, "x": X[:, 0], "kind": np.where(X[:, 1] > 0, "up", "down")}
+        >>> made = jr.design("y ~ kind + ns(x, df=2)", frame)
+        >>> made.names, made.groups.tolist()
+        (['kind[T.up]', 'ns(x, df=2)[1]', 'ns(x, df=2)[2]'], [0, 1, 1])
     """
     rows = Rows(frame, context or {})
     read = ParsedFormula(formula, rows.frame)

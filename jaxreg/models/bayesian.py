@@ -34,15 +34,25 @@ class BayesianFit(CovarianceFit):
 
 
 class BayesianRidge(LeastSquaresModel[BayesianFit]):
-    """The posterior for noise of variance `noise_var` and coefficients of prior variance `prior_var`.
+    """The posterior of a linear model with normal noise, and a normal prior on the coefficients.
 
-    The prior is on standardised columns unless `standardize=False`, and flat on the intercept. A variance left
-    unset maximises the marginal likelihood. The mean is that of `Ridge(noise_var / (n * prior_var))`.
+    The mean is the fit of `Ridge(noise_var / (n * prior_var))`. A variance that is left out is chosen to maximise the
+    marginal likelihood.
 
-    >>> fit = jr.fit(jr.BayesianRidge(), X, y)
-    >>> lam = fit.model.noise_var / (len(y) * fit.model.prior_var)
-    >>> np.allclose(fit.coef, jr.fit(jr.Ridge(lam), X, y).coef), fit.cov.shape
-    (True, (11, 11))
+    Args:
+        intercept: Whether to fit an intercept, which has a flat prior.
+        noise_var: The variance of the noise.
+        prior_var: The prior variance of each coefficient.
+        standardize: Whether that prior is on columns that are scaled to unit sd.
+
+    References:
+        MacKay (1992), "Bayesian interpolation".
+
+    Examples:
+        >>> fit = jr.fit(jr.BayesianRidge(), X, y)
+        >>> lam = fit.model.noise_var / (len(y) * fit.model.prior_var)
+        >>> np.allclose(fit.coef, jr.fit(jr.Ridge(lam), X, y).coef), fit.cov.shape
+        (True, (11, 11))
     """
 
     noise_var: Converted[Array | None] = setting(open=True)

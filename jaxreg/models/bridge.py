@@ -9,14 +9,25 @@ from jaxreg.results.linear import LinearFit
 
 
 class Bridge(PenalisedModel[LinearFit]):
-    """Minimise `mean weighted loss + lam * sum(abs(b)**q)`, for q from 0 to 2.
+    """Minimise `mean weighted loss + lam * sum(abs(b)**q)`.
 
-    It is the lasso at q = 1, and ridge at twice the `lam` at q = 2. Below 1 the fit is a local minimum, which
-    depends on where the solver starts.
+    It is the lasso at q = 1, and ridge at twice the `lam` at q = 2. Below 1 the fit is a local minimum, which depends
+    on where the solver starts.
 
-    >>> bridge, ridge = jr.fit(jr.Bridge(0.1, q=2), X, y), jr.fit(jr.Ridge(0.2), X, y)
-    >>> np.allclose(bridge.coef, ridge.coef)
-    True
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        q: The power, from 0 to 2.
+
+    References:
+        Frank and Friedman (1993), "A statistical view of some chemometrics regression tools".
+
+    Examples:
+        >>> bridge, ridge = jr.fit(jr.Bridge(0.1, q=2), X, y), jr.fit(jr.Ridge(0.2), X, y)
+        >>> np.allclose(bridge.coef, ridge.coef)
+        True
     """
 
     q: Converted[Array] = setting(high=2.0, simpler=-1, tuned_above=1.01)

@@ -42,7 +42,7 @@ class ComponentModel[FitType: Fit](LeastSquaresModel[FitType]):
 
 
 class PCRFit(LinearFit):
-    """Adds the directions `components (k, p)`, on the standardised columns, and the variance along each."""
+    """A linear fit that also holds its principal components."""
 
     directions: Array
     variances: Array
@@ -61,23 +61,35 @@ class PCRFit(LinearFit):
 
     @property
     def components(self) -> Array:
+        """`(k, p)`, the directions on the standardised columns."""
         return self._used(self.directions)
 
     @property
     def explained_variance(self) -> Array:
+        """`(k,)`, the variance along each."""
         return self._used(self.variances)
 
     @property
     def explained_variance_ratio(self) -> Array:
+        """`(k,)`, as shares of the total."""
         return self.explained_variance / self.total_variance
 
 
 class PCR(ComponentModel[PCRFit]):
-    """Least squares on the first `n_components` principal components of the centred, standardised columns.
+    """Least squares on the first principal components of the centred columns.
 
-    >>> fit = jr.fit(jr.PCR(3), X, y)
-    >>> fit.components.shape, fit.explained_variance.shape
-    ((3, 10), (3,))
+    Args:
+        n_components: The number of components. Leave it out for a verb that sweeps it.
+        intercept: Whether to fit an intercept.
+        standardize: Whether the columns are first scaled to unit sd.
+
+    References:
+        Massy (1965), "Principal components regression in exploratory statistical research".
+
+    Examples:
+        >>> fit = jr.fit(jr.PCR(3), X, y)
+        >>> fit.components.shape, fit.explained_variance.shape
+        ((3, 10), (3,))
     """
 
     needs_rank = False
@@ -142,10 +154,19 @@ class PCRProblem(LeastSquaresProblem):
 
 
 class PLS(ComponentModel[LinearFit]):
-    """Partial least squares: each of `n_components` directions has the largest covariance with what is left of y.
+    """Partial least squares: each component has the largest covariance with what is left of y.
 
-    >>> np.allclose(jr.fit(jr.PLS(10), X, y).coef, jr.fit(jr.OLS(), X, y).coef)
-    True
+    Args:
+        n_components: The number of components. Leave it out for a verb that sweeps it.
+        intercept: Whether to fit an intercept.
+        standardize: Whether the columns are first scaled to unit sd.
+
+    References:
+        Helland (1988), "On the structure of partial least squares regression".
+
+    Examples:
+        >>> np.allclose(jr.fit(jr.PLS(10), X, y).coef, jr.fit(jr.OLS(), X, y).coef)
+        True
     """
 
     def problem_type(self) -> type[LeastSquaresProblem]:

@@ -34,12 +34,23 @@ class ConcaveModel(FactorModel[LinearFit]):
 class MCP(ConcaveModel):
     """Minimise `mean weighted loss + sum(lam * t - t**2 / (2 * gamma))`, where t is `min(abs(b), gamma * lam)`.
 
-    It selects as the lasso does, and leaves coefficients beyond `gamma * lam` unshrunk. `penalty_factor (p,)`
-    multiplies `lam`. The fit is the local minimum that the default path reaches from the largest `lam`. Zhang (2010),
-    "Nearly unbiased variable selection under minimax concave penalty".
+    It selects as the lasso does, and leaves large coefficients unshrunk. The fit is the local minimum that the default
+    path reaches from the largest `lam`.
 
-    >>> np.allclose(jr.fit(jr.MCP(0.12), X, y).coef[:3], jr.fit(jr.OLS(), X[:, :3], y).coef)
-    True
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        penalty_factor: `(p,)` or a dict by column name. It multiplies `lam`.
+        gamma: Above 1. Coefficients beyond `gamma * lam` are not shrunk.
+
+    References:
+        Zhang (2010), "Nearly unbiased variable selection under minimax concave penalty".
+
+    Examples:
+        >>> np.allclose(jr.fit(jr.MCP(0.12), X, y).coef[:3], jr.fit(jr.OLS(), X[:, :3], y).coef)
+        True
     """
 
     gamma: Converted[Array] = setting(default=3.0, low=1.0, open=True)
@@ -50,10 +61,20 @@ class MCP(ConcaveModel):
 class SCAD(ConcaveModel):
     """As `MCP`, for the penalty that is the lasso's up to `lam`, and whose slope then falls to 0 at `gamma * lam`.
 
-    Fan and Li (2001), "Variable selection via nonconcave penalized likelihood and its oracle properties".
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        penalty_factor: `(p,)` or a dict by column name. It multiplies `lam`.
+        gamma: Above 2. Coefficients beyond `gamma * lam` are not shrunk.
 
-    >>> np.flatnonzero(jr.fit(jr.SCAD(0.12), X, y).coef).tolist()
-    [0, 1, 2]
+    References:
+        Fan and Li (2001), "Variable selection via nonconcave penalized likelihood and its oracle properties".
+
+    Examples:
+        >>> np.flatnonzero(jr.fit(jr.SCAD(0.12), X, y).coef).tolist()
+        [0, 1, 2]
     """
 
     gamma: Converted[Array] = setting(default=3.7, low=2.0, open=True)

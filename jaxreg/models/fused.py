@@ -31,12 +31,23 @@ from jaxreg.solvers.path import SolverResult, meet_bound
 class FusedLasso(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(abs(diff(b))))`.
 
-    Columns are in their natural order, and are not standardised by default. `bound=(s1, s2)` in place of `lam`
-    minimises the loss with the two sums at most s1 and s2. Fused neighbours are exactly equal.
+    The columns must be in their natural order. Fused neighbours are exactly equal.
 
-    >>> fit = jr.fit(jr.FusedLasso(0.05), X, X[:, 2:6].sum(1))
-    >>> len(set(fit.coef[2:6])), float(fit.coef[-1]), int(fit.df)
-    (1, 0.0, 1)
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        l1_ratio: The share of the first term, from 0 to 1.
+        bound: In place of `lam`, a pair of limits on the two sums.
+
+    References:
+        Tibshirani, Saunders, Rosset, Zhu and Knight (2005), "Sparsity and smoothness via the fused lasso".
+
+    Examples:
+        >>> fit = jr.fit(jr.FusedLasso(0.05), X, X[:, 2:6].sum(1))
+        >>> len(set(fit.coef[2:6])), float(fit.coef[-1]), int(fit.df)
+        (1, 0.0, 1)
     """
 
     l1_ratio: Converted[Array] = setting(default=0.5, high=1.0)
@@ -103,10 +114,22 @@ class FusedProblem(BoundProblem):
 
 
 def fused_signal(y: Any, fusion: Any, sparsity: Any = 0.0) -> Array:
-    """The f `(n,)` that minimises `sum((y - f)**2) / 2 + fusion * sum(abs(diff(f))) + sparsity * sum(abs(f))`.
+    """Find the f that minimises `sum((y - f)**2) / 2 + fusion * sum(abs(diff(f))) + sparsity * sum(abs(f))`.
 
-    >>> jr.fused_signal([0.0, 0.0, 3.0, 3.0], 1.0).tolist()
-    [0.5, 0.5, 2.5, 2.5]
+    Args:
+        y: The signal, `(n,)`.
+        fusion: The price of a step between neighbours.
+        sparsity: The price of a level other than 0.
+
+    Returns:
+        f, `(n,)`.
+
+    References:
+        Davies and Kovac (2001), "Local extremes, runs, strings and multiresolution".
+
+    Examples:
+        >>> jr.fused_signal([0.0, 0.0, 3.0, 3.0], 1.0).tolist()
+        [0.5, 0.5, 2.5, 2.5]
     """
     values, weights = as_array(y, "y"), (as_array(fusion, "fusion"), as_array(sparsity, "sparsity"))
     if values.ndim != 1 or not len(values):

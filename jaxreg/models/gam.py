@@ -39,14 +39,26 @@ class GAM(LikelihoodModel[GAMFit]):
     """Minimise `mean weighted loss + sum(lam[j] * integral(f_j''**2)) / 2`, over a sum of smooths f_j and other terms.
 
     In a formula, `s(x, k=10)` is a cubic spline with k knots, as mgcv's `s(x, bs="cr")`, and `s(x, by=factor)` gives
-    one for each level. Without a formula, every column gets one with `k` knots. `lam` is one number or one for each
-    smooth. Unset, `criterion` chooses it: "reml", or "gcv", which is UBRE where the dispersion is known. `family`,
-    weights, `cov_type` and `clusters` are as in `GLM`. Wood (2017), "Generalized Additive Models".
+    one for each level. Without a formula, every column gets one. Weights are as in `GLM`.
 
-    >>> frame = {"y": y + np.sin(2 * X[:, 1]), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2]}
-    >>> fit = jr.fit(jr.GAM(), "y ~ s(a) + s(b) + c", frame)
-    >>> fit.smooth_names, (fit.edf > 4).tolist()
-    (['s(a)', 's(b)'], [False, True])
+    Args:
+        lam: One number, or one for each smooth. If it is left out, `criterion` chooses it.
+        cov_type: "classical", or "HC0" to "HC3" for standard errors that are robust to unequal variances.
+        clusters: A label for each row, or a column's name. Standard errors then allow for correlation within clusters.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        criterion: "reml"; or "gcv", which is UBRE where the dispersion is known.
+        k: The knots of a smooth that does not give its own number.
+        intercept: Whether to fit an intercept, which is never penalised.
+        terms: The layout of the smooths, which a formula fills in. Leave it out.
+
+    References:
+        Wood (2017), "Generalized Additive Models".
+
+    Examples:
+        >>> frame = {"y": y + np.sin(2 * X[:, 1]), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2]}
+        >>> fit = jr.fit(jr.GAM(), "y ~ s(a) + s(b) + c", frame)
+        >>> fit.smooth_names, (fit.edf > 4).tolist()
+        (['s(a)', 's(b)'], [False, True])
     """
 
     lam: Converted[Array | None] = setting(kw_only=False, per="smooth")

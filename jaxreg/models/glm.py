@@ -31,13 +31,22 @@ from jaxreg.solvers.softmax_datafit import with_shift_pinned
 class GLM(LikelihoodModel[inference.GLMFit]):
     """Minimise the deviance of `family`, with the inference of R's `glm`, or of `coxph` for "cox".
 
-    Weights are taken as given, so they count trials or exposures. `cov_type` and `clusters` are those of `OLS`. A
-    column that depends on earlier ones gets coefficient 0, and columns that separate the classes are an error.
-    McCullagh and Nelder (1989), "Generalized Linear Models".
+    Weights are taken as given, so they count trials or exposures. A column that depends on earlier ones gets
+    coefficient 0, and columns that separate the classes are an error.
 
-    >>> fit = jr.fit(jr.GLM("binomial"), X[:, :4], y + X[:, 9] > 1)
-    >>> (fit.p_value < 0.01).tolist(), fit.interval(X[:5, :4]).shape
-    ([True, True, False, False], (5, 2))
+    Args:
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        cov_type: "classical", or "HC0" to "HC3" for standard errors that are robust to unequal variances.
+        clusters: A label for each row, or a column's name. Standard errors then allow for correlation within clusters.
+        intercept: Whether to fit an intercept.
+
+    References:
+        McCullagh and Nelder (1989), "Generalized Linear Models".
+
+    Examples:
+        >>> fit = jr.fit(jr.GLM("binomial"), X[:, :4], y + X[:, 9] > 1)
+        >>> (fit.p_value < 0.01).tolist(), fit.interval(X[:5, :4]).shape
+        ([True, True, False, False], (5, 2))
     """
 
     family: Any = dataclasses.field(default=as_family("gaussian"))

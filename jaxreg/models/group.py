@@ -16,13 +16,25 @@ from jaxreg.results.linear import LinearFit
 class GroupLasso(PenalisedModel[LinearFit]):
     """Minimise `mean weighted loss + lam * (l1_ratio * sum(abs(b)) + (1 - l1_ratio) * sum(w * norm(b_g)))`.
 
-    `groups (p,)` has a label for each column, in any order; with a formula it defaults to the terms.
-    `group_weights`, w, follows the sorted labels and defaults to the root of each group's size. A weight of 0
-    leaves a group out of that sum.
+    The columns of a group g enter or leave together, unless `l1_ratio` is above 0.
 
-    >>> fit = jr.fit(jr.GroupLasso(0.2, groups=list("aaabbbcccc")), X, y)
-    >>> np.flatnonzero(fit.coef).tolist()
-    [0, 1, 2]
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        groups: A label for each column, `(p,)`, in any order. With a formula it defaults to the terms.
+        group_weights: w, in the order of the sorted labels; by default the root of each group's size. A weight of 0
+            leaves a group out of that sum.
+        l1_ratio: The share of the first term, from 0 to 1.
+
+    References:
+        Yuan and Lin (2006), "Model selection and estimation in regression with grouped variables".
+
+    Examples:
+        >>> fit = jr.fit(jr.GroupLasso(0.2, groups=list("aaabbbcccc")), X, y)
+        >>> np.flatnonzero(fit.coef).tolist()
+        [0, 1, 2]
     """
 
     groups: Any = option(default=None)

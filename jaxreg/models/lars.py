@@ -29,13 +29,20 @@ _ROOM_GROWTH = 3
 class Lars(LeastSquaresModel[LinearFit]):
     """An exact piecewise-linear path, on the scale of `Lasso`. The default grid is its knots.
 
-    `kind` is "lasso"; "lar", which never drops a column; "stagewise", the limit of tiny stagewise steps; or
-    "stepwise", which adds the column most correlated with the residual and refits. A stepwise fit at `lam` is
-    the first whose largest remaining gradient is at most `lam`.
+    Args:
+        lam: The largest gradient that is left. A stepwise fit is the first on its path that leaves no more.
+        intercept: Whether to fit an intercept, which is never penalised.
+        kind: "lasso"; "lar", which never drops a column; "stagewise", the limit of tiny stagewise steps; or "stepwise",
+            which adds the column most correlated with the residual, and refits.
+        standardize: Whether the columns are first scaled to unit sd.
 
-    >>> path = jr.path(jr.Lars(), X, y)
-    >>> len(path), float(path.grid[-1]), np.allclose(path.coef[4], jr.fit(jr.Lasso(path.grid[4]), X, y).coef)
-    (11, 0.0, True)
+    References:
+        Efron, Hastie, Johnstone and Tibshirani (2004), "Least angle regression".
+
+    Examples:
+        >>> path = jr.path(jr.Lars(), X, y)
+        >>> len(path), float(path.grid[-1]), np.allclose(path.coef[4], jr.fit(jr.Lasso(path.grid[4]), X, y).coef)
+        (11, 0.0, True)
     """
 
     lam: Converted[Array | None] = setting(kw_only=False)

@@ -86,15 +86,24 @@ class LocalModel(Model[LocalFit]):
 
 
 class Loess(LocalModel):
-    """At each point, a polynomial of `degree` fitted with tricube weights to the nearest `span` of the rows.
+    """At each point, a polynomial fitted with tricube weights to the nearest rows.
 
-    It is R's `loess(surface="direct")`: exact at every point, with several predictors divided by their trimmed
-    sd. `robust` counts bisquare refits, so `Loess(span, degree=1, robust=3)` is lowess.
+    It is R's `loess(surface="direct")`: exact at every point, with several predictors divided by their trimmed sd.
+    `Loess(span, degree=1, robust=3)` is lowess.
 
-    >>> x = np.linspace(0, 6, 100)
-    >>> fit = jr.fit(jr.Loess(0.3), x, np.sin(x))
-    >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.interval(x).shape
-    ([1.0], (100, 2))
+    Args:
+        span: The share of the rows in each window.
+        degree: Of the polynomial: 0, 1 or 2.
+        robust: The number of refits that give outliers less weight, by the bisquare function.
+
+    References:
+        Cleveland (1979), "Robust locally weighted regression and smoothing scatterplots".
+
+    Examples:
+        >>> x = np.linspace(0, 6, 100)
+        >>> fit = jr.fit(jr.Loess(0.3), x, np.sin(x))
+        >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.interval(x).shape
+        ([1.0], (100, 2))
     """
 
     span: float = setting(default=0.75, kw_only=False, open=True, fixed=True)
@@ -148,15 +157,22 @@ def _trimmed_sd(X: Array, live: Array) -> Array:
 
 
 class LocalRegression(LocalModel):
-    """At each point, a polynomial of `degree` fitted with weights that fall with Euclidean distance.
+    """At each point, a polynomial fitted with weights that fall with Euclidean distance.
 
-    `bandwidth` is the sd of the "gaussian" `kernel`, and the half-width of "uniform", "epanechnikov" and
-    "tricube". `neighbors=k` in its place gives equal weights to the k nearest rows, and any tied with them.
+    Args:
+        bandwidth: The sd of the Gaussian kernel, or the half-width of any other.
+        degree: Of the polynomial: 0, 1 or 2.
+        neighbors: In place of `bandwidth`: equal weights for so many nearest rows, and any that are tied with them.
+        kernel: "gaussian", "uniform", "epanechnikov" or "tricube".
 
-    >>> x = np.linspace(0, 6, 200)
-    >>> cv = jr.cross_validate(jr.LocalRegression(), x, np.sin(x) + 0.3 * X[:, 0], folds="loo")
-    >>> bool(0.1 < cv.best.model.bandwidth < 0.6), cv.fold_loss.shape
-    (True, (200, 30))
+    References:
+        Fan and Gijbels (1996), "Local Polynomial Modelling and Its Applications".
+
+    Examples:
+        >>> x = np.linspace(0, 6, 200)
+        >>> cv = jr.cross_validate(jr.LocalRegression(), x, np.sin(x) + 0.3 * X[:, 0], folds="loo")
+        >>> bool(0.1 < cv.best.model.bandwidth < 0.6), cv.fold_loss.shape
+        (True, (200, 30))
     """
 
     bandwidth: Converted[Array | None] = setting(kw_only=False, open=True)

@@ -58,16 +58,26 @@ class NetModel(BoundModel[LinearFit]):
 
 
 class Lasso(NetModel):
-    """Minimise `mean weighted loss + lam * sum(v * abs(b))`, where v is `penalty_factor (p,)`.
+    """Minimise `mean weighted loss + lam * sum(v * abs(b))`, which sets some coefficients b to exactly 0.
 
-    b is the coefficient of a column scaled to unit sd, unless `standardize=False`. `bound=s` in place of `lam`
-    minimises the loss subject to `sum(v * abs(b)) <= s`. `lower` and `upper` limit the coefficients, in the
-    caller's units. These two and `penalty_factor` may be dicts by column name.
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        penalty_factor: v, `(p,)` or a dict by column name. A factor of 0 leaves a column unpenalised.
+        bound: In place of `lam`, a limit on the sum that `lam` multiplies.
+        lower: The least value of each coefficient, in your own units: one number, `(p,)` or a dict by column name.
+        upper: The largest value, likewise.
 
-    >>> np.flatnonzero(jr.fit(jr.Lasso(0.1), X, y).coef).tolist()
-    [0, 1, 2]
-    >>> round(float(abs(jr.fit(jr.Lasso(bound=2.0, standardize=False), X, y).coef).sum()), 6)
-    2.0
+    References:
+        Tibshirani (1996), "Regression shrinkage and selection via the lasso".
+
+    Examples:
+        >>> np.flatnonzero(jr.fit(jr.Lasso(0.1), X, y).coef).tolist()
+        [0, 1, 2]
+        >>> round(float(abs(jr.fit(jr.Lasso(bound=2.0, standardize=False), X, y).coef).sum()), 6)
+        2.0
     """
 
     penalty_type = L1
@@ -79,11 +89,26 @@ class Lasso(NetModel):
 class ElasticNet(NetModel):
     """Minimise `mean weighted loss + lam * sum(v * (l1_ratio * abs(b) + (1 - l1_ratio) * b**2 / 2))`.
 
-    The options are those of `Lasso`; `bound` limits the sum.
+    It selects columns as the lasso does, and tends to keep correlated ones together.
 
-    >>> cv = jr.cross_validate(jr.ElasticNet(), X, y, grid={"l1_ratio": [0.2, 0.8], "lam": 10})
-    >>> cv.grid["lam"].shape, float(cv.best.model.l1_ratio)
-    ((20,), 0.8)
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        penalty_factor: v, `(p,)` or a dict by column name. A factor of 0 leaves a column unpenalised.
+        bound: In place of `lam`, a limit on the sum that `lam` multiplies.
+        lower: The least value of each coefficient, in your own units: one number, `(p,)` or a dict by column name.
+        upper: The largest value, likewise.
+        l1_ratio: The share of the first term, from 0 to 1.
+
+    References:
+        Zou and Hastie (2005), "Regularization and variable selection via the elastic net".
+
+    Examples:
+        >>> cv = jr.cross_validate(jr.ElasticNet(), X, y, grid={"l1_ratio": [0.2, 0.8], "lam": 10})
+        >>> cv.grid["lam"].shape, float(cv.best.model.l1_ratio)
+        ((20,), 0.8)
     """
 
     l1_ratio: Converted[Array] = setting(default=0.5, high=1.0)

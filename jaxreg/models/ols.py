@@ -25,12 +25,21 @@ from jaxreg.results.uncertain import Bread
 class OLS(InferenceModel[OLSFit], LeastSquaresModel[OLSFit]):
     """Minimise `sum(w * (y - intercept - X @ coef)**2)`, with the inference of R's `lm`.
 
-    `cov_type` is "classical", or "HC0" to "HC3" for standard errors that are robust to unequal variances. `clusters`,
-    a label for each row, makes them robust to correlation within clusters. Both follow R's sandwich package.
+    Robust standard errors follow R's sandwich package.
 
-    >>> fit = jr.fit(jr.OLS(), X, y)
-    >>> np.flatnonzero(fit.p_value < 0.001).tolist(), fit.conf_int().shape, int(fit.df_residual)
-    ([0, 1, 2], (10, 2), 189)
+    Args:
+        intercept: Whether to fit an intercept.
+        cov_type: "classical", or "HC0" to "HC3" for standard errors that are robust to unequal variances.
+        clusters: A label for each row, or a column's name. Standard errors then allow for correlation within clusters.
+
+    References:
+        MacKinnon and White (1985), "Some heteroskedasticity-consistent covariance matrix estimators with improved
+        finite sample properties".
+
+    Examples:
+        >>> fit = jr.fit(jr.OLS(), X, y)
+        >>> np.flatnonzero(fit.p_value < 0.001).tolist(), fit.conf_int().shape, int(fit.df_residual)
+        ([0, 1, 2], (10, 2), 189)
     """
 
     always_gram = True

@@ -26,11 +26,20 @@ _EXCLUDING_THRESHOLD = 10.0  # times the size of a gradient's terms, which no gr
 class RelaxedLasso(FactorModel[LinearFit]):
     """`gamma` times the fit of `Lasso(lam)`, plus `1 - gamma` times the unpenalised fit on its active columns.
 
-    If `gamma` is unset, a sweep tries 0, 0.25, 0.5, 0.75 and 1, all from one lasso path. Hastie, Tibshirani and
-    Tibshirani (2020), "Best subset, forward stepwise or lasso?".
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: As in `Lasso`.
+        penalty_factor: As in `Lasso`.
+        gamma: From 0 to 1. If it is left out, a sweep tries 0, 0.25, 0.5, 0.75 and 1, all from one lasso path.
 
-    >>> np.allclose(jr.fit(jr.RelaxedLasso(0.2, gamma=0.0), X, y).coef[:3], jr.fit(jr.OLS(), X[:, :3], y).coef)
-    True
+    References:
+        Hastie, Tibshirani and Tibshirani (2020), "Best subset, forward stepwise or lasso?".
+
+    Examples:
+        >>> np.allclose(jr.fit(jr.RelaxedLasso(0.2, gamma=0.0), X, y).coef[:3], jr.fit(jr.OLS(), X[:, :3], y).coef)
+        True
     """
 
     gamma: Converted[Array | None] = setting(high=1.0)

@@ -26,14 +26,26 @@ _MOST_SPARSE_FACTORISED = 2000  # beyond this, steps on a sparse X cost far less
 
 
 class Ridge(BoundModel[RidgeFit]):
-    """Minimise `mean weighted loss + lam * sum(v * b**2) / 2`, where v is `penalty_factor (p,)`.
+    """Minimise `mean weighted loss + lam * sum(v * b**2) / 2`.
 
-    In place of `lam`, `df=` asks for that many degrees of freedom (Gaussian only), and `bound=s` for
-    `sum(v * b**2) <= s`. A Gaussian fit also has `gcv`, `loo` and `leverage`.
+    A Gaussian fit also has `gcv`, `loo` and `leverage`.
 
-    >>> fit = jr.fit(jr.Ridge(df=5), X, y)
-    >>> round(float(fit.df), 6), bool(fit.model.lam > 0), fit.leverage.shape
-    (5.0, True, (200,))
+    Args:
+        lam: The strength of the penalty, at least 0. Leave it out for a verb that sweeps it.
+        family: The loss: a name such as "binomial", or one of `jr.families`.
+        intercept: Whether to fit an intercept, which is never penalised.
+        standardize: Whether b refers to columns that are scaled to unit sd. Results are always in your own units.
+        penalty_factor: v, `(p,)` or a dict by column name. A factor of 0 leaves a column unpenalised.
+        bound: In place of `lam`, a limit on `sum(v * b**2)`.
+        df: In place of `lam`, the degrees of freedom to have. It needs the Gaussian family.
+
+    References:
+        Hoerl and Kennard (1970), "Ridge regression: biased estimation for nonorthogonal problems".
+
+    Examples:
+        >>> fit = jr.fit(jr.Ridge(df=5), X, y)
+        >>> round(float(fit.df), 6), bool(fit.model.lam > 0), fit.leverage.shape
+        (5.0, True, (200,))
     """
 
     df: Converted[Array | None] = setting(simpler=-1, open=True)

@@ -27,15 +27,24 @@ _MOST_ROWS_FOR_FINE_SEARCH = 5128  # for the best lam. It is a size class, so th
 
 
 class SmoothingSpline(Model[SplineFit]):
-    """Minimise `mean(w * (y - f(x))**2) / 2 + lam / 2 * integral(f''**2)`, with a knot at every distinct x.
+    """Minimise `mean(w * (y - f(x))**2) / 2 + lam / 2 * integral(f''**2)`, for one predictor x.
 
-    `df=` in place of `lam` asks for that trace. With neither, `criterion` "gcv" or "loo" picks `lam`.
-    `knots` gives inner knots to use instead. The curve is straight beyond the data.
+    The curve is straight beyond the data.
 
-    >>> x = np.linspace(0, 6, 100)
-    >>> fit = jr.fit(jr.SmoothingSpline(df=12), x, np.sin(x))
-    >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.derivative([np.pi]).round(2).tolist()
-    ([1.0], [-1.0])
+    Args:
+        lam: The strength of the penalty.
+        df: In place of `lam`, the trace that the smoother is to have.
+        criterion: "gcv" or "loo". It chooses `lam` if neither of those two is given.
+        knots: Inner knots, in place of a knot at every distinct x.
+
+    References:
+        Reinsch (1967), "Smoothing by spline functions".
+
+    Examples:
+        >>> x = np.linspace(0, 6, 100)
+        >>> fit = jr.fit(jr.SmoothingSpline(df=12), x, np.sin(x))
+        >>> fit.predict([np.pi / 2]).round(2).tolist(), fit.derivative([np.pi]).round(2).tolist()
+        ([1.0], [-1.0])
     """
 
     lam: Converted[Array | None] = setting(kw_only=False)

@@ -23,13 +23,20 @@ _GAP_PER_COLUMN, _FEW_COLUMNS = 5, 10  # its first gap is 5 steps for each of up
 
 
 class Stagewise(LeastSquaresModel[LinearFit]):
-    """`n_steps` times, move the standardised coefficient most correlated with the residual by `step`.
+    """Repeatedly move the standardised coefficient that is most correlated with the residual, by a small step.
 
-    `step` is in the units of y, and defaults to a hundredth of the largest simple regression coefficient.
+    Args:
+        n_steps: The number of steps. Leave it out for a verb that sweeps it.
+        intercept: Whether to fit an intercept.
+        step: In the units of y; by default a hundredth of the largest simple regression coefficient.
 
-    >>> fit = jr.fit(jr.Stagewise(20, step=0.05), X, y)
-    >>> round(float(fit.coef[0] * X[:, 0].std()), 6), int(fit.df)
-    (1.0, 1)
+    References:
+        Hastie, Taylor, Tibshirani and Walther (2007), "Forward stagewise regression and the monotone lasso".
+
+    Examples:
+        >>> fit = jr.fit(jr.Stagewise(20, step=0.05), X, y)
+        >>> round(float(fit.coef[0] * X[:, 0].std()), 6), int(fit.df)
+        (1.0, 1)
     """
 
     n_steps: int | None = setting(kw_only=False, simpler=-1, fixed=True, whole=True, high=1e7)

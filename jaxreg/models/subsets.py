@@ -84,13 +84,20 @@ class SubsetProblem(LeastSquaresProblem):
 
 
 class Stepwise(SubsetModel):
-    """Least squares on `size` columns, chosen greedily by the residual sum of squares.
+    """Least squares on columns that are chosen greedily, by the residual sum of squares.
 
-    `direction` is "forward", "backward", or "both", which swaps columns after each addition while that helps.
-    `include` lists columns that are always in, by name or position; they count towards `size`.
+    Args:
+        size: The number of columns. Leave it out for a verb that sweeps it.
+        intercept: Whether to fit an intercept.
+        include: Columns that are always in, by name or position. They count towards `size`.
+        direction: "forward", "backward", or "both", which swaps columns after each addition while that helps.
 
-    >>> np.flatnonzero(jr.fit(jr.Stepwise(3, include=[9]), X, y).coef).tolist()
-    [0, 1, 9]
+    References:
+        Miller (2002), "Subset Selection in Regression".
+
+    Examples:
+        >>> np.flatnonzero(jr.fit(jr.Stepwise(3, include=[9]), X, y).coef).tolist()
+        [0, 1, 9]
     """
 
     direction: str = option(default="forward")
@@ -120,14 +127,22 @@ class StepwiseProblem(SubsetProblem):
 
 
 class BestSubset(SubsetModel):
-    """Least squares on the `size` columns with the least residual sum of squares, by exact search.
+    """Least squares on the columns with the least residual sum of squares, found by exact search.
 
-    `include` lists columns that are always in, by name or position; they count towards `size`. Any size can be
-    searched among up to 50 other columns, given more rows than columns. Beyond that only small sizes can, such as 4
-    of 200.
+    Any size can be searched among up to 50 columns beyond those in `include`, given more rows than columns. With more
+    columns only small sizes can, such as 4 of 200.
 
-    >>> np.flatnonzero(jr.fit(jr.BestSubset(3), X, y).coef).tolist()
-    [0, 1, 2]
+    Args:
+        size: The number of columns. Leave it out for a verb that sweeps it.
+        intercept: Whether to fit an intercept.
+        include: Columns that are always in, by name or position. They count towards `size`.
+
+    References:
+        Furnival and Wilson (1974), "Regressions by leaps and bounds".
+
+    Examples:
+        >>> np.flatnonzero(jr.fit(jr.BestSubset(3), X, y).coef).tolist()
+        [0, 1, 2]
     """
 
     always_gram = True

@@ -91,12 +91,19 @@ class FoldedConcave(Penalty):
 
 
 class MCP(FoldedConcave):
-    """The sum of `lam * t - t**2 / (2 * gamma)`, where t is `min(abs(x), gamma * lam)` and `gamma > 1`.
+    """The sum of `lam * t - t**2 / (2 * gamma)`, where t is `min(abs(x), gamma * lam)`.
 
-    Zhang (2010), "Nearly unbiased variable selection under minimax concave penalty".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        gamma: Above 1.
+        factor: A multiplier of `lam` for each entry of x.
 
-    >>> jr.penalties.MCP(1.0, 3.0).prox([0.5, 2.0, 5.0], 1.0).round(4).tolist()
-    [0.0, 1.5, 5.0]
+    References:
+        Zhang (2010), "Nearly unbiased variable selection under minimax concave penalty".
+
+    Examples:
+        >>> jr.penalties.MCP(1.0, 3.0).prox([0.5, 2.0, 5.0], 1.0).round(4).tolist()
+        [0.0, 1.5, 5.0]
     """
 
     gamma: Converted[Array] = cast(Any, 3.0)
@@ -105,12 +112,19 @@ class MCP(FoldedConcave):
 
 
 class SCAD(FoldedConcave):
-    """The lasso's penalty up to `lam`, with a slope that then falls to 0 at `gamma * lam`. `gamma > 2`.
+    """The lasso's penalty up to `lam`, with a slope that then falls to 0 at `gamma * lam`.
 
-    Fan and Li (2001), "Variable selection via nonconcave penalized likelihood and its oracle properties".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        gamma: Above 2.
+        factor: A multiplier of `lam` for each entry of x.
 
-    >>> jr.penalties.SCAD(1.0, 3.7).prox([0.5, 1.5, 5.0], 1.0).tolist()
-    [0.0, 0.5, 5.0]
+    References:
+        Fan and Li (2001), "Variable selection via nonconcave penalized likelihood and its oracle properties".
+
+    Examples:
+        >>> jr.penalties.SCAD(1.0, 3.7).prox([0.5, 1.5, 5.0], 1.0).tolist()
+        [0.0, 0.5, 5.0]
     """
 
     gamma: Converted[Array] = cast(Any, 3.7)

@@ -15,13 +15,21 @@ _RIDGE_AT_END = 10.0  # times the grid's usual ratio: the most that the ridge te
 
 
 class ElasticNet(Penalty):
-    """`lam * sum(factor * (l1_ratio * abs(x) + (1 - l1_ratio) * x**2 / 2))`, infinite outside `lower` and `upper`.
+    """`lam * sum(factor * (l1_ratio * abs(x) + (1 - l1_ratio) * x**2 / 2))`, which is infinite outside any limits.
 
-    The last three are optional, and broadcast against x. Zou and Hastie (2005), "Regularization and variable
-    selection via the elastic net".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        l1_ratio: The share of the first term, from 0 to 1.
+        factor: A multiplier for each entry of x.
+        lower: The least value of x. It broadcasts against x, and may be infinite.
+        upper: The largest value, likewise.
 
-    >>> jr.penalties.ElasticNet(2.0, 0.5).prox([3.0, -0.5], 1.0).tolist()
-    [1.0, 0.0]
+    References:
+        Zou and Hastie (2005), "Regularization and variable selection via the elastic net".
+
+    Examples:
+        >>> jr.penalties.ElasticNet(2.0, 0.5).prox([3.0, -0.5], 1.0).tolist()
+        [1.0, 0.0]
     """
 
     l1_ratio: Converted[Array] = cast(Any, 0.5)
@@ -125,12 +133,20 @@ class ElasticNet(Penalty):
 
 
 class L1(ElasticNet):
-    """The lasso's penalty, `lam * sum(factor * abs(x))`, with the options of `ElasticNet`.
+    """The lasso's penalty, `lam * sum(factor * abs(x))`, which is infinite outside any limits.
 
-    Tibshirani (1996), "Regression shrinkage and selection via the lasso".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        factor: A multiplier for each entry of x.
+        lower: The least value of x. It broadcasts against x, and may be infinite.
+        upper: The largest value, likewise.
 
-    >>> jr.penalties.L1(1.0).prox([3.0, -0.5], 1.0).tolist(), float(jr.penalties.L1(2.0).value([3.0, -0.5]))
-    ([2.0, 0.0], 7.0)
+    References:
+        Tibshirani (1996), "Regression shrinkage and selection via the lasso".
+
+    Examples:
+        >>> jr.penalties.L1(1.0).prox([3.0, -0.5], 1.0).tolist(), float(jr.penalties.L1(2.0).value([3.0, -0.5]))
+        ([2.0, 0.0], 7.0)
     """
 
     l1_ratio: Converted[Array] = static(default=1.0, init=False)
@@ -140,10 +156,16 @@ class L1(ElasticNet):
 
 
 class Box(L1):
-    """0 where `lower <= x <= upper`, and infinite elsewhere. The limits broadcast against x, and may be infinite.
+    """0 where `lower <= x <= upper`, and infinite elsewhere.
 
-    >>> jr.penalties.Box(0.0, 1.0).prox([3.0, -0.5, 0.25], 1.0).tolist()
-    [1.0, 0.0, 0.25]
+    Args:
+        lower: The least value of x. It broadcasts against x, and may be infinite.
+        upper: The largest value, likewise.
+        factor: It has no effect on a box.
+
+    Examples:
+        >>> jr.penalties.Box(0.0, 1.0).prox([3.0, -0.5, 0.25], 1.0).tolist()
+        [1.0, 0.0, 0.25]
     """
 
     lam: Converted[Array] = static(default=0.0, init=False)

@@ -17,10 +17,16 @@ def fused_sizes(coef: Array) -> tuple[Array, Array]:
 class Fused(Penalty):
     """`lam * (l1_ratio * sum(abs(x)) + (1 - l1_ratio) * sum(abs(diff(x))))`, for a vector x.
 
-    Tibshirani, Saunders, Rosset, Zhu and Knight (2005), "Sparsity and smoothness via the fused lasso".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        l1_ratio: The share of the first term, from 0 to 1.
 
-    >>> jr.penalties.Fused(1.0, 0.0).prox([0.0, 0.0, 3.0, 3.0], 1.0).tolist()
-    [0.5, 0.5, 2.5, 2.5]
+    References:
+        Tibshirani, Saunders, Rosset, Zhu and Knight (2005), "Sparsity and smoothness via the fused lasso".
+
+    Examples:
+        >>> jr.penalties.Fused(1.0, 0.0).prox([0.0, 0.0, 3.0, 3.0], 1.0).tolist()
+        [0.5, 0.5, 2.5, 2.5]
     """
 
     l1_ratio: Converted[Array] = cast(Any, 0.5)

@@ -19,12 +19,18 @@ _LONGEST_RUN = 8  # groups of adjacent columns up to this size are summed by shi
 class Group(Penalty):
     """`lam * (l1_ratio * sum(abs(x)) + (1 - l1_ratio) * sum(weights * norm(x_g)))`, over groups g.
 
-    `groups` has a label for each entry of x, or for each row of a matrix. `weights` follows the sorted labels,
-    and defaults to the root of each group's size. Yuan and Lin (2006), "Model selection and estimation in
-    regression with grouped variables".
+    Args:
+        lam: The strength of the penalty, at least 0.
+        groups: A label for each entry of x, or for each row of a matrix.
+        weights: In the order of the sorted labels; by default the root of each group's size.
+        l1_ratio: The share of the first term, from 0 to 1.
 
-    >>> jr.penalties.Group(2.5, ["a", "a", "b"], weights=[1.0, 1.0]).prox([3.0, 4.0, 1.0], 1.0).tolist()
-    [1.5, 2.0, 0.0]
+    References:
+        Yuan and Lin (2006), "Model selection and estimation in regression with grouped variables".
+
+    Examples:
+        >>> jr.penalties.Group(2.5, ["a", "a", "b"], weights=[1.0, 1.0]).prox([3.0, 4.0, 1.0], 1.0).tolist()
+        [1.5, 2.0, 0.0]
     """
 
     groups: Any = static()

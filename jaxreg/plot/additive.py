@@ -20,14 +20,22 @@ _RUG_HEIGHT = 0.03  # of the panel
 def terms(
     fit: GAMFit, X: Any, term: str | None = None, *, level: float | None = 0.95, ax: Axes | None = None, **line: Any
 ) -> Any:
-    """Each term's part of the linear predictor, with its band at `level`, and a rug of the rows of X.
+    """Each term's part of the linear predictor, with its band and a rug of the rows.
 
-    There is a panel for each smooth, and for each ordinary term in one variable; it returns their array of `Axes`.
-    With `term`, one of `fit.term_names`, it draws that alone, on any `ax`. Other keywords style the lines.
+    There is a panel for each smooth, and for each ordinary term in one variable. It returns their array of `Axes`.
 
-    >>> from jaxreg import plot
-    >>> [ax.get_ylabel().split(",")[0] for ax in plot.terms(jr.fit(jr.GAM(), X[:, :2], y), X[:, :2])]
-    ['s(x0)', 's(x1)']
+    Args:
+        fit: A fit of `GAM`.
+        X: The rows, whose range the curves cover.
+        term: One of `fit.term_names`, to draw alone.
+        level: The confidence level of the band, or None for no band.
+        ax: The `Axes` for that one term.
+        **line: Keywords that style the lines.
+
+    Examples:
+        >>> from jaxreg import plot
+        >>> [ax.get_ylabel().split(",")[0] for ax in plot.terms(jr.fit(jr.GAM(), X[:, :2], y), X[:, :2])]
+        ['s(x0)', 's(x1)']
     """
     check_one_fit(fit, "terms")
     if not isinstance(fit, GAMFit):

@@ -38,16 +38,23 @@ def smooth(
     ax: Axes | None = None,
     **line: Any,
 ) -> Axes:
-    """A fit in one variable over the range of `x`, with its confidence band at `level`, and the points if y is known.
+    """A fit in one variable, with its confidence band, and the points if y is known.
 
-    For a fit from a formula, `x` is the frame, or the column that the formula uses. A smoother knows its own rows, so
-    `x` may be left out. The curve is at an offset of 0, and under the identity or the log link the rows' `offset` is
-    taken out of the points. Other keywords style the line.
+    Args:
+        fit: A smoother's fit, or a linear fit in one variable.
+        x: The values to draw over. For a fit from a formula, the frame or its one column. A smoother knows its own.
+        y: The response at those values.
+        offset: That of the rows. The curve is at an offset of 0, so under the identity or the log link this is taken
+            out of the points.
+        level: The confidence level of the band, or None for no band.
+        ax: The matplotlib `Axes` to draw on; by default, those of a new figure.
+        **line: Keywords that style the lines.
 
-    >>> from jaxreg import plot
-    >>> frame = {"age": 50 + 10 * X[:, 0], "yes": y + X[:, 9] > 1}
-    >>> plot.smooth(jr.fit(jr.GLM("binomial"), "yes ~ poly(age, 3)", frame), frame).get_xlabel()
-    'age'
+    Examples:
+        >>> from jaxreg import plot
+        >>> frame = {"age": 50 + 10 * X[:, 0], "yes": y + X[:, 9] > 1}
+        >>> plot.smooth(jr.fit(jr.GLM("binomial"), "yes ~ poly(age, 3)", frame), frame).get_xlabel()
+        'age'
     """
     check_one_fit(fit, "smooth")
     formula = fit.metadata.formula
@@ -132,16 +139,24 @@ def survival(
     ax: Axes | None = None,
     **line: Any,
 ) -> Axes:
-    """The survival curve of each row of X under a Cox fit, up to the last event in its stratum.
+    """The survival curve of each row of X, up to the last event in its stratum.
 
-    X, `strata` and `offset` are as in `fit.survival`. `labels` has a legend entry for each row, or names a column of
-    the frame. Without it, up to ten curves are named by row and stratum. Other keywords style the lines.
+    Args:
+        fit: A Cox fit.
+        X: The rows, as in `fit.survival`.
+        strata: As in `fit.survival`.
+        offset: As in `fit.survival`.
+        labels: A legend entry for each row, or a column's name. By default, up to ten curves are named by row and
+            stratum.
+        ax: The matplotlib `Axes` to draw on; by default, those of a new figure.
+        **line: Keywords that style the lines.
 
-    >>> from jaxreg import plot
-    >>> time, site = np.random.default_rng(0).exponential(np.exp(-X[:, 0])), np.where(X[:, 9] > 0, "a", "b")
-    >>> fit = jr.fit(jr.GLM("cox"), X[:, :2], jr.Survival(time, time < 2, strata=site))
-    >>> [curve.get_label() for curve in plot.survival(fit, X[:2, :2], strata=["a", "b"]).lines]
-    ['row 0, stratum a', 'row 1, stratum b']
+    Examples:
+        >>> from jaxreg import plot
+        >>> time, site = np.random.default_rng(0).exponential(np.exp(-X[:, 0])), np.where(X[:, 9] > 0, "a", "b")
+        >>> fit = jr.fit(jr.GLM("cox"), X[:, :2], jr.Survival(time, time < 2, strata=site))
+        >>> [curve.get_label() for curve in plot.survival(fit, X[:2, :2], strata=["a", "b"]).lines]
+        ['row 0, stratum a', 'row 1, stratum b']
     """
     check_one_fit(fit, "survival")
     if not isinstance(fit, SurvivalFit):

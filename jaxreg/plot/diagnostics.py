@@ -28,16 +28,27 @@ def residuals(
     ax: Axes | None = None,
     target: int | None = None,
 ) -> Axes:
-    """Residuals against the "fitted" values, normal quantiles ("qq"), or each training row's "leverage".
+    """A fit's residuals, against its fitted values, normal quantiles or leverages.
 
-    X, y, `weights` and `offset` are as in `fit.residuals`, so a fit from a formula takes the frame alone. `residual`
-    is one of that method's kinds: by default "deviance", and "martingale" against the fitted values of a Cox fit.
     For `OLS` and `GLM`, "leverage" shows standardised Pearson residuals with contours of Cook's distance, and labels
-    the three most influential rows. `target` picks one of several targets or outputs.
+    the three most influential rows.
 
-    >>> from jaxreg import plot
-    >>> plot.residuals(jr.fit(jr.OLS(), X, y), X, y, "qq").get_xlabel()
-    'normal quantile'
+    Args:
+        fit: Any fit.
+        X: The predictors, or the frame if the fit came from a formula.
+        y: The response, unless the frame holds it.
+        kind: "fitted", "qq", or "leverage", which needs the training rows.
+        residual: One of the kinds of `fit.residuals`. The default is "deviance", or "martingale" against the fitted
+            values of a Cox fit.
+        weights: As in `fit.residuals`.
+        offset: As in `fit.residuals`.
+        ax: The matplotlib `Axes` to draw on; by default, those of a new figure.
+        target: Which of several targets or outputs to draw.
+
+    Examples:
+        >>> from jaxreg import plot
+        >>> plot.residuals(jr.fit(jr.OLS(), X, y), X, y, "qq").get_xlabel()
+        'normal quantile'
     """
     check_one_fit(fit, "residuals")
     if kind not in ("fitted", "qq", "leverage"):

@@ -33,15 +33,20 @@ def path(
     ax: Axes | None = None,
     target: int | None = None,
 ) -> Axes:
-    """Each coefficient against `x`: "lam" (or whichever setting was swept), "df", or the L1 "norm".
+    """Each coefficient along the grid. The ten largest are named.
 
-    Coefficients are those of columns of unit sd, so that their sizes compare; `standardize=False` gives the caller's
-    units. The ten largest are named. `target` picks one of several targets, or one class or output by its name or
-    position. Without it, a column's coefficients for all outputs are drawn as their norm.
+    Args:
+        result: A `Path`, or a `CrossValidation` that kept its path.
+        x: What the x axis shows: "lam" or whichever setting was swept, "df", or the L1 "norm".
+        standardize: Whether to show the coefficients of columns that are scaled to unit sd.
+        ax: The matplotlib `Axes` to draw on; by default, those of a new figure.
+        target: One of several targets, or one class or output by its name or position. Without it, a column's
+            coefficients for all outputs are drawn as their norm.
 
-    >>> from jaxreg import plot
-    >>> plot.path(jr.path(jr.Lasso(), X, y), "norm").get_xlabel()
-    'L1 norm of the standardised coefficients'
+    Examples:
+        >>> from jaxreg import plot
+        >>> plot.path(jr.path(jr.Lasso(), X, y), "norm").get_xlabel()
+        'L1 norm of the standardised coefficients'
     """
     swept = result.path if isinstance(result, CrossValidation) else result
     if not isinstance(swept, Path) or not isinstance(fits := swept.fits, LinearFit):
@@ -76,12 +81,17 @@ def path(
 def cv(result: CrossValidation, *, ax: Axes | None = None, target: int | None = None) -> Axes:
     """The held-out loss with bars of one standard error, and the two chosen points.
 
-    If the model selects columns and the path was kept, the top axis counts the non-zero coefficients. `target` picks
-    one of several targets.
+    If the model selects columns and the path was kept, the top axis counts the non-zero coefficients.
 
-    >>> from jaxreg import plot
-    >>> plot.cv(jr.cross_validate(jr.Lasso(), X, y)).get_ylabel()
-    'mean squared error'
+    Args:
+        result: A `CrossValidation`.
+        ax: The matplotlib `Axes` to draw on; by default, those of a new figure.
+        target: Which of several targets or outputs to draw.
+
+    Examples:
+        >>> from jaxreg import plot
+        >>> plot.cv(jr.cross_validate(jr.Lasso(), X, y)).get_ylabel()
+        'mean squared error'
     """
     if not isinstance(result, CrossValidation):
         raise TypeError(f"plot.cv needs the result of cross_validate; got {type(result).__name__}")

@@ -35,6 +35,7 @@ class GAMFit(GLMFit):
 
     @property
     def smooth_names(self) -> list[str]:
+        """The names that `edf` and the smooths' tests line up with."""
         if self.given.terms is None:
             return [f"s({name})" for name in self._column_names]
         return [self._column_names[column if by is None else by] for column, _, by in self.basis.terms.smooths]

@@ -11,16 +11,26 @@ from jaxreg.results.path import Path
 
 
 class CrossValidation[FitType: Fit](Node):
-    """Held-out losses along `grid`, and the two fits on all rows that they choose.
+    """Held-out losses along a grid, and the two fits on all rows that they choose. Several targets add a last axis.
 
-    `fold_loss` is `(K, L)`; `mean`, `se` and `converged` are `(L,)`. `best` has the lowest mean, and `best_1se`
-    is the simplest within one standard error of it. `at_edge` says that `best` is at an end of the grid.
-    `path` and `predictions (L, n)` are None unless kept. Several targets add a last axis.
-    `loss` is the name of the loss.
+    Attributes:
+        grid: `(L,)`, or a dict of such arrays by the names of settings.
+        fold_loss: `(K, L)`, each fold's mean held-out loss.
+        mean: `(L,)`, their weighted mean.
+        se: `(L,)`, its standard error.
+        best: The fit at the lowest mean.
+        best_1se: The simplest fit whose mean is within one standard error of that.
+        index_min: The position of `best` in the grid.
+        index_1se: The position of `best_1se`.
+        at_edge: Whether `best` is at an end of the grid.
+        path: The fits on all rows, or None if they were not kept.
+        predictions: `(L, n)`, each row's held-out prediction, or None if they were not kept.
+        loss: The name of the loss.
 
-    >>> cv = jr.cross_validate(jr.Lasso(), X, y, folds=5)
-    >>> cv.fold_loss.shape, bool(cv.best_1se.model.lam > cv.best.model.lam), bool(cv.at_edge)
-    ((5, 100), True, False)
+    Examples:
+        >>> cv = jr.cross_validate(jr.Lasso(), X, y, folds=5)
+        >>> cv.fold_loss.shape, bool(cv.best_1se.model.lam > cv.best.model.lam), bool(cv.at_edge)
+        ((5, 100), True, False)
     """
 
     grid: Array | dict[str, Array]
@@ -39,6 +49,7 @@ class CrossValidation[FitType: Fit](Node):
 
     @property
     def converged(self) -> Array:
+        """`(L,)`, false at a point where any fold failed."""
         return self.status == 0
 
     def up_to(self, length: int) -> CrossValidation:

@@ -85,11 +85,12 @@ class FitMetadata(NamedTuple):
 
 
 class Fit(Node):
-    """A fitted model. `model` has the settings that were swept or solved for filled in.
+    """What every fitted model has. With several targets, each array gains a last axis.
 
-    >>> fit = jr.fit(jr.Lasso(0.1), X, y)
-    >>> fit.predict(X[:5]).shape, bool(fit.converged), int(fit.df)
-    ((5,), True, 3)
+    Examples:
+        >>> fit = jr.fit(jr.Lasso(0.1), X, y)
+        >>> fit.predict(X[:5]).shape, bool(fit.converged), int(fit.df)
+        ((5,), True, 3)
     """
 
     status: Array
@@ -105,10 +106,12 @@ class Fit(Node):
 
     @property
     def model(self) -> Any:
+        """The model, with any settings that were swept or solved for filled in."""
         return self.given.with_params(self.settings)
 
     @property
     def converged(self) -> Array:
+        """False where the fit failed, and its numbers are NaN."""
         return self.status == np.int8(Status.OK)
 
     @property
@@ -117,9 +120,15 @@ class Fit(Node):
         return self.metadata.classes
 
     def predict(self, X: Any, *, offset: Any = None, link: bool = False) -> Array:
-        """Predictions `(m,)` on the response scale, or the linear predictor if `link`.
+        """Predict on the scale of the response.
 
-        X is a frame if the fit came from a formula, here and in every other method.
+        Args:
+            X: The new rows, `(m, p)`. It is a frame if the fit came from a formula.
+            offset: That of these rows, if the fit had one that its formula does not supply.
+            link: Whether to give the linear predictor instead.
+
+        Returns:
+            `(m,)`, with a last axis for any targets or outputs.
         """
         return self._at_rows(_link if link else _response, X, offset=self._offset(X, offset))
 
@@ -128,9 +137,14 @@ class Fit(Node):
 
         Labels that are not numbers come as a NumPy array, so under a transform they must be numbers.
 
-        >>> fit = jr.fit(jr.Lasso(0.01, family="binomial"), X, np.where(y > 1, "high", "low"))
-        >>> fit.classify([[9.0] + [0.0] * 9]).tolist()
-        ['high']
+        Args:
+            X: The new rows, `(m, p)`. It is a frame if the fit came from a formula.
+            offset: That of these rows, if the fit had one that its formula does not supply.
+
+        Examples:
+            >>> fit = jr.fit(jr.Lasso(0.01, family="binomial"), X, np.where(y > 1, "high", "low"))
+            >>> fit.classify([[9.0] + [0.0] * 9]).tolist()
+            ['high']
         """
         positions = self._at_rows(_predicted_class, X, offset=self._offset(X, offset))
         if not is_traced(positions):
@@ -142,13 +156,19 @@ class Fit(Node):
         return xp.asarray(labels)[positions]
 
     def score(self, X: Any, y: Any = None, loss: Any = None, weights: Any = None, *, offset: Any = None) -> Array:
-        """The mean loss on these rows, as `cross_validate` measures it, so lower is better.
+        """The mean loss on some rows, as `cross_validate` measures it, so lower is better.
 
-        `loss` is as there, by default the deviance. A fit from a formula finds y in the frame.
+        Args:
+            X: The new rows, `(m, p)`. It is a frame if the fit came from a formula.
+            y: Their response, unless the frame holds it.
+            loss: As in `cross_validate`; by default the deviance.
+            weights: `(m,)`.
+            offset: That of these rows, if the fit had one that its formula does not supply.
 
-        >>> fit = jr.fit(jr.OLS(), X[:150], y[:150])
-        >>> np.allclose(fit.score(X[150:], y[150:]), np.mean((y - fit.predict(X))[150:] ** 2))
-        True
+        Examples:
+            >>> fit = jr.fit(jr.OLS(), X[:150], y[:150])
+            >>> np.allclose(fit.score(X[150:], y[150:]), np.mean((y - fit.predict(X))[150:] ** 2))
+            True
         """
         return self._observed(X, y, weights, offset).score(find_score(loss, self.given.family))
 
@@ -157,12 +177,17 @@ class Fit(Node):
     ) -> Array:
         """Residuals `(m,)` as R defines them, and NaN in rows of weight 0.
 
-        `kind` is "response", the default, "pearson" or "deviance". For Cox it is "martingale", the default, or
-        "deviance". A fit from a formula finds y in the frame.
+        Args:
+            X: The rows, `(m, p)`. It is a frame if the fit came from a formula.
+            y: Their response, unless the frame holds it.
+            kind: "response", the default, "pearson" or "deviance". For Cox: "martingale", the default, or "deviance".
+            weights: `(m,)`.
+            offset: That of these rows, if the fit had one that its formula does not supply.
 
-        >>> fit = jr.fit(jr.GLM("binomial"), X[:, :2], y > 1)
-        >>> np.allclose((fit.residuals(X[:, :2], y > 1, "deviance") ** 2).sum(), fit.deviance)
-        True
+        Examples:
+            >>> fit = jr.fit(jr.GLM("binomial"), X[:, :2], y > 1)
+            >>> np.allclose((fit.residuals(X[:, :2], y > 1, "deviance") ** 2).sum(), fit.deviance)
+            True
         """
         return self._observed(X, y, weights, offset).residuals(kind or self.given.family.residual_kinds[0])
 

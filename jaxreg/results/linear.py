@@ -13,10 +13,18 @@ from jaxreg.results.fit import Fit
 
 
 class LinearFit(Fit):
-    """`coef (p,)` and `intercept` are in the caller's units. `df` leaves out the intercept.
+    """The fit of a linear model.
 
-    `null_deviance` is that of the intercept and the offset alone. An iterative fit has `n_steps`, and `kkt`, its
-    optimality residual on the scale of `tol`.
+    Attributes:
+        coef: `(p,)`, in your own units.
+        intercept: 0 if the model has none.
+        df: The degrees of freedom, without the intercept.
+        deviance: For least squares, the residual sum of squares.
+        null_deviance: That of the intercept and the offset alone.
+        aic: Akaike's criterion, as in R.
+        bic: The Bayesian criterion, as in R.
+        n_steps: The steps that an iterative solver took.
+        kkt: The violation of the optimality conditions that it left, on the scale of `tol`.
     """
 
     df: Array

@@ -16,11 +16,17 @@ _FIGURES = ("df", "deviance", "deviance_ratio", "aic", "bic", "gcv", "loo", "con
 
 
 class Path[FitType: Fit](Node):
-    """A fit's arrays and methods with a leading axis along `grid`. `path[i]` is one `Fit`.
+    """Fits along a grid. It has a fit's arrays and methods, with a leading axis of the L points.
 
-    >>> path = jr.path(jr.Lasso(), X, y, grid=20)
-    >>> path.coef.shape, path.predict(X[:5]).shape, int(path[0].df), path.select("bic").coef.shape
-    ((20, 10), (20, 5), 0, (10,))
+    `path[i]` is one `Fit`, and a slice is a shorter path.
+
+    Attributes:
+        grid: `(L,)`, or a dict of such arrays by the names of settings.
+
+    Examples:
+        >>> path = jr.path(jr.Lasso(), X, y, grid=20)
+        >>> path.coef.shape, path.predict(X[:5]).shape, int(path[0].df), path.select("bic").coef.shape
+        ((20, 10), (20, 5), 0, (10,))
     """
 
     grid: Array | dict[str, Array]
@@ -36,6 +42,7 @@ class Path[FitType: Fit](Node):
 
     @property
     def model(self) -> Any:
+        """The model, without the settings that were swept."""
         return self.fits.given
 
     def __len__(self) -> int:
@@ -103,7 +110,12 @@ class Path[FitType: Fit](Node):
             return fits.deviance / noise_var - fits.count + (xp.log(fits.count) if name == "bic" else 2) * size
 
     def select(self, criterion: str, noise_var: Any = None) -> FitType:
-        """The best point by `"aic"`, `"bic"`, `"cp"`, `"gcv"`, `"evidence"` or `"adj_r2"`."""
+        """The fit at the best point by an information criterion.
+
+        Args:
+            criterion: "aic", "bic", "cp", "gcv", "evidence" or "adj_r2".
+            noise_var: The variance of the noise, if it is known.
+        """
         values = self.criterion(criterion, noise_var)
         xp = namespace(values)
         usable = self.fits.converged & ~xp.isnan(values)

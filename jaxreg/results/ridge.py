@@ -41,6 +41,7 @@ class RidgeFit(LinearFit):
 
     @property
     def leverage(self) -> Array | None:
+        """`(n,)`, the diagonal of the hat matrix."""
         if self.hat is None:
             return self.held_leverage
         values = Boundary.of([self.lam.dtype], self).call(Hat.at, self.hat, self.lam)

@@ -121,15 +121,18 @@ class LocalFit(UncertainFit):
 
     @property
     def leverage(self) -> Array:
+        """`(n,)`, each row's weight in its own prediction."""
         values = self._compute(_leverage)
         return namespace(values).take(values, self._rank, int(self.metadata.swept))
 
     @property
     def df(self) -> Array:
+        """The sum of the leverages."""
         return self._compute(_df)
 
     @property
     def gcv(self) -> Array:
+        """The generalised cross-validation estimate of the mean squared error."""
         return self._compute(_gcv)
 
     @property
@@ -139,6 +142,7 @@ class LocalFit(UncertainFit):
 
     @property
     def sigma(self) -> Array:
+        """The estimated sd of the noise."""
         return self._compute(_sigma)
 
     def _summary(self, whole: bool) -> list[str]:

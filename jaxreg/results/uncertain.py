@@ -30,7 +30,13 @@ class UncertainFit(Fit):
         raise NotImplementedError
 
     def predict_se(self, X: Any, *, link: bool = False, offset: Any = None) -> Array:
-        """The standard error of each prediction `(m,)`, or of the linear predictor if `link`."""
+        """The standard error of each prediction, `(m,)`.
+
+        Args:
+            X: The new rows, `(m, p)`. It is a frame if the fit came from a formula.
+            link: Whether to give that of the linear predictor instead.
+            offset: That of these rows, if the fit had one that its formula does not supply.
+        """
         if link or self.given.family.shifts_with_y:
             return self._at_rows(_se_of_link, X)
         return self._at_rows(_se_of_mean, X, offset=self._offset(X, offset))
@@ -38,10 +44,14 @@ class UncertainFit(Fit):
     def interval(
         self, X: Any, kind: str = "confidence", level: Any = 0.95, *, offset: Any = None, weights: Any = None
     ) -> Array:
-        """Lower and upper ends `(m, 2)`, for the mean or, if `kind="prediction"`, for a new row.
+        """Lower and upper ends, `(m, 2)`. Under a link they are the linear predictor's, mapped to the response.
 
-        `weights` are the new rows' precisions, by default 1. Under a link, the interval is that of the linear
-        predictor, mapped to the response.
+        Args:
+            X: The new rows, `(m, p)`. It is a frame if the fit came from a formula.
+            kind: "confidence" for the mean, or "prediction" for a new row of a Gaussian fit.
+            level: The confidence level.
+            offset: That of these rows, if the fit had one that its formula does not supply.
+            weights: The new rows' precisions, by default 1.
         """
         if kind not in ("confidence", "prediction"):
             raise ValueError(f'kind must be "confidence" or "prediction"; got {kind!r}')

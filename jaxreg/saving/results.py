@@ -23,16 +23,21 @@ _RESULTS = (Fit, Path, CrossValidation, Tuned, Anova, BiasVariance, Minimum, Mod
 
 
 def save(result: Node, file: archive.File) -> None:
-    """Write any result, a model or a basis to `file`, which is a path or a binary file object.
+    """Write a result to one file.
 
-    Arrays with an entry for each training row are left out, unless a smoother predicts from them. No suffix is added
-    to a path, and a save that fails leaves an earlier file there whole.
+    Arrays with an entry for each training row are left out, unless a smoother predicts from them. No suffix is added to
+    a path, and a save that fails leaves an earlier file there whole.
 
-    >>> import io
-    >>> fit, file = jr.fit(jr.OLS(), X, y), io.BytesIO()
-    >>> jr.save(fit, file)
-    >>> np.array_equal(jr.load(io.BytesIO(file.getvalue())).predict(X), fit.predict(X))
-    True
+    Args:
+        result: Any result, a model or a basis.
+        file: A path, or a file object in binary mode.
+
+    Examples:
+        >>> import io
+        >>> fit, file = jr.fit(jr.OLS(), X, y), io.BytesIO()
+        >>> jr.save(fit, file)
+        >>> np.array_equal(jr.load(io.BytesIO(file.getvalue())).predict(X), fit.predict(X))
+        True
     """
     if not isinstance(result, _RESULTS):
         raise TypeError(f"save takes a result, a model or a basis, and then the file; got {type(result).__name__}")
@@ -40,19 +45,27 @@ def save(result: Node, file: archive.File) -> None:
 
 
 def load(file: archive.File, context: Mapping[str, Any] | None = None) -> Any:
-    """Read what `save` wrote to `file`, a path or a binary file object. No code from the file is run.
+    """Read what `save` wrote. No code from the file is run.
 
-    Your own functions, penalties and families are saved by name, and `context` maps each name to the function, the
-    class or an instance. A missing name, a damaged file or one from a later format is a `ValueError`.
+    A name that `context` lacks, a damaged file, or one from a later format is a `ValueError`.
 
-    >>> import io
-    >>> class Quartic(jr.families.Family):
-    ...     scale: float
-    ...     def loss(self, y, eta):
-    ...         return ((y - eta) / self.scale) ** 4
-    >>> jr.save(jr.GLM(Quartic(2.0)), file := io.BytesIO())
-    >>> jr.load(io.BytesIO(file.getvalue()), context={"Quartic": Quartic})
-    GLM(family=Quartic(scale=2.0))
+    Args:
+        file: A path, or a file object in binary mode.
+        context: Your own functions, penalties and families, which are saved by name. It maps each name to the function,
+            the class or an instance.
+
+    Returns:
+        The result, model or basis.
+
+    Examples:
+        >>> import io
+        >>> class Quartic(jr.families.Family):
+        ...     scale: float
+        ...     def loss(self, y, eta):
+        ...         return ((y - eta) / self.scale) ** 4
+        >>> jr.save(jr.GLM(Quartic(2.0)), file := io.BytesIO())
+        >>> jr.load(io.BytesIO(file.getvalue()), context={"Quartic": Quartic})
+        GLM(family=Quartic(scale=2.0))
     """
     if not isinstance(context, Mapping | None):
         raise TypeError(f"context must be a dict from names to your own objects; got {type(context).__name__}")

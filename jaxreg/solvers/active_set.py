@@ -81,11 +81,20 @@ class ActiveSet(ProxNewton):
     """Follows the piecewise-linear path from one answer to the next, with a pivot for each change of active set.
 
     It takes `L1` and `Box` penalties, and holds two p x p matrices for each training set. A step is one pivot.
-    Osborne, Presnell and Turlach (2000), "On the LASSO and its dual".
 
-    >>> fit = jr.fit(jr.Lasso(0.1), X, y, solver=jr.solvers.ActiveSet())
-    >>> int(fit.df), bool(fit.kkt < 1e-12)
-    (3, True)
+    Args:
+        precise: Whether it must be able to reach the precision of the dtype. The verbs set this.
+        stores_hessian: Whether the Hessian is held as a matrix. The verbs set this.
+        hessian_cost: The rounds that a new Hessian is worth. The verbs set this.
+        pending_updates: The pivots between two updates of the whole matrix.
+
+    References:
+        Osborne, Presnell and Turlach (2000), "On the LASSO and its dual".
+
+    Examples:
+        >>> fit = jr.fit(jr.Lasso(0.1), X, y, solver=jr.solvers.ActiveSet())
+        >>> int(fit.df), bool(fit.kkt < 1e-12)
+        (3, True)
     """
 
     stores_hessian: bool = True

@@ -80,13 +80,17 @@ class State(Node):
 class Solver:
     """Minimises a data fit plus a penalty, in many lanes at once. A solver holds only options, and is hashable.
 
-    >>> datafit = jr.solvers.FunctionDataFit.of(lambda x: ((x - 3) ** 2).sum() / 2, jnp.zeros(2))
-    >>> penalty, solver = jr.penalties.L1(1.0), jr.solvers.FISTA()
-    >>> state = solver.init(datafit, penalty, datafit.at(jnp.zeros((1, 1, 2))))
-    >>> while not state.done.all():
-    ...     state = solver.step(datafit, penalty, state)
-    >>> state.point.coef.round(4).tolist()
-    [[[2.0, 2.0]]]
+    Args:
+        precise: Whether it must be able to reach the precision of the dtype. The verbs set this.
+
+    Examples:
+        >>> datafit = jr.solvers.FunctionDataFit.of(lambda x: ((x - 3) ** 2).sum() / 2, jnp.zeros(2))
+        >>> penalty, solver = jr.penalties.L1(1.0), jr.solvers.FISTA()
+        >>> state = solver.init(datafit, penalty, datafit.at(jnp.zeros((1, 1, 2))))
+        >>> while not state.done.all():
+        ...     state = solver.step(datafit, penalty, state)
+        >>> state.point.coef.round(4).tolist()
+        [[[2.0, 2.0]]]
     """
 
     precise: bool = True  # it may have to reach the precision of the dtype, which takes more to compile

@@ -61,11 +61,20 @@ def _polished(subproblem: Subproblem, state: State) -> tuple[Iterate, Array]:
 class FISTA(Splitting):
     """Accelerated proximal gradient. Its steps are the cheapest, but their number grows with the condition number.
 
-    Beck and Teboulle (2009), "A fast iterative shrinkage-thresholding algorithm for linear inverse problems".
+    Args:
+        precise: Whether it must be able to reach the precision of the dtype. The verbs set this.
+        stores_hessian: Whether the Hessian is held as a matrix. The verbs set this.
+        hessian_cost: The rounds that a new Hessian is worth. The verbs set this.
+        float32_steps: Whether the steps run in float32, which bounds the tolerance that they can reach.
+        preconditioned: Whether a sweep's FISTA steps leave the few largest eigenvalues out of the step size.
 
-    >>> fit = jr.fit(jr.Lasso(0.1), X, y, solver=jr.solvers.FISTA())
-    >>> int(fit.df), bool(fit.kkt < 1e-12)
-    (3, True)
+    References:
+        Beck and Teboulle (2009), "A fast iterative shrinkage-thresholding algorithm for linear inverse problems".
+
+    Examples:
+        >>> fit = jr.fit(jr.Lasso(0.1), X, y, solver=jr.solvers.FISTA())
+        >>> int(fit.df), bool(fit.kkt < 1e-12)
+        (3, True)
     """
 
     def iterate(self, subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Array]:
@@ -75,13 +84,23 @@ class FISTA(Splitting):
 class ADMM(Splitting):
     """The alternating direction method of multipliers, for a convex penalty.
 
-    Each round inverts a shifted Hessian, so large eigenvalues do not slow it. Boyd, Parikh, Chu, Peleato and
-    Eckstein (2011), "Distributed optimization and statistical learning via the alternating direction method of
-    multipliers".
+    Each round inverts a shifted Hessian, so large eigenvalues do not slow it.
 
-    >>> fit = jr.fit(jr.FusedLasso(0.1), X, y, solver=jr.solvers.ADMM())
-    >>> bool(fit.kkt < 1e-12)
-    True
+    Args:
+        precise: Whether it must be able to reach the precision of the dtype. The verbs set this.
+        stores_hessian: Whether the Hessian is held as a matrix. The verbs set this.
+        hessian_cost: The rounds that a new Hessian is worth. The verbs set this.
+        float32_steps: Whether the steps run in float32, which bounds the tolerance that they can reach.
+        preconditioned: Whether a sweep's FISTA steps leave the few largest eigenvalues out of the step size.
+
+    References:
+        Boyd, Parikh, Chu, Peleato and Eckstein (2011), "Distributed optimization and statistical learning via the
+        alternating direction method of multipliers".
+
+    Examples:
+        >>> fit = jr.fit(jr.FusedLasso(0.1), X, y, solver=jr.solvers.ADMM())
+        >>> bool(fit.kkt < 1e-12)
+        True
     """
 
     def shares_hessian(self, state: State) -> Numeric:
@@ -92,11 +111,21 @@ class ADMM(Splitting):
 
 
 class Hybrid(Splitting):
-    """FISTA until a round takes `patience` steps, about what ADMM would have cost; then ADMM for the rest of the path.
+    """`FISTA` until it proves slow, and then `ADMM` for the rest of the path.
 
-    >>> fit = jr.fit(jr.ElasticNet(0.1), X, y, solver=jr.solvers.Hybrid(patience=20))
-    >>> bool(fit.kkt < 1e-12)
-    True
+    Args:
+        precise: Whether it must be able to reach the precision of the dtype. The verbs set this.
+        stores_hessian: Whether the Hessian is held as a matrix. The verbs set this.
+        hessian_cost: The rounds that a new Hessian is worth. The verbs set this.
+        float32_steps: Whether the steps run in float32, which bounds the tolerance that they can reach.
+        preconditioned: Whether a sweep's FISTA steps leave the few largest eigenvalues out of the step size.
+        patience: The steps of FISTA in one round that count as slow: about what ADMM would have cost.
+        second_order: Whether semismooth Newton steps take the place of ADMM, which suits wide dense data.
+
+    Examples:
+        >>> fit = jr.fit(jr.ElasticNet(0.1), X, y, solver=jr.solvers.Hybrid(patience=20))
+        >>> bool(fit.kkt < 1e-12)
+        True
     """
 
     patience: int = 40
