@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import runpy
@@ -17,7 +18,12 @@ import jaxreg as jr
 ROOT = Path(__file__).parents[1]
 MODULES = [importlib.import_module(module.name) for module in pkgutil.walk_packages(jr.__path__, "jaxreg.")]
 DOCSTRINGS = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python" in page.read_text()]
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+
+
+def is_called_by_users(value):
+    return inspect.isfunction(value) or (inspect.isclass(value) and jr.Model in value.__mro__[1:])
 
 
 @pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda test: test.name)
@@ -31,12 +37,28 @@ def test_docstring(docstring):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, capsys):
+    """A block of text straight after a block of code is what that code prints."""
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for block, shown in re.findall(r"```python\n(.*?)```(?:\s+```text\n(.*?)```)?", page.read_text(), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        if shown:
+            assert NUMBER.sub(" ", printed).split() == NUMBER.sub(" ", shown).split(), printed
+            numbers = [[float(number) for number in NUMBER.findall(text)] for text in (printed, shown)]
+            assert numbers[0] == pytest.approx(numbers[1], rel=0.1, abs=0.011), printed
     assert names["jr"] is jr
+
+
+@pytest.mark.parametrize("name", [name for name in jr.__all__ if is_called_by_users(getattr(jr, name))])
+def test_the_reference_has_every_argument_and_an_example(name):
+    own = getattr(jr, name)
+    documented = re.findall(
+        r"^    \*?(\w+): ", inspect.getdoc(own).partition("Args:")[2].split("\n\n")[0], re.MULTILINE
+    )
+    assert documented == list(inspect.signature(own).parameters) and ">>>" in own.__doc__
+    assert any(f"::: jaxreg.{name}\n" in page.read_text() for page in ROOT.glob("docs/reference/*.md"))
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
