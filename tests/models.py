@@ -31,6 +31,8 @@ EACH_MODEL = pytest.mark.parametrize("model", MODELS, ids=repr)
 def data(model, n=60):
     if isinstance(model, jr.SmoothingSpline | jr.Loess | jr.LocalRegression):
         return curve(n)
+    if isinstance(model, jr.MultiTaskLasso):
+        return problem(n)[0], np.column_stack([problem(n)[1], problem(n, seed=1)[1]])
     family = type(model.family).__name__.lower()
     X, y = problem(n, family=family)
     return X, jr.Survival(y, np.arange(n) % 4 > 0) if family == "cox" else y

@@ -11,6 +11,7 @@ from jax.interpreters import ad, batching, mlir
 lazy from jax.experimental.sparse import BCSR
 
 from jaxreg.core.device import current_device
+from jaxreg.core.flow import in_chunks
 from jaxreg.core.tree import Array, Node, Numeric, present
 
 VECTORS_PER_BATCH = 16  # the CPU kernel is three to five times slower on any count that is not a multiple of this
@@ -87,8 +88,13 @@ _product = Primitive("jaxreg_sparse_product")
 
 def _multiply(vectors: Array, data: jax.Array, indices: jax.Array, indptr: jax.Array, *_: Array) -> Array:
     flat = vectors.reshape(-1, vectors.shape[-1])
-    if current_device().is_accelerator:
-        return _product_by_runs(CSR(data, indices, indptr), flat.T).T.reshape(*vectors.shape[:-1], -1)
+    if (device := current_device()).is_accelerator:
+        matrix = CSR(data, indices, indptr)
+        limit = device.chunk_bytes // (
+            entries_for_product(len(data), matrix.n_rows, flat.shape[1]) * data.dtype.itemsize
+        )
+        product = in_chunks(lambda some: _product_by_runs(matrix, flat[some].T).T, len(flat), limit)
+        return product.reshape(*vectors.shape[:-1], -1)
     padded = jnp.pad(flat, ((0, -len(flat) % VECTORS_PER_BATCH), (0, 0)))
     product = BCSR((data, indices, indptr), shape=(len(indptr) - 1, flat.shape[1])) @ padded.T
     return product[:, : len(flat)].T.reshape(*vectors.shape[:-1], -1)
