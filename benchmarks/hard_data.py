@@ -51,6 +51,14 @@ def rare_events(n):
     return _with_folds(rng, X, 0.7 * _signal(rng, X, 10) + rng.logistic(size=n) > 4)
 
 
+def unequal_classes(n, p):
+    """Five overlapping classes on correlated columns. Each is about half as common as the one before."""
+    rng = np.random.default_rng(0)
+    X = columns(rng, n, p, "ar", 0.8)
+    scores = np.column_stack([_signal(rng, X, 5) - 0.8 * k for k in range(5)])
+    return _with_folds(rng, X, (scores + rng.gumbel(size=scores.shape)).argmax(1))
+
+
 def survival_with_interactions(n):
     """Nine covariates, among them age and calendar year, with all their products."""
     rng = np.random.default_rng(0)

@@ -120,6 +120,7 @@ JOBS = {
     "hard/genotypes-500x3000": default_sweep(partial(hard_data.linked_genotypes, 500, 3000)),
     "hard/rare-events-10000x80": default_sweep(partial(hard_data.rare_events, 10_000), "binomial"),
     "hard/cox-interactions-2000x45": default_sweep(partial(hard_data.survival_with_interactions, 2000), "cox"),
+    "hard/unequal-classes-3000x40": default_sweep(partial(hard_data.unequal_classes, 3000, 40), "multinomial"),
     **{f"lasso/{name}": sweep(*shape) for name, shape in LASSO_SHAPES.items()},
     **{f"lasso32/{name}": sweep(*shape, dtype="float32") for name, shape in LASSO_SHAPES.items()},
     "ridge/20000x500": versus(tall, "ridge", {"RidgeCV(cv=10)": "sklearn_ridge"}),
