@@ -118,6 +118,11 @@ class Schedule(NamedTuple):
         return [stage.solver.method for stage in solver.stages] if isinstance(solver, WorkingSet) else [solver.method]
 
     @property
+    def pivots_first(self) -> bool:
+        in_reserve = isinstance(self.solver, WorkingSet) and self.solver.stages[0].reserve
+        return isinstance(self.solvers[0], ActiveSet) and not in_reserve
+
+    @property
     def preconditioned(self) -> bool:
         return any(isinstance(solver, Splitting) and solver.preconditioned for solver in self.solvers)
 
@@ -134,14 +139,13 @@ def choose_solver(work: Workload, wanted: Solver | None = None) -> Schedule:
 
     - MCP and SCAD get `LocalLinear` around the lasso's solver, and take one point at a time.
     - The multinomial lasso pivots on one tableau for all classes if that is small. Wide data gets `FISTA`.
-    - An accelerator takes more points side by side, and a plain call there pivots only for least squares. If
-      that fails, the second try pivots as a CPU would.
+    - An accelerator takes more points side by side. A plain call there gets `ADMM` or `FISTA` where a CPU would pivot,
+      except for least squares and the multinomial. If that fails, the second try pivots.
 
     A `wanted` solver replaces the method, and keeps the working sets.
     """
     schedule = _schedule(cast(Any, work), wanted)
-    lanes_in_sequence = work.suits_pivoting and not work.quadratic
-    if lanes_in_sequence or issubclass(work.penalty, FoldedConcave):
+    if schedule.pivots_first or issubclass(work.penalty, FoldedConcave):  # these take their points in sequence
         return schedule
     return schedule._replace(block=schedule.block * work.device.block_widening)
 
@@ -190,7 +194,7 @@ def _schedule_for_classes(work: Workload, wanted: Solver | None, low_precision: 
     if isinstance(wanted, ActiveSet | ADMM) and work.form != "dense":
         raise ValueError("solver must be FISTA() for a multinomial fit to a sparse or one-byte X, or pass floats")
     small = work.form == "dense" and side <= _MAX_SIDE_FOR_CLASSES and not work.is_wide
-    if isinstance(wanted, ActiveSet) or (small and wanted is None and work.suits_pivoting):
+    if isinstance(wanted, ActiveSet) or (small and wanted is None and work.is_lasso):
         solver = _active_set(work, side, block)
     elif small or isinstance(wanted, ADMM):
         solver = _splitting(work, side, block, wanted, stored=True)
