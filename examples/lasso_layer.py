@@ -16,7 +16,8 @@ optimizer = optax.adam(0.05)
 
 def held_out_error(params):
     features = jnp.tanh(X @ params["weights"] + params["bias"])
-    fit = jr.fit(jr.Lasso(jnp.exp(params["log_lam"])), features[:300], y[:300])
+    # Standardising a learned feature that is nearly constant would make the gradient explode.
+    fit = jr.fit(jr.Lasso(jnp.exp(params["log_lam"]), standardize=False), features[:300], y[:300])
     return jnp.mean((fit.predict(features[300:]) - y[300:]) ** 2)
 
 
