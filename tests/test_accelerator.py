@@ -1,7 +1,7 @@
 """An accelerator's schedule, which these tests force on whatever device they run on."""
 
 import re
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,16 @@ FURTHER_MODELS = [
     jr.BestSubset(3),
 ]
 EACH_MODEL = pytest.mark.parametrize("model", MODELS + FURTHER_MODELS, ids=repr)
+
+
+class Card(NamedTuple):
+    """Stands in for a JAX device of 8 GB."""
+
+    platform: str
+    device_kind: str
+
+    def memory_stats(self):
+        return {"bytes_limit": 8e9, "bytes_in_use": 1e9}
 
 
 @pytest.fixture
@@ -177,11 +187,16 @@ def test_a_large_x_is_centred_and_checked_on_the_device(hold, on_both, monkeypat
      ("Tesla T4", False), ("NVIDIA RTX A1000", False), ("AMD Instinct MI300X", True)],
 )  # fmt: skip
 def test_cards_with_fast_float64_are_known(kind, fast):
-    assert device.describe(SimpleNamespace(platform="gpu", device_kind=kind)).fast_float64 == fast
+    assert device.describe(Card("gpu", kind)).fast_float64 == fast
+
+
+def test_a_card_is_planned_by_its_own_memory():
+    card = Card("gpu", "Tesla T4")
+    assert memory.memory_of(card).free == 7e9 and device.describe(card).chunk_bytes == 1 << 28
 
 
 def test_float64_leaves_a_tpu_for_the_cpu(monkeypatch):
-    tpu = SimpleNamespace(platform="tpu", device_kind="TPU v5")
+    tpu = Card("tpu", "TPU v5")
     monkeypatch.setattr("jaxreg.core.boundary.default_jax_device", lambda: tpu)
     assert Boundary.of([np.dtype(np.float64)], ()).jax_device.platform == "cpu"
     assert Boundary.of([np.dtype(np.float32)], ()).jax_device is tpu
@@ -189,7 +204,7 @@ def test_float64_leaves_a_tpu_for_the_cpu(monkeypatch):
 
 def test_an_unknown_backend_is_refused():
     with pytest.raises(RuntimeError, match="not on 'METAL'"):
-        device.describe(SimpleNamespace(platform="METAL", device_kind="Metal"))
+        device.describe(Card("METAL", "Metal"))
 
 
 def test_an_unknown_schedule_is_refused(monkeypatch):

@@ -36,7 +36,7 @@ class Boundary(NamedTuple):
     sharded: bool  # an array lies on several devices
     home: Any  # the JAX device that the caller's arrays are committed to, if any
     jax_device: Any  # where the work runs
-    device: Device
+    device: Device  # how work is cut up there
 
     @classmethod
     def of(cls, data_types: list[np.dtype[Any]], arguments: Any) -> Boundary:
@@ -88,6 +88,8 @@ class Boundary(NamedTuple):
 
     def run[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call `function`, which is `@compiled` or drives such functions. It must be the same from call to call."""
+        if self.in_python and self.jax_device != (self.home or default_jax_device()):
+            arguments = to_host(arguments)
         with self.context():
             if self.in_python:
                 with mode(Mode.PYTHON), jax.disable_jit(False), progress.shown():

@@ -15,7 +15,7 @@ from jaxreg.core.flow import in_chunks
 from jaxreg.core.tree import Array, Node, Numeric, present
 
 VECTORS_PER_BATCH = 16  # the CPU kernel is three to five times slower on any count that is not a multiple of this
-_RUN = 32  # terms that an accelerator sums at a time
+_TERMS_PER_SUM = 32  # terms that an accelerator sums at a time
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -88,7 +88,7 @@ _product = Primitive("jaxreg_sparse_product")
 
 def _multiply(vectors: Array, data: jax.Array, indices: jax.Array, indptr: jax.Array, *_: Array) -> Array:
     flat = vectors.reshape(-1, vectors.shape[-1])
-    if (device := current_device()).is_accelerator:
+    if (device := current_device()).accelerator_schedule:
         matrix = CSR(data, indices, indptr)
         limit = device.chunk_bytes // (
             entries_for_product(len(data), matrix.n_rows, flat.shape[1]) * data.dtype.itemsize
@@ -104,23 +104,23 @@ def _product_by_runs(matrix: CSR, columns: Array) -> Array:
     """Each row is summed in short runs, then in runs of those. A GPU's scatter would add in an order that varies."""
 
     def sum_runs(terms: Array, starts: Array, ends: Array) -> Array:
-        positions = starts[:, None] + jnp.arange(_RUN, dtype=np.int32)
+        positions = starts[:, None] + jnp.arange(_TERMS_PER_SUM, dtype=np.int32)
         used = positions < ends[:, None]
         return jnp.where(used[..., None], terms.at[jnp.where(used, positions, 0)].get(**_IN_BOUNDS), 0).sum(1)
 
     terms = matrix.data[:, None] * jnp.asarray(columns).at[matrix.indices].get(**_IN_BOUNDS)
     indptr, longest = jnp.asarray(matrix.indptr), len(columns)
-    while longest > _RUN:
-        first_run = jnp.cumulative_sum(-(-jnp.diff(indptr) // _RUN), dtype=np.int32, include_initial=True)
-        row = _repeated_positions(first_run, len(terms) // _RUN + matrix.n_rows)
-        starts = indptr[row] + _RUN * (jnp.arange(len(row), dtype=np.int32) - first_run[row])
-        terms, indptr, longest = sum_runs(terms, starts, indptr[row + 1]), first_run, -(-longest // _RUN)
+    while longest > _TERMS_PER_SUM:
+        first_run = jnp.cumulative_sum(-(-jnp.diff(indptr) // _TERMS_PER_SUM), dtype=np.int32, include_initial=True)
+        row = _repeated_positions(first_run, len(terms) // _TERMS_PER_SUM + matrix.n_rows)
+        starts = indptr[row] + _TERMS_PER_SUM * (jnp.arange(len(row), dtype=np.int32) - first_run[row])
+        terms, indptr, longest = sum_runs(terms, starts, indptr[row + 1]), first_run, -(-longest // _TERMS_PER_SUM)
     return sum_runs(terms, indptr[:-1], indptr[1:])
 
 
 def entries_for_product(entries: int, n: int, p: int) -> int:
     """What an accelerator's product may hold for each vector, if its compiler fuses nothing."""
-    return 2 * entries + _RUN * max(n, p)
+    return 2 * entries + _TERMS_PER_SUM * max(n, p)
 
 
 def _product_shape(vectors: Any, data: Any, indices: Any, indptr: Any, *_: Any) -> Any:

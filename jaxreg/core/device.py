@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from jaxreg.core.memory import memory_of
+
 _FAST_FLOAT64_CARDS = re.compile(
     r"\b(G?[PVAHB][1289]00|A30|H20|MI\d+\w*)\b"
 )  # the others have a 32nd of the rate or less
@@ -17,7 +19,7 @@ class Device(NamedTuple):
     """How work is cut up for it. These defaults are a CPU's."""
 
     is_cpu: bool = True
-    is_accelerator: bool = False  # it wants wide kernels and few waits for the host; a CPU can be made to act as one
+    accelerator_schedule: bool = False  # wide kernels and few waits for the host; a CPU can be made to follow it
     fast_float64: bool = True
     chunk_bytes: int = 1 << 26  # a larger chunk of work is no faster
     tile_rows: int = 512  # of X, that a Hessian takes at a time
@@ -27,17 +29,16 @@ class Device(NamedTuple):
 
     def within(self, limit: float) -> Self:
         """With chunks that take a small part of so many bytes. Their size is compiled in, so it is a power of 2."""
-        if not self.is_accelerator:
+        if not self.accelerator_schedule:
             return self
-        return self._replace(
-            chunk_bytes=1 << int(min(self.chunk_bytes, limit / _CHUNKS_IN_MEMORY + 1)).bit_length() - 1
-        )
+        most = int(min(self.chunk_bytes, limit / _CHUNKS_IN_MEMORY + 1))
+        return self._replace(chunk_bytes=2 ** (most.bit_length() - 1))
 
 
 CPU = Device()
 _ACCELERATOR = Device(
     is_cpu=False,
-    is_accelerator=True,
+    accelerator_schedule=True,
     chunk_bytes=1 << 31,
     tile_rows=4096,
     block_widening=7,
@@ -54,7 +55,7 @@ def default_jax_device() -> Any:
 
 
 def describe(jax_device: Any) -> Device:
-    return _describe(jax_device.platform, jax_device.device_kind, os.environ.get("JAXREG_SCHEDULE", ""))
+    return _describe(jax_device, os.environ.get("JAXREG_SCHEDULE", ""))
 
 
 def current_device() -> Device:
@@ -63,7 +64,8 @@ def current_device() -> Device:
 
 
 @functools.cache
-def _describe(platform: str, kind: str, schedule: str) -> Device:
+def _describe(jax_device: Any, schedule: str) -> Device:
+    platform = jax_device.platform
     if schedule not in ("", "accelerator"):
         raise ValueError(f'JAXREG_SCHEDULE must be "accelerator", or not set; got {schedule!r}')
     if platform == "cpu":
@@ -73,4 +75,5 @@ def _describe(platform: str, kind: str, schedule: str) -> Device:
             f"jaxreg runs on a CPU, a CUDA or ROCm GPU, or a TPU, and not on {platform!r}; "
             'set JAX_PLATFORMS=cpu, or call it under jax.default_device("cpu")'
         )
-    return _ACCELERATOR._replace(fast_float64=bool(_FAST_FLOAT64_CARDS.search(kind)))
+    fast_float64 = bool(_FAST_FLOAT64_CARDS.search(jax_device.device_kind))
+    return _ACCELERATOR._replace(fast_float64=fast_float64).within(memory_of(jax_device).total)

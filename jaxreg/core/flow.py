@@ -43,14 +43,14 @@ def if_any[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[
     return lax.cond(batch_max(needed), thorough, quick)
 
 
-def shortcut_unless[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+def if_any_on_cpu[Tree](needed: Numeric, thorough: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
     """`if_any`, where `thorough` is always right and costs an accelerator less than waiting for the host to choose."""
-    return thorough() if current_device().is_accelerator else if_any(needed, thorough, quick)
+    return thorough() if current_device().accelerator_schedule else if_any(needed, thorough, quick)
 
 
 def do_while[Tree](unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`lax.while_loop`, where the first test is known to pass. An accelerator skips it, and compiles `step` twice."""
-    return lax.while_loop(unfinished, step, step(state) if current_device().is_accelerator else state)
+    return lax.while_loop(unfinished, step, step(state) if current_device().accelerator_schedule else state)
 
 
 def several_turns[Tree](step: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
@@ -143,12 +143,12 @@ def zeros_for[Tree](shapes: Tree) -> Tree:
 
 def one_by_one(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Map a long loop of small steps. A CPU keeps one lane's in cache; an accelerator needs them all to fill it."""
-    return jax.vmap(function)(inputs) if current_device().is_accelerator else each(function, inputs)
+    return jax.vmap(function)(inputs) if current_device().accelerator_schedule else each(function, inputs)
 
 
 def in_batches(function: Callable[[Any], Any], inputs: Any, bytes_each: int) -> Any:
     """As `one_by_one`, for entries so large that an accelerator can take only some of them at a time."""
-    if not (device := current_device()).is_accelerator:
+    if not (device := current_device()).accelerator_schedule:
         return each(function, inputs)
     length = len(jax.tree.leaves(inputs)[0])
     return in_chunks(lambda chunk: jax.vmap(function)(index(inputs, chunk)), length, device.chunk_bytes // bytes_each)

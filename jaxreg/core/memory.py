@@ -1,10 +1,10 @@
-"""The memory that is free now, on a device or on the host."""
+"""How much memory a device or the host has, and how much of it is free now."""
 
 import math
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _HOST = Path("/proc/meminfo")
 _CONTAINER = Path("/sys/fs/cgroup")
@@ -15,19 +15,26 @@ _CONTAINER_FILES = (
 )
 
 
-def free_bytes(jax_device: Any) -> float:
+class Memory(NamedTuple):
+    total: float
+    free: float
+
+
+def memory_of(jax_device: Any) -> Memory:
     if stats := jax_device.memory_stats():
-        return float(stats["bytes_limit"] - stats["bytes_in_use"])
+        return Memory(stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"])
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
     if not _HOST.exists():  # outside Linux, only the total is known
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    return min(1024 * _entry(_HOST, "MemAvailable:"), _free_in_container())
+        return Memory(total, total)
+    container = _container_memory()
+    return Memory(min(total, container.total), min(1024 * _entry(_HOST, "MemAvailable:"), container.free))
 
 
-def _free_in_container() -> float:
+def _container_memory() -> Memory:
     for limit_file, statistics, in_use in _CONTAINER_FILES:
         if (_CONTAINER / limit_file).exists() and (limit := (_CONTAINER / limit_file).read_text().strip()) != "max":
-            return int(limit) - _entry(_CONTAINER / statistics, in_use)
-    return math.inf
+            return Memory(int(limit), int(limit) - _entry(_CONTAINER / statistics, in_use))
+    return Memory(math.inf, math.inf)
 
 
 def _entry(file: Path, name: str) -> int:

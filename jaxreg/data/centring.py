@@ -109,7 +109,7 @@ def centre_on_host(
 
 def is_centred_on_device(X: Array, boundary: Boundary, room: float) -> bool:
     """Whether a plain call leaves X to `centre_in_program`. That is compiled for each shape, so X must be large."""
-    if not (boundary.device.is_accelerator and boundary.in_python) or is_sparse(X) or X.dtype != boundary.dtype:
+    if not (boundary.device.accelerator_schedule and boundary.in_python) or is_sparse(X) or X.dtype != boundary.dtype:
         return False
     on_device = is_jax(X) and X.devices() == {boundary.jax_device}
     return X.nbytes >= _CENTRED_ON_DEVICE_FROM and (on_device or (not is_jax(X) and 2 * _MAX_GROWTH * X.nbytes <= room))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import shortcut_unless
+from jaxreg.core.flow import if_any_on_cpu
 from jaxreg.core.lanes import in_every_lane, take_columns
 from jaxreg.core.linalg import contract, divide, epsilon, scrambled
 from jaxreg.core.tree import Array, Node
@@ -65,6 +65,6 @@ class Duplicates(Node):
 
     def shared(self, coef: Array) -> Array:
         """Coefficients with the same fit, in which duplicates have equal parts."""
-        coef = shortcut_unless(self.is_copy & (coef != 0), lambda: self.gathered(coef), lambda: coef)
+        coef = if_any_on_cpu(self.is_copy & (coef != 0), lambda: self.gathered(coef), lambda: coef)
         share = divide(self.sign, take_columns(self.gathered(self.sign), self.original))
         return take_columns(coef, self.original) * share

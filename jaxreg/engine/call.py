@@ -77,7 +77,7 @@ def _checked[Result](
     job = job.centred()
     if in_python():
         raise_first(job.faults(), names)
-        if job.plan.device.is_accelerator:  # so that X is sent once, and not to each program
+        if job.plan.device.accelerator_schedule:  # so that X is sent once, and not to each program
             job = job._with(data=job.data._with(X=jax.device_put(job.data.X)))
     return body(job.ready(), *more)
 

@@ -71,8 +71,9 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
 
     types = [np.dtype(np.float64)] if arguments.second_try else data_type(arguments.X, X) + response.data_types
     boundary = Boundary.of(types, (model, X, y, weights, offset, start, arguments.arrays()))
-    budget = planning.Budget.of(arguments.max_memory, boundary.jax_device)
-    boundary = boundary._replace(device=boundary.device.within(budget.bytes))
+    budget = planning.Budget.of(arguments.max_memory, boundary)
+    if budget.is_given:
+        boundary = boundary._replace(device=boundary.device.within(budget.bytes))
     stays_raw = is_centred_on_device(X, boundary, budget.bytes)
     X = X if stays_raw else boundary.fetch(X)
     y, weights, offset = boundary.fetch((y, weights, offset))

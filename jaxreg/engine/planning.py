@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.core.boundary import Boundary
 from jaxreg.core.flow import even_size
-from jaxreg.core.memory import free_bytes
+from jaxreg.core.memory import memory_of
 from jaxreg.core.padding import coarse_class, size_class
 from jaxreg.models.base import Model
 from jaxreg.models.problem import Plan
@@ -18,7 +19,7 @@ _UNITS = {"b": 1} | {
 }
 _MARGIN = 1.3  # for the copies that the compiler adds to a model's own arrays
 _MAX_OPERATIONS = 1e16  # days on one machine
-_USABLE_SHARE = 0.85  # of the free memory
+_USABLE_SHARE = 0.85  # of a device's memory
 _MAX_PADDING = 1.1  # times the rows, the columns and the operations
 _FREE_OPERATIONS = 5e7  # any padding may add so many, which take a few milliseconds
 _OPERATIONS_TO_COPY = 100  # an entry of X
@@ -49,10 +50,17 @@ class Budget(NamedTuple):
 
     bytes: float
     is_given: bool  # as `max_memory`
+    copies_of_x: int  # that it must hold
 
     @classmethod
-    def of(cls, max_memory: Any, jax_device: Any) -> Budget:
-        return cls(_parse_bytes(max_memory) or _USABLE_SHARE * free_bytes(jax_device), max_memory is not None)
+    def of(cls, max_memory: Any, boundary: Boundary) -> Budget:
+        """A traced call runs later, and several hosts must make one plan, so those go by the total memory."""
+        if given := _parse_bytes(max_memory):
+            return cls(given, True, 1)
+        total, free = memory_of(boundary.jax_device)
+        if boundary.in_python:
+            return cls(_USABLE_SHARE * free, False, 1)
+        return cls(_USABLE_SHARE * total, False, 2)  # the caller's own X is in that total too
 
 
 def rows_per_chunk(plan: Plan, budget: Budget) -> int:
@@ -99,7 +107,8 @@ def chunked(plan: Plan, model: Model, scored: int, returned: float, budget: Budg
             f"this job needs about {cost.operations:.0e} operations, too many to finish; "
             "use fewer folds or a smaller grid"
         )
-    held = plan.x_bytes / plan.row_shards + (plan.n + returned) * plan.targets * plan.itemsize / plan.target_shards
+    held = budget.copies_of_x * plan.x_bytes / plan.row_shards
+    held += (plan.n + returned) * plan.targets * plan.itemsize / plan.target_shards
     spare = (budget.bytes - held) / (_MARGIN * plan.itemsize) - cost.shared
     # Each program should end within about a second, so that a call can be stopped.
     most_lanes = plan.sets * plan.points * plan.targets * plan.device.operations_per_second / max(cost.operations, 1)

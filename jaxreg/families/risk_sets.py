@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import shortcut_unless
+from jaxreg.core.flow import if_any_on_cpu
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import inverse_order, running_sum, running_sum_within
 from jaxreg.core.tree import Array, Node, index, namespace, static
@@ -112,7 +112,7 @@ class RiskSets(Node):
 
     def _if_tied(self, with_ties: Callable[[], Array], without: Array) -> Array:
         if self.known_tied is None:
-            return shortcut_unless(self.tied, with_ties, lambda: without)
+            return if_any_on_cpu(self.tied, with_ties, lambda: without)
         return with_ties() if self.known_tied else without
 
 

@@ -73,7 +73,7 @@ class LocalModel(Model[LocalFit]):
     def cost(self, plan: Plan) -> Cost:
         n, passes = plan.n, 1 + self.refits * plan.sets
         operations = 20 * self.terms(plan.p) * n * n * passes * plan.points * plan.targets
-        blocks = (1 << 21) + plan.device.is_accelerator * _CHUNKS_HELD * plan.device.chunk_bytes / plan.itemsize
+        blocks = (1 << 21) + plan.device.accelerator_schedule * _CHUNKS_HELD * plan.device.chunk_bytes / plan.itemsize
         cost = Cost(n, 3 * n, operations, 2 * n, blocks + 8 * n * self.terms(plan.p))
         return cost._replace(shares_work=False, batches_targets=n < 2000)
 

@@ -121,7 +121,7 @@ class PenalisedModel[FitType: Fit](Model[FitType]):
         operations = 30 * fits * (work.entries + 20 * (n + p)) + stores_hessian * fits * n * p * p * plan.outputs / 2
         n, p = n * plan.outputs, p * plan.outputs
         per_lane = 3 * (p + n * work.keeps_fitted) / (1 if self.keeps_folds(plan) else plan.sets)
-        if plan.sparse and plan.device.is_accelerator:
+        if plan.sparse and plan.device.accelerator_schedule:
             copies += max(entries_for_product(work.entries, plan.n, plan.p), plan.device.chunk_bytes / plan.itemsize)
         cost = Cost(10 * p + 4 * n, per_lane, operations, p, copies, per_solve=12 * p + 10 * n, **solver)
         return cost._replace(batches_targets=n * p < 1e5)

@@ -76,9 +76,11 @@ class SmoothingSpline(Model[SplineFit]):
     def cost(self, plan: Plan) -> Cost:
         width = 0 if self.knots is None else len(self.knots)
         operations = (5e3 + 4 * width**2) * plan.n * plan.sets * plan.points * plan.targets
-        workspace = (_ENTRIES_IN_SCAN if plan.device.is_accelerator else _ENTRIES_IN_FILTER) * plan.n + 6 * width**2
+        workspace = (
+            _ENTRIES_IN_SCAN if plan.device.accelerator_schedule else _ENTRIES_IN_FILTER
+        ) * plan.n + 6 * width**2
         cost = Cost(plan.n, 4 * plan.n, operations, 2 * plan.n, workspace)
-        if plan.device.is_accelerator:  # it smooths all lanes at once
+        if plan.device.accelerator_schedule:  # it smooths all lanes at once
             cost = cost._replace(per_lane=cost.per_lane + workspace + 3 * width * plan.n)
         return cost._replace(shares_work=False, batches_targets=plan.n < 2000)
 

@@ -39,10 +39,9 @@ class EveryKnot(Node):
     def _filters(self, roughness: Array) -> tuple[Belief, Belief]:
         gaps = jnp.diff(self.x, prepend=self.x[0], append=self.x[-1])
         forward, backward = (gaps[1:], self.weights, self.y), (gaps[:-1][::-1], self.weights[::-1], self.y[::-1])
-        if current_device().is_accelerator:
-            both = jax.vmap(lambda rows: filter_in_parallel(*rows, roughness))(
-                tuple(map(jnp.stack, zip(forward, backward)))
-            )
+        if current_device().accelerator_schedule:
+            gaps, weights, y = map(jnp.stack, zip(forward, backward))
+            both = jax.vmap(filter_in_parallel, (0, 0, 0, None))(gaps, weights, y, roughness)
             return index(both, 0), index(both, np.s_[1, ::-1])
         return _before_each(*forward, roughness), index(_before_each(*backward, roughness), np.s_[::-1])
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxreg.core.tree import Array, Numeric, index, join
 from jaxreg.smoothing.belief import Belief
 
-_RUN = 16  # stretches that are joined in sequence, at each level of the scan
+_STRETCHES_PER_RUN = 16  # stretches that are joined in sequence, at each level of the scan
 
 
 class _Pair(NamedTuple):
@@ -122,7 +122,9 @@ def filter_in_parallel(gaps: Array, weights: Array, y: Array, roughness: Array) 
 def _before_each(stretches: _Stretch) -> Belief:
     """Join each run of stretches, find the belief before each run in the same way, and carry it through the run."""
     count = len(stretches.offset.value)
-    runs = jax.tree.map(lambda a: jnp.pad(a, (0, -count % _RUN)).reshape(-1, _RUN).T, stretches)
+    runs = jax.tree.map(
+        lambda a: jnp.pad(a, (0, -count % _STRETCHES_PER_RUN)).reshape(-1, _STRETCHES_PER_RUN).T, stretches
+    )
 
     def add(joined: _Stretch, stretch: Any) -> tuple[_Stretch, None]:
         return joined.then(stretch), None
@@ -131,6 +133,6 @@ def _before_each(stretches: _Stretch) -> Belief:
         return stretch.given(belief).belief, belief
 
     starts = jax.tree.map(jnp.zeros_like, index(runs.belief, 0))
-    if count > _RUN:
+    if count > _STRETCHES_PER_RUN:
         starts = _before_each(lax.scan(add, index(runs, 0), index(runs, np.s_[1:]))[0])
     return join(jax.tree.map(jnp.transpose, lax.scan(visit, starts, runs)[1]), count)

@@ -91,9 +91,14 @@ class Workload(NamedTuple):
         return issubclass(self.penalty, L1)
 
     @property
+    def avoids_pivoting(self) -> bool:
+        """Where it can, since an accelerator is idle between pivots. A second try puts robustness first."""
+        return self.device.accelerator_schedule and self.first_try
+
+    @property
     def suits_pivoting(self) -> bool:
-        """Outside least squares each lane and round takes a walk of its own, which leaves an accelerator idle."""
-        return self.is_lasso and (self.quadratic or not (self.device.is_accelerator and self.first_try))
+        """Outside least squares each lane and round takes a walk of its own, so the pivots are many."""
+        return self.is_lasso and (self.quadratic or not self.avoids_pivoting)
 
     @property
     def keeps_fitted(self) -> bool:
@@ -270,7 +275,7 @@ def _splitting(work: Workload, m: int, block: int, wanted: Solver | None, stored
     side = min(m, work.n) if work.form == "dense" else m
     if side > _MAX_INVERTED or (work.form in ("sparse", "integer") and not stored):
         return FISTA(**options)
-    if stores_hessian and work.device.is_accelerator and work.is_lasso:  # in place of the pivoting
+    if stores_hessian and work.device.accelerator_schedule and work.is_lasso:  # in place of the pivoting
         return ADMM(**options)
     if work.form == "gram" or stores_hessian:
         operations_in_step, operations_in_inverse = 2.0 * m**2, 2.0 * m**3
@@ -298,7 +303,7 @@ def _stages(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
         stages = _stages_for_outputs(work, block, wanted) or _shared_stages(work, block, wanted, DEFAULT_MAX_STEPS)
         return _with_last_resort(stages, Stage(work.p, _splitting(work, work.p, block, wanted), shared=True))
 
-    short_walks = work.n <= _FEW_ROWS or (work.precise and not (work.device.is_accelerator and work.first_try))
+    short_walks = work.n <= _FEW_ROWS or (work.precise and not work.avoids_pivoting)
     pivots_first = asked or (short_walks and work.suits_pivoting)
     stages = _pivoting_stages(work, block, reserve=not pivots_first)
     may_outgrow_tableau = work.n > _FEW_ROWS or stages[-1].capacity <= work.n or work.has_bounds
@@ -341,7 +346,7 @@ def _solver_of_stage(work: Workload, capacity: int, block: int, wanted: Solver |
 
 
 def _stages_for_outputs(work: Workload, block: int, wanted: Solver | None) -> list[Stage]:
-    """Several outputs give each fold enough lanes to repay a copy of its own columns. There are none if it is large."""
+    """Several outputs give each fold enough lanes to repay a copy of its own columns, if the copies fit."""
     usual = work.n * min(work.outputs, _MAX_COUNTED_OUTPUTS)
     sizes = [_rounded(share * usual) for share in _SHARES_FOR_OUTPUTS]
     suitable = work.outputs > 1 and work.form == "dense" and not work.precise
@@ -354,7 +359,7 @@ def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: 
     """With room for the columns that the folds usually need between them."""
     n, p = work.n, work.p
     union = _rounded(max(n * (_UNION_PER_ROW_LASSO if work.is_lasso else _UNION_PER_ROW_OTHERS), _MIN_UNION))
-    union *= _UNION_ON_ACCELERATOR if work.device.is_accelerator else 1
+    union *= _UNION_ON_ACCELERATOR if work.device.accelerator_schedule else 1
     if work.form == "sparse":
         capacity, widths = min(max(p // _SPARSE_SHARE, min(n, _MIN_SPARSE_SIZE)), p), []
     else:
@@ -363,7 +368,7 @@ def _shared_stages(work: Workload, block: int, wanted: Solver | None, patience: 
         widths = [width for width in widths if width * n <= _MAX_COPIED_ENTRIES and p > _MIN_COLUMNS_FOR_WIDTHS]
     solver = _solver_of_stage(work, capacity, block, wanted)
     stage = Stage(capacity, solver, shared=True, widths=tuple(widths), spare=_SPARE_SHARED_COLUMNS, patience=patience)
-    if work.device.is_accelerator:  # a choice of width in each product would wait for the host
+    if work.device.accelerator_schedule:  # a choice of width in each product would wait for the host
         return [stage._replace(capacity=size, widths=()) for size in (*widths[::2], capacity)]
     if not (stage.float32_steps and widths):
         return [stage]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import batch_max, several_turns, shortcut_unless
+from jaxreg.core.flow import batch_max, if_any_on_cpu, several_turns
 from jaxreg.core.lanes import lane_totals
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.tree import Array, Index, Node, present, select
@@ -78,7 +78,7 @@ def fista(subproblem: Subproblem, step_sizes: StepSizes) -> tuple[Iterate, StepS
                     plain_step = mobility * (plain + present(last.subgradient))
                     return plain - scale * preconditioner.correction(capacitance_inverse, plain_step)
 
-                used = shortcut_unless(preconditioner.present, corrected, lambda: plain)
+                used = if_any_on_cpu(preconditioner.present, corrected, lambda: plain)
             point = last.coef + momentum * last.move - step * used
             coef = penalty.scaled_prox(point, step, last.coef)
             subgradient = None if preconditioner is None else (point - coef) * inverse_step

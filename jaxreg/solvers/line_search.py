@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 
-from jaxreg.core.flow import batch_max, do_while, shortcut_unless
+from jaxreg.core.flow import batch_max, do_while, if_any_on_cpu
 from jaxreg.core.lanes import lane_max, lane_sum
 from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, present
@@ -57,7 +57,7 @@ def line_search(
         before, after = slope(start, point) + penalty_change, slope(point, point) + penalty_change
         level = after <= -_OVERSHOOT * before + 64 * epsilon(after) * start_penalty
         gained = level | (kkt <= state.kkt / 2) | jnp.logical_not(penalty.is_convex)
-        gained &= ~shortcut_unless(checks_value, lambda: rose(point, penalty_change), lambda: ~jnp.isfinite(kkt))
+        gained &= ~if_any_on_cpu(checks_value, lambda: rose(point, penalty_change), lambda: ~jnp.isfinite(kkt))
         accepted = gained | (kkt <= state.tolerance) | (length == 0)
         share = jnp.clip(jnp.nan_to_num(before / (before - after)), _SHORTEST, _LONGEST)
         worth_trying = ~(before >= 0) & penalty.is_convex & (count < _MAX_TRIALS)
@@ -90,4 +90,4 @@ def diverges(datafit: Any, penalty: Penalty, state: State, after: Point) -> Arra
         gain = state.kkt * lane_max(jnp.abs(after.coef - before.coef) * datafit.scale)
         return vanished & (leap > _LEAP) & (jnp.abs(cost) <= 0.1 * gain)
 
-    return shortcut_unless(vanished, leaps_for_free, lambda: vanished)
+    return if_any_on_cpu(vanished, leaps_for_free, lambda: vanished)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import batch_max, if_any, shortcut_unless, while_loop
+from jaxreg.core.flow import batch_max, if_any, if_any_on_cpu, while_loop
 from jaxreg.core.lanes import LAST_SET, lane_max, take_columns
 from jaxreg.core.linalg import divide, epsilon
 from jaxreg.core.programs import compiled, donating
@@ -120,7 +120,7 @@ class Objective(Node):
             coef = duplicates.shared(point.coef)
             return coef, None if point.fitted is None else cast(RowDataFit, self.datafit).fitted_at(point, coef)
 
-        coef, fitted = shortcut_unless(duplicates.is_copy, shared, lambda: (point.coef, point.fitted))
+        coef, fitted = if_any_on_cpu(duplicates.is_copy, shared, lambda: (point.coef, point.fitted))
         return solved._with(point=point._with(coef=coef, fitted=fitted))
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.core.flow import shortcut_unless
+from jaxreg.core.flow import if_any_on_cpu
 from jaxreg.core.lanes import take_columns
 from jaxreg.core.linalg import contract, epsilon, scrambled, small_inverse, unfused, whitener
 from jaxreg.core.tree import Array, Index, Node
@@ -67,7 +67,7 @@ class LowRankPreconditioner(Node):
             coupling = _project(weighted.reshape(len(weighted), -1, weighted.shape[-1]), self.directions).reshape(shape)
             return small_inverse(coupling + jnp.eye(rank, dtype=dtype)) * strength.astype(dtype)[..., None]
 
-        return shortcut_unless(self.present, invert, lambda: jnp.zeros(shape, dtype))
+        return if_any_on_cpu(self.present, invert, lambda: jnp.zeros(shape, dtype))
 
     def correction(self, capacitance_inverse: Array, move: Array) -> Array:
         """The gradient that the low-rank part adds for a plain step `move`, once the step has allowed for it."""

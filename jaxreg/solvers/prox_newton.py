@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.failure import Status, status_where
-from jaxreg.core.flow import batch_max, if_any, shortcut_unless, zeros_for
+from jaxreg.core.flow import batch_max, if_any, if_any_on_cpu, zeros_for
 from jaxreg.core.lanes import lane_sum, take_lanes
 from jaxreg.core.linalg import inner
 from jaxreg.core.tree import Array, Node, Numeric, present, select
@@ -24,6 +24,7 @@ from jaxreg.solvers.line_search import diverges, line_search
 
 _USUAL_ROUNDS = 2  # a solve that takes more counts against a stored Hessian
 _FULL_PRECISION_FROM = 5  # rounds that an old Hessian cannot explain, after which one is formed in full precision
+_MAX_STALE_ROUNDS = 15  # that an old Hessian is taken to explain
 _RESCALED_FROM = 8  # rounds that a Hessian costs; a cheaper one is renewed before it is far off in size
 _MAX_RESCALING = 1.25  # in one round
 _FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
@@ -144,7 +145,7 @@ class ProxNewton(Solver):
         if state.forecast is not None:
             forecast = start._with(coef=expected.coef)
             is_first, last = batch_max(state.n_rounds == 0), start
-            start = shortcut_unless(
+            start = if_any_on_cpu(
                 is_first,
                 lambda: select(is_first, self.start_at_forecast(hessian, penalty, forecast, point.coef), last),
                 lambda: last,
@@ -181,7 +182,7 @@ class ProxNewton(Solver):
         def renewed() -> Factors:
             at = state.point if datafit.is_quadratic else state.expected._with(coef=state.point.coef)
             point, damping = _gather_lanes((at, state.damping), middle)
-            struggling = state.n_rounds >= _FULL_PRECISION_FROM + self.hessian_cost
+            struggling = state.n_rounds >= _FULL_PRECISION_FROM + min(self.hessian_cost, _MAX_STALE_ROUNDS)
             return self.new_factors(datafit, penalty, point, damping, struggling)
 
         stored = _charged(state.factors, state.n_rounds >= _USUAL_ROUNDS)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.core.device import current_device
-from jaxreg.core.flow import if_any, shortcut_unless
+from jaxreg.core.flow import if_any, if_any_on_cpu
 from jaxreg.core.lanes import LAST_SET, lane_inner, lane_max, lane_norm, lane_sum, take_columns
 from jaxreg.core.linalg import contract, divide, epsilon, inner, safe_sqrt
 from jaxreg.core.roots import find_root
@@ -226,7 +226,7 @@ class RowDataFit(DataFit):
     def _unless_drifted(self, updated: Any, drift: Array, tolerance: Array, coef: Array, intercept: Array) -> Point:
         if self.exact is None:
             return updated()
-        choose = shortcut_unless if current_device().fast_float64 else if_any
+        choose = if_any_on_cpu if current_device().fast_float64 else if_any
         return choose(drift > ROUNDING_SHARE * tolerance, lambda: self._exact_point(coef, intercept), updated)
 
     def move(self, point: Point, coef: Array, intercept: Array, tolerance: Array) -> Point:
