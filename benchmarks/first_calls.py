@@ -28,7 +28,7 @@ SWEPT = [
     "BayesianRidge(), X, y", "BestSubset(), X, y", "Stepwise(), X, y", "Lars(), X, y", "Stagewise(), X, y",
     "PCR(), X, y", "PLS(), X, y", "SmoothingSpline(), x, y", "Loess(), x, y", "LocalRegression(), x, y",
     "GLM('binomial'), X, y > 0", "Lasso(family='multinomial'), X, X[:, :3].argmax(1)",
-    "MultiTaskLasso(), X, X[:, :3] + y[:, None]", "RelaxedLasso(), X, y", "MCP(), X, y",
+    "MultiTaskLasso(), X, X[:, :3] + y[:, None]", "RelaxedLasso(), X, y", "MCP(), X, y", "GAM(), X[:, :4], y",
 ]  # fmt: skip
 CALLS = [f"cross_validate(jr.{arguments})" for arguments in SWEPT] + [
     "fit(jr.Lasso(0.1), X, y)",
