@@ -389,7 +389,7 @@ def workspace_entries(work: Workload, solver: Solver) -> float:
         return (
             (inverses + hessians) * side**2
             + (0 if stage.shared else m * work.n)
-            + (inverses + hessians > 0 and work.form == "dense") * m * min(work.n, work.device.tile_rows)
+            + (hessians > 0) * m * min(work.n, work.device.tile_rows)
             + (work.coupled > 1) * hessians * side * work.n / work.sets
         )
 

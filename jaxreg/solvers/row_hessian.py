@@ -19,6 +19,7 @@ from jaxreg.solvers.hessian import Hessian, LinearMap, in_range, inverted, symme
 
 WOODBURY_FROM = 1.5  # columns for each row, beyond which it is cheaper to invert an n x n matrix
 _ROWS_AT_ONCE = 4096
+_TILED_FROM = 4  # rows for each column; with fewer, the sums themselves do not fit in the cache
 
 
 class Whitening(Node):
@@ -82,7 +83,8 @@ class RowHessian(Hessian):
         def of_set(position: Index) -> Array:
             return self.curvature.of_lanes((position, 0)).gram(self._columns_of_set(position, dtype))
 
-        by_tiles = type(self.curvature) is Curvature and not isinstance(self.design.matrix, RowSharded)
+        X, (n, m) = self.design.matrix, self.design.matrix.shape
+        by_tiles = type(self.curvature) is Curvature and n >= _TILED_FROM * m and not isinstance(X, RowSharded)
         matrices = self._summed_over_tiles(dtype) if by_tiles else each(of_set, jnp.arange(len(self.scale)))
         return with_rounding_ridge(matrices, jnp.eye(matrices.shape[-1]), dtype)
 
