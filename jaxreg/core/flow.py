@@ -108,11 +108,8 @@ def while_loop[Tree](
             lambda state: batch_max(fraction_done(constants, state) < 1), partial(step, constants), state
         )
     entries = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves((constants, state)))
-    turns, fraction, seconds = (
-        float(_FIRST_TURNS),
-        0.0,
-        np.clip(_SECONDS_PER_ENTRY * entries, _SHORTEST_RUN, _LONGEST_RUN),
-    )
+    seconds = np.clip(_SECONDS_PER_ENTRY * entries, _SHORTEST_RUN, _LONGEST_RUN)
+    turns, fraction = float(_FIRST_TURNS), 0.0
     while fraction < 1:
         turns, started = min(max(turns, 1), _MAX_TURNS_PER_RUN), time.monotonic()
         state, reached = _some_turns(fraction_done, step, constants, np.array(turns, np.int32), state)

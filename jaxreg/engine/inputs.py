@@ -74,8 +74,8 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
     budget = planning.Budget.of(arguments.max_memory, boundary)
     if budget.is_given:
         boundary = boundary._replace(device=boundary.device.within(budget.bytes))
-    stays_raw = is_centred_on_device(X, boundary, budget.bytes)
-    X = X if stays_raw else boundary.fetch(X)
+    centred_later = is_centred_on_device(X, boundary, budget.bytes)
+    X = X if centred_later else boundary.fetch(X)
     y, weights, offset = boundary.fetch((y, weights, offset))
     model = cast_settings(model.unset().with_column_names(names), boundary, target_axis)
     grid = Grid.of(arguments.grid, model, n, p, boundary) if arguments.sweeps else Grid.empty()
@@ -94,7 +94,7 @@ def make_job(model: Model, arguments: Arguments) -> tuple[Job, Caller]:
             plan._replace(points=max(plan.points, longest.size // plan.repeats)),
         )
     plan = _chunked(plan, stand_in, splits, score.all_rows, keep, budget)
-    data, uncentred = _dataset(stand_in, X, stays_raw, y, weights, offset, splits, plan, boundary)
+    data, uncentred = _dataset(stand_in, X, centred_later, y, weights, offset, splits, plan, boundary)
     if (
         isinstance(arguments.folds, int | np.integer)
         and not is_traced(live := data.live)
@@ -194,7 +194,7 @@ def _bytes(values: Any, itemsize: int) -> int:
 def _dataset(
     model: Model,
     X: Array,
-    stays_raw: bool,
+    centred_later: bool,
     y: Any,
     weights: Array,
     offset: Array | None,
@@ -214,7 +214,7 @@ def _dataset(
     typical = live & splits.trained_first()
     values = family.values(y)
     uncentred = [name for name, a in (("X", X), ("y", values)) if isinstance(a, jax.Array) or is_traced(live)]
-    if stays_raw:
+    if centred_later:
         matrix, origin, uncentred = Matrix(X), np.zeros((2, plan.p), boundary.dtype), ["X"]
     elif packed := pack(X, shape, live, typical if model.centres else None, boundary):
         matrix, origin = packed[0], namespace(packed[1]).stack(split(packed[1], boundary.dtype))

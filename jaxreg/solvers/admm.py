@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxreg.core.flow import batch_max, several_turns
 from jaxreg.core.lanes import lane_max, lane_sum
+from jaxreg.core.linalg import epsilon
 from jaxreg.core.tree import Array, Index, select
 from jaxreg.solvers.base import State, StepSizes
 from jaxreg.solvers.prox_newton import Iterate, Subproblem
@@ -66,13 +67,14 @@ def admm(subproblem: Subproblem, state: State) -> tuple[Iterate, StepSizes, Arra
     limit = jnp.minimum(max_steps, _STEPS_PER_INVERSE)
     run = _Run(first, done, jnp.zeros(done.shape, np.int32), 0)
 
+    def raises_model(at: Iterate) -> Array:
+        change = lane_sum((start.gradient + at.gradient) * (at.coef - start.coef)) / 2
+        return change + penalty.lane_value(at.coef) > (1 + 16 * epsilon(change)) * penalty.lane_value(start.coef)
+
     def unfinished(run: _Run) -> Array:
         wanted = run.turn < limit
         if not datafit.is_quadratic:  # the steps are not monotone, and a line search needs one that lowers the model
-            change = lane_sum((start.gradient + run.at.gradient) * (run.at.coef - start.coef)) / 2
-            wanted |= (change + penalty.lane_value(run.at.coef) > penalty.lane_value(start.coef)) & (
-                run.turn < max_steps
-            )
+            wanted |= raises_model(run.at) & (run.turn < max_steps)
         return batch_max(~run.done & wanted)
 
     run = lax.while_loop(unfinished, several_turns(steps_then_review), run)

@@ -94,9 +94,8 @@ class SoftmaxDataFit(RowDataFit):
         intercept = jnp.where(self._shares > 0, intercept, _ABSENT_INTERCEPT)
         family = cast(Multinomial, self.family)
         # A shift only rescales each class's odds, so the loop needs no exponential of the rows.
-        y, odds, weights = cast_to(
-            (self.y, family.odds(fitted + intercept + self.offset, self.weights), self.weights), dtype
-        )
+        odds = family.odds(fitted + intercept + self.offset, self.weights)
+        y, odds, weights = cast_to((self.y, odds, self.weights), dtype)
 
         def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             shift, _, turn = state
