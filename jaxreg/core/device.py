@@ -9,14 +9,13 @@ import jax
 
 from jaxreg.core.memory import memory_of
 
-_FAST_FLOAT64_CARDS = re.compile(
-    r"\b(G?[PVAHB][1289]00|A30|H20|MI\d+\w*)\b"
-)  # the others have a 32nd of the rate or less
-_CHUNKS_IN_MEMORY = 16
+# On other cards, float64 runs at a small fraction of the speed of float32.
+_FAST_FLOAT64_CARDS = re.compile(r"\b(G?[PVAHB][1289]00|A30|H20|MI\d+\w*)\b")
+_CHUNKS_IN_MEMORY = 16  # a memory limit must have room for at least so many chunks
 
 
 class Device(NamedTuple):
-    """How work is cut up for it. These defaults are a CPU's."""
+    """The sizes and methods that suit a device. The defaults are those of a CPU."""
 
     is_cpu: bool = True
     accelerator_schedule: bool = False  # wide kernels and few waits for the host; a CPU can be made to follow it

@@ -97,6 +97,7 @@ class Transposed(Matrix):
     def transposed_times(self, residual: Array, power: int = 1) -> Array:
         # As a plain matrix, or the CPU compiler fuses the residual's arithmetic into a far slower product.
         (n, p), lanes = self.shape, residual.reshape(-1, residual.shape[-1])
+        # A CPU repacks the right operand for each product, which is slow for a tall X.
         product = times_rows(self.values**power, lanes) if n > p else contract("ln,pn->lp", lanes, self.values**power)
         return product.reshape(*residual.shape[:-1], -1)
 

@@ -25,7 +25,10 @@ class SmootherProblem(Problem):
     def in_each_lane(
         self, function: Callable[[Index, Any], Any], settings: Settings, mapped: Callable[..., Any]
     ) -> Any:
-        """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`. `mapped` loops."""
+        """`function(fold, model)` for every training set and setting, with leading axes `(K, B)`.
+
+        `mapped` runs the loop over the lanes: it is `each` or `one_by_one`.
+        """
         count = lanes(settings)
 
         def of_lane(lane: Index) -> Any:

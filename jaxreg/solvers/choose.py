@@ -92,7 +92,7 @@ class Workload(NamedTuple):
 
     @property
     def avoids_pivoting(self) -> bool:
-        """Where it can, since an accelerator is idle between pivots. A second try puts robustness first."""
+        """A first try on an accelerator avoids it, since pivots run in sequence. A second try needs its robustness."""
         return self.device.accelerator_schedule and self.first_try
 
     @property

@@ -23,8 +23,8 @@ from jaxreg.solvers.hessian import Hessian
 from jaxreg.solvers.line_search import diverges, line_search
 
 _USUAL_ROUNDS = 2  # a solve that takes more counts against a stored Hessian
-_FULL_PRECISION_FROM = 5  # rounds that an old Hessian cannot explain, after which one is formed in full precision
-_MAX_STALE_ROUNDS = 15  # that an old Hessian is taken to explain
+_FULL_PRECISION_FROM = 5  # rounds, after which a new Hessian is formed in the data's own precision
+_MAX_STALE_ROUNDS = 15  # the most rounds that are added to those, since an old Hessian also slows a solve
 _RESCALED_FROM = 8  # rounds that a Hessian costs; a cheaper one is renewed before it is far off in size
 _MAX_RESCALING = 1.25  # in one round
 _FORCING = 0.01  # a rough model is minimised until the KKT residual falls to this share
@@ -54,7 +54,7 @@ class Subproblem(NamedTuple):
     max_steps: Array
 
     def with_hessian_times(self, ratio: Array) -> Subproblem:
-        """Dividing all else has the same minimiser, and leaves any factorisation valid."""
+        """Divides the gradient and the penalty instead, which has the same minimiser and keeps the factors valid."""
         start = Iterate(self.start.coef, self.start.gradient / ratio, self.start.subgradient / ratio)
         return self._replace(
             penalty=self.penalty._with(lam=self.penalty.lam / ratio), start=start, goal=self.goal / ratio
